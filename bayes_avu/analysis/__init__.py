@@ -1,0 +1,1 @@
+"""The posterior in ArviZ, and plots."""

@@ -1,0 +1,1 @@
+"""Tensors only: uncertainty, the AvUC loss and predictions."""

@@ -1,0 +1,159 @@
+"""The accuracy-versus-uncertainty calibration (AvUC) loss and its variants."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from bayes_avu.core import checks
+from bayes_avu.core.ranks import max_across_ranks, sum_across_ranks
+from bayes_avu.core.uncertainty import (
+    Uncertainty,
+    log_mean_probabilities,
+    log_probabilities,
+    uncertainty_of,
+)
+
+Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
+
+AREA_THRESHOLDS = 21
+GATE_SOFTNESS = 0.5
+_TINY_SUM = 1e-10
+_GATE_MARGIN = 1e-6
+
+
+class BatchScores(NamedTuple):
+    """What the loss needs of each example, as `[example]` tensors.
+
+    `accurate` and `inaccurate` are 0/1 weights. Both are 0 where the label is ignored.
+    """
+
+    confidence: Tensor
+    uncertainty: Tensor
+    accurate: Tensor
+    inaccurate: Tensor
+    num_classes: int
+
+
+def score_batch(
+    logits: Tensor, labels: Tensor, uncertainty: str, ignore_index: int = -100
+) -> BatchScores:
+    """Check and reduce `[draw?, *example, class]` logits against `[*example]` labels."""
+    given_shape = tuple(logits.shape)
+    if logits.ndim == labels.ndim + 1:
+        logits = logits[None]
+    if logits.ndim < 3 or logits.shape[1:-1] != labels.shape:
+        raise ValueError(
+            f"logits of shape {given_shape} do not fit labels of shape {tuple(labels.shape)}: "
+            "logits need the labels' axes, then a class axis, and may start with a draw axis"
+        )
+    checks.check_logit_shape(logits)
+    checks.check_label_type(labels)
+    num_classes = logits.shape[-1]
+    labels = labels.reshape(-1).long()
+    counted = labels != ignore_index
+    if checks.can_read_freely(logits):
+        checks.check_logit_values(logits)
+        checks.check_label_range(labels * counted, num_classes)
+
+    log_probs = log_probabilities(logits.reshape(len(logits), -1, num_classes))
+    log_mean = log_mean_probabilities(log_probs)
+    log_confidence, predicted = log_mean.max(-1)
+    accurate = ((predicted == labels) & counted).to(log_mean.dtype)
+    return BatchScores(
+        confidence=log_confidence.exp(),
+        uncertainty=uncertainty_of(log_probs, log_mean, uncertainty),
+        accurate=accurate,
+        inaccurate=counted.to(log_mean.dtype) - accurate,
+        num_classes=num_classes,
+    )
+
+
+def _soft_gate(scores: BatchScores, threshold: float | Tensor) -> Tensor:
+    """How far each example counts as uncertain, in (0, 1)."""
+    uncertainty, most = scores.uncertainty, math.log(scores.num_classes)
+    share = torch.logit(uncertainty / most, _GATE_MARGIN)
+    cut = torch.logit(torch.as_tensor(threshold / most, dtype=uncertainty.dtype), _GATE_MARGIN)
+    return torch.sigmoid((share - cut) / GATE_SOFTNESS)
+
+
+def _area_thresholds(scores: BatchScores, across_ranks: bool) -> Tensor:
+    """`[threshold, 1]`: even steps from the least to the greatest counted uncertainty."""
+    uncertainty = scores.uncertainty.detach()
+    ignored = (scores.accurate + scores.inaccurate) == 0
+    ends = torch.stack([-uncertainty, uncertainty]).masked_fill(ignored, -1e30).amax(-1)
+    if across_ranks:
+        ends = max_across_ranks(ends)
+    steps = torch.linspace(0, 1, AREA_THRESHOLDS, dtype=ends.dtype, device=ends.device)
+    return torch.lerp(-ends[0], ends[1], steps)[:, None]
+
+
+def _four_sums(scores: BatchScores, variant: str, uncertain: Tensor) -> Tensor:
+    """`[..., 2, 2]`: [[n_AC, n_AU], [n_IC, n_IU]] from `[..., example]` gates."""
+    by_outcome = torch.stack([scores.accurate, scores.inaccurate])
+    if variant not in ("soft", "balanced"):
+        confidence = scores.confidence.detach() if variant == "stop_gradient" else scores.confidence
+        by_outcome = by_outcome * torch.stack([confidence, 1 - confidence])
+    squashed = scores.uncertainty.tanh()
+    by_certainty = torch.stack([(1 - uncertain) * (1 - squashed), uncertain * squashed], -2)
+    # Not a matrix product, which autocast would run in half precision.
+    return (by_outcome[:, None] * by_certainty[..., None, :, :]).sum(-1)
+
+
+def avuc_from_scores(
+    scores: BatchScores, threshold: float | Tensor | None, variant: str, across_ranks: bool = False
+) -> Tensor:
+    """The scalar loss. With `across_ranks`, that of all ranks' batches joined."""
+    checks.check_choice("variant", variant, get_args(Variant))
+    if variant == "area":
+        uncertain = scores.uncertainty > _area_thresholds(scores, across_ranks)
+    elif threshold is None or not (isinstance(threshold, Tensor) or threshold >= 0):
+        raise ValueError(f"variant {variant!r} needs a threshold ≥ 0 in nats; got {threshold}")
+    elif variant in ("soft", "balanced"):
+        uncertain = _soft_gate(scores, threshold)
+    else:
+        uncertain = scores.uncertainty > threshold
+
+    sums = _four_sums(scores, variant, uncertain.to(scores.uncertainty.dtype))
+    if across_ranks:
+        sums = sum_across_ranks(sums)
+    if variant == "balanced":
+        counts = torch.stack([scores.accurate.sum(), scores.inaccurate.sum()])
+        sums = sums / (sum_across_ranks(counts) if across_ranks else counts).clamp_min(1)[:, None]
+
+    n_ac, n_au, n_ic, n_iu = sums.flatten(-2).unbind(-1)
+    good, bad = n_ac + n_iu + _TINY_SUM, n_au + n_ic
+    if variant == "area":
+        return -torch.trapezoid(good / (good + bad), dx=1 / (AREA_THRESHOLDS - 1)).log()
+    return torch.log1p(bad / good)
+
+
+def avuc_loss(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    threshold: float | Tensor | None,
+    variant: Variant = "paper",
+    uncertainty: Uncertainty = "entropy",
+    ignore_index: int = -100,
+    across_ranks: bool = False,
+) -> Tensor:
+    """ln(1 + (n_AU + n_IC) / (n_AC + n_IU)), to add to a mean cross-entropy.
+
+    Values (NaN, label range) are checked on the CPU only, so an accelerator never waits.
+
+    Args:
+        logits: `[*example, class]` or `[draw, *example, class]`. The class axis is last.
+        labels: `[*example]` class indices, with one or more example axes.
+        threshold: Uncertainty, in nats, up to which an example is certain. `area` ignores it.
+        variant: `paper`, `stop_gradient`, `soft`, `area` or `balanced`.
+        uncertainty: `entropy`, or `mutual_information` with at least two draws.
+        ignore_index: Examples with this label count for nothing.
+        across_ranks: Under `DistributedDataParallel`, use all ranks' batches joined.
+
+    Returns:
+        A scalar in at least float32.
+    """
+    scores = score_batch(logits, labels, uncertainty, ignore_index)
+    return avuc_from_scores(scores, threshold, variant, across_ranks)

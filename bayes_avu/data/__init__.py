@@ -1,0 +1,1 @@
+"""Image sources, decoding, splits, augmentation and corruptions."""

@@ -1,0 +1,213 @@
+"""Any network as a Pyro model, with a mean-field Normal guide."""
+
+import copy
+import math
+from contextlib import AbstractContextManager
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from bayes_avu.core import checks
+from bayes_avu.core.uncertainty import at_least_float32
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.batchnorm import batch_norm_layers
+from bayes_avu.inference.pyro_internals import announce_parameters
+from bayes_avu.inference.reference import ReferenceInputs
+from bayes_avu.inference.selection import Selection, bayesian_names
+from bayes_avu.inference.weights import (
+    WeightPosterior,
+    WeightPrior,
+    raw_from_scale,
+    scale_from_raw,
+)
+
+DEFAULT_KL_WEIGHT = 0.1
+DEFAULT_PRIOR_SCALE = 1.0
+DEFAULT_INIT_SCALE = 0.01
+LABEL_SITE = "obs"
+
+
+def _check_labels(labels: Tensor, logit_shape: torch.Size) -> None:
+    if labels.shape != logit_shape[:-1]:
+        raise ValueError(
+            f"labels of shape {tuple(labels.shape)} do not fit logits of shape "
+            f"{tuple(logit_shape)}; expected {tuple(logit_shape[:-1])}"
+        )
+    checks.check_label_type(labels)
+    if checks.can_read_freely(labels):
+        checks.check_label_range(labels, logit_shape[-1])
+
+
+class BayesianClassifier(Classifier):
+    """A mean-field Normal posterior over the weights of a copy of `net`.
+
+    `model` and `guide` are ordinary Pyro callables, with a sample site for each Bayesian tensor,
+    named as in `net.named_parameters()`, and the labels at `obs`. All parameters exist from the
+    start and belong to this module, never to Pyro's parameter store.
+
+    Args:
+        net: Maps `[example, ...]` inputs to `[example, ..., class]` logits. It is left untouched.
+        dataset_size: The number of training examples, to which each batch is scaled up.
+        prior_scale: The standard deviation of each weight's Normal prior.
+        moped_delta: For a pretrained `net`: centre the prior on its weights w, and start the
+            posterior scale at `moped_delta` × |w|. Otherwise the prior is centred on 0.
+        kl_weight: The factor on the KL term. 1 is the exact ELBO.
+        select: The Bayesian parameters: names of parameters or modules, globs, or a test of a
+            parameter's name. By default, all trainable ones outside normalisation layers. The
+            others are trained as point estimates.
+        init_scale: The posterior scale at the start, without `moped_delta`.
+
+    Attributes:
+        net: The copy. Its Bayesian parameters are the posterior means.
+        bayesian_names: The names of those parameters.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        dataset_size: int,
+        prior_scale: float = DEFAULT_PRIOR_SCALE,
+        moped_delta: float | None = None,
+        kl_weight: float = DEFAULT_KL_WEIGHT,
+        select: Selection | None = None,
+        init_scale: float = DEFAULT_INIT_SCALE,
+    ) -> None:
+        super().__init__()
+        checks.check_count("dataset_size", dataset_size)
+        scales = {"prior_scale": prior_scale, "moped_delta": moped_delta, "init_scale": init_scale}
+        for name, value in scales.items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite; got {value}")
+        if not 0 <= kl_weight < math.inf:
+            raise ValueError(f"kl_weight must be finite and at least 0; got {kl_weight}")
+        if any(map(nn.parameter.is_lazy, net.parameters())):
+            raise ValueError("the network has lazy parameters; call it once on a batch first")
+
+        self.dataset_size, self.kl_weight = int(dataset_size), float(kl_weight)
+        self.prior_scale, self.moped_delta = float(prior_scale), moped_delta
+        self.net = copy.deepcopy(net).train()
+        self.bayesian_names = bayesian_names(self.net, select)
+        self.raw_scales = nn.ParameterList()
+        self.prior_means = nn.Module()
+        for index, mean in enumerate(self.means().values()):
+            start = mean.requires_grad_().detach()
+            if moped_delta is None:
+                scale = torch.full_like(start, init_scale)
+            else:
+                scale = moped_delta * start.abs()
+            self.raw_scales.append(raw_from_scale(scale).to(start.dtype))
+            self.prior_means.register_buffer(str(index), start.clone() if moped_delta else None)
+        self.reference = ReferenceInputs()
+        self._batch_norms = list(batch_norm_layers(self.net).values())
+
+    def means(self) -> dict[str, nn.Parameter]:
+        """The posterior mean of each Bayesian tensor, by name."""
+        parameters = dict(self.net.named_parameters())
+        return {name: parameters[name] for name in self.bayesian_names}
+
+    def scales(self) -> dict[str, Tensor]:
+        """The posterior standard deviation of each Bayesian tensor, by name."""
+        return dict(zip(self.bayesian_names, map(scale_from_raw, self.raw_scales), strict=True))
+
+    def posteriors(self) -> dict[str, WeightPosterior]:
+        """The guide's distribution at each site."""
+        scales = self.scales()
+        return {n: WeightPosterior.over(mean, scales[n]) for n, mean in self.means().items()}
+
+    def priors(self) -> dict[str, WeightPrior]:
+        """The model's distribution at each site."""
+        return {
+            name: WeightPrior.over(raw, getattr(self.prior_means, str(index)), self.prior_scale)
+            for index, (name, raw) in enumerate(
+                zip(self.bayesian_names, self.raw_scales, strict=True)
+            )
+        }
+
+    def kl(self) -> Tensor:
+        """KL(posterior ‖ prior), summed over every Bayesian weight, before `kl_weight`."""
+        priors = self.priors()
+        return torch.stack([q.kl(priors[name]) for name, q in self.posteriors().items()]).sum()
+
+    def set_reference(self, inputs: Tensor | None) -> None:
+        """Fix the `[example, ...]` inputs from which `predict` estimates BatchNorm statistics.
+
+        A few hundred shuffled training inputs are enough. `None` drops them, and lets training
+        collect its own again.
+        """
+        if inputs is not None:
+            checks.check_inputs(inputs)
+            if len(inputs) < 2:
+                raise ValueError("BatchNorm statistics need at least 2 reference inputs; got 1")
+        self.reference.fix(inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`[example, ..., class]` logits of one fresh draw. For answers, use `predict`."""
+        self._receive(x)
+        return self._logits(x, {name: q.rsample() for name, q in self.posteriors().items()})
+
+    def guide(self, x: Tensor, y: Tensor | None = None) -> None:
+        """Sample each Bayesian tensor from the posterior."""
+        announce_parameters(self, ((f"net.{name}", p) for name, p in self.means().items()))
+        announce_parameters(self, self.raw_scales.named_parameters("raw_scales"))
+        with self._kl_weighting():
+            for name, posterior in self.posteriors().items():
+                pyro.sample(name, posterior)
+
+    def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """Sample the weights from the prior and observe `y`. Returns the logits."""
+        self._receive(x)
+        with self._kl_weighting():
+            weights = {name: pyro.sample(name, prior) for name, prior in self.priors().items()}
+        point_estimates = (
+            (f"net.{name}", p) for name, p in self.net.named_parameters() if name not in weights
+        )
+        announce_parameters(self, point_estimates)
+
+        first = self.bayesian_names[0]
+        particle_shape = weights[first].shape[: weights[first].ndim - self.raw_scales[0].ndim]
+        if particle_shape:
+            # One at a time: BatchNorm cannot update its buffers under vmap.
+            flat = {name: w.flatten(0, len(particle_shape) - 1) for name, w in weights.items()}
+            each = [
+                self._logits(x, {name: w[particle] for name, w in flat.items()})
+                for particle in range(particle_shape.numel())
+            ]
+            shape = each[0].shape
+            logits = torch.stack(each).reshape(particle_shape[:-1] + shape)
+        else:
+            logits = self._logits(x, weights)
+            shape = logits.shape
+
+        if y is not None:
+            _check_labels(y, shape)
+        likelihood = dist.Categorical(logits=logits, validate_args=False).to_event(len(shape) - 2)
+        with pyro.plate("data", len(x), dim=-1), poutine.scale(scale=self.dataset_size / len(x)):
+            pyro.sample(LABEL_SITE, likelihood, obs=y)
+        return logits
+
+    def _kl_weighting(self) -> AbstractContextManager:
+        return poutine.scale(scale=self.kl_weight) if self.kl_weight else poutine.mask(mask=False)
+
+    def _receive(self, x: Tensor) -> None:
+        checks.check_inputs(x)
+        if torch.is_grad_enabled() and any(layer.training for layer in self._batch_norms):
+            self.reference.observe(x)
+
+    def _logits(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        state = {
+            name: weights[name].to(raw.dtype)
+            for name, raw in zip(self.bayesian_names, self.raw_scales, strict=True)
+        }
+        if self.training and not torch.is_grad_enabled():
+            # `evaluate_loss` on held-out data must leave no trace of it in the running statistics.
+            state |= {name: buffer.clone() for name, buffer in self.net.named_buffers()}
+        logits = functional_call(self.net, state, (x,))
+        checks.check_network_output(logits, len(x))
+        if checks.can_read_freely(logits):
+            checks.check_logit_values(logits)
+        return at_least_float32(logits)

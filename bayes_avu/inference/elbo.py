@@ -1,0 +1,244 @@
+"""The ELBO with the accuracy-versus-uncertainty term."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from pyro.distributions.util import is_identically_zero
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+
+from bayes_avu.core.avuc import Variant, score_batch
+from bayes_avu.core.avuc_term import DEFAULT_BETA, DEFAULT_VARIANT, AvUCTerm
+from bayes_avu.core.checks import NonFiniteError
+from bayes_avu.core.uncertainty import Uncertainty, check_uncertainty
+from bayes_avu.inference import label_site
+from bayes_avu.inference.pyro_internals import (
+    ParticleElbo,
+    Site,
+    TracePair,
+    restore_log_prob,
+    skip_log_prob,
+)
+from bayes_avu.inference.weights import WeightPosterior, WeightPrior
+
+
+class ElboTerms(NamedTuple):
+    """The parts of one loss, in Pyro's units. They add up to it.
+
+    Attributes:
+        nll: Minus the log likelihood of the observed sites, scaled up to the data set.
+        kl: The KL term, with its weight.
+        avuc: β × AvUC × the number of labels in the data set. 0 during the warm-up.
+    """
+
+    nll: float
+    kl: float
+    avuc: float
+
+
+class _Step(Messenger):
+    """Watches all particles of one step, from outside the model and the guide."""
+
+    def __init__(self, with_labels: bool, obs_site: str | None, analytic_kl: bool) -> None:
+        super().__init__()
+        self.with_labels, self.obs_site, self.analytic_kl = with_labels, obs_site, analytic_kl
+        self.subsamples: dict[str, Tensor] = {}
+        self.skipped: set[str] = set()
+
+    def _pyro_sample(self, site: Site) -> None:
+        if not self.with_labels:
+            return
+        if site_is_subsample(site):
+            if site["value"] is None:
+                site["value"] = self.subsamples.get(site["name"])
+        elif (
+            site["is_observed"]
+            and self.obs_site in (None, site["name"])
+            and label_site.is_label_site(site)
+        ):
+            label_site.check_and_clean_labels(site)
+
+    def _pyro_post_sample(self, site: Site) -> None:
+        if site_is_subsample(site):
+            self.subsamples[site["name"]] = site["value"]
+        elif self.analytic_kl and isinstance(site["fn"], WeightPosterior | WeightPrior):
+            skip_log_prob(site)
+            self.skipped.add(site["name"])
+
+
+def _has_analytic_kl(prior: Site | None, posterior: Site | None) -> bool:
+    return (
+        prior is not None
+        and posterior is not None
+        and isinstance(prior["fn"], WeightPrior)
+        and isinstance(posterior["fn"], WeightPosterior)
+        and not prior["is_observed"]
+        and not any(isinstance(s[k], Tensor) for s in (prior, posterior) for k in ("scale", "mask"))
+        and (prior["scale"], prior["mask"]) == (posterior["scale"], posterior["mask"])
+    )
+
+
+def _take_analytic_kl(traces: TracePair, skipped: set[str]) -> Tensor | float:
+    """Remove the weight sites whose KL has a closed form from the traces, and return that KL."""
+    model_trace, guide_trace = traces
+    kl: Tensor | float = 0.0
+    for name in sorted(skipped):
+        prior, posterior = model_trace.nodes.get(name), guide_trace.nodes.get(name)
+        if not _has_analytic_kl(prior, posterior):
+            restore_log_prob(traces, name)
+            continue
+        if posterior["mask"] is not False:
+            kl = kl + posterior["scale"] * posterior["fn"].kl(prior["fn"])
+        model_trace.remove_node(name)
+        guide_trace.remove_node(name)
+    return kl
+
+
+def _score_function(particles: list[TracePair]) -> Tensor | float:
+    """Σ ln q of the latents that have no reparameterised gradient."""
+    parts = (
+        site["score_parts"].score_function
+        for _, guide_trace in particles
+        for site in guide_trace.nodes.values()
+        if site["type"] == "sample"
+    )
+    return sum(part.sum() for part in parts if not is_identically_zero(part))
+
+
+def _number(value: Tensor | float) -> float:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+class AvUCElbo(ParticleElbo):
+    """`Trace_ELBO` plus β × N × AvUC, for N labels in the data set.
+
+    AvUC comes from the mean prediction over the ELBO's own particles, with no extra forward pass.
+    In a `torchrun` job, a training step joins the AvU sums and the threshold of all ranks.
+
+    Args:
+        beta: The weight of the term. 0 gives the stock ELBO.
+        threshold: The uncertainty, in nats, up to which an example is certain. A number applies
+            the term at once. `None` learns it from the training batches during a warm-up without
+            the term, and then fixes it.
+        variant: `balanced`, `paper`, `stop_gradient`, `soft` or `area`.
+        uncertainty: `entropy`, or `mutual_information` with at least two particles.
+        obs_site: The name of the label site, if the model observes more than one categorical.
+        warmup_steps: The length of the warm-up. By default two passes over the data, and at least
+            50 steps.
+        ramp_steps: Steps over which β rises from 0, once the term applies.
+        refit_steps: Steps for which the threshold goes on being refitted, once the term applies.
+        analytic_kl: Use the closed-form KL of a `BayesianClassifier`'s weights. Every other site
+            gets `Trace_ELBO`'s Monte Carlo estimate.
+        **pyro_elbo_arguments: `num_particles`, `vectorize_particles` and the rest.
+
+    Attributes:
+        terms: The `ElboTerms` of the last loss, or `None` before the first.
+    """
+
+    def __init__(
+        self,
+        beta: float = DEFAULT_BETA,
+        threshold: float | None = None,
+        *,
+        variant: Variant = DEFAULT_VARIANT,
+        uncertainty: Uncertainty = "entropy",
+        obs_site: str | None = None,
+        warmup_steps: int | None = None,
+        ramp_steps: int = 0,
+        refit_steps: int = 0,
+        analytic_kl: bool = True,
+        **pyro_elbo_arguments: Any,
+    ) -> None:
+        super().__init__(**pyro_elbo_arguments)
+        check_uncertainty(uncertainty, self.num_particles)
+        self._term = AvUCTerm(beta, threshold, variant, warmup_steps, ramp_steps, refit_steps)
+        self.uncertainty, self.obs_site, self.analytic_kl = uncertainty, obs_site, analytic_kl
+        self.terms: ElboTerms | None = None
+
+    @property
+    def beta(self) -> float:
+        """The weight of the term. It can be set between steps."""
+        return self._term.beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._term.beta = beta
+
+    @property
+    def threshold(self) -> float | None:
+        """The threshold in nats, or `None` during the warm-up."""
+        return self._term.state.threshold
+
+    def state_dict(self) -> dict[str, Any]:
+        """The threshold and the progress of the warm-up, as JSON-ready numbers."""
+        return self._term.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._term.load_state_dict(state)
+
+    def __call__(self, model: Any, guide: Any) -> nn.Module:
+        """A module whose call is `differentiable_loss`, with the parameters to optimise."""
+        module = super().__call__(model, guide)
+        owners = dict.fromkeys(getattr(part, "__self__", None) for part in (model, guide))
+        module.owners = nn.ModuleList(owner for owner in owners if isinstance(owner, nn.Module))
+        return module
+
+    def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
+        """The loss as a number. It counts as no step, and leaves the threshold alone."""
+        return self._loss(model, guide, args, kwargs, training=False).item()
+
+    def differentiable_loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """The loss as a tensor. With gradients enabled, it counts as a training step."""
+        return self._loss(model, guide, args, kwargs, training=torch.is_grad_enabled())
+
+    def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
+        """One training step's loss, with a single backward pass for all particles."""
+        loss = self.differentiable_loss(model, guide, *args, **kwargs)
+        if loss.requires_grad:
+            loss.backward(retain_graph=self.retain_graph)
+        return loss.item()
+
+    def _loss(self, model: Any, guide: Any, args: tuple, kwargs: dict, training: bool) -> Tensor:
+        with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step:
+            particles = list(self.particles(model, guide, args, kwargs))
+
+        share = 1 / self.num_particles
+        surrogate, negative_elbo, nll = torch.zeros(()), 0.0, 0.0
+        for traces in particles:
+            kl = _take_analytic_kl(traces, step.skipped)
+            value, differentiable = self.particle_loss(traces)
+            surrogate = surrogate + share * (differentiable + kl)
+            negative_elbo += share * (value + _number(kl))
+            for name in traces[0].observation_nodes:
+                nll -= share * traces[0].nodes[name]["log_prob_sum"].item()
+
+        avuc = 0.0
+        if self.beta > 0:
+            term = self._avuc(particles, training)
+            surrogate = surrogate + term + term.detach() * _score_function(particles)
+            avuc = term.item()
+        self.terms = ElboTerms(nll, negative_elbo - nll, avuc)
+        if math.isnan(negative_elbo + avuc):
+            raise NonFiniteError(f"the loss is NaN: {self.terms}. Try a lower learning rate")
+        return surrogate - surrogate.detach() + (negative_elbo + avuc)
+
+    def _avuc(self, particles: list[TracePair], training: bool) -> Tensor:
+        first, *others = observed = [
+            label_site.read_observed(
+                label_site.find_label_site(trace, self.obs_site, trace.observation_nodes)
+            )
+            for trace, _ in particles
+        ]
+        if not all(torch.equal(first.labels, other.labels) for other in others):
+            raise ValueError(
+                "the particles of one step saw different labels. Choose the minibatch outside the "
+                "model, or with pyro.plate(subsample_size=...)"
+            )
+        logits = torch.cat([particle.logits for particle in observed])
+        scores = score_batch(logits, first.labels, self.uncertainty, label_site.IGNORED)
+        term = first.weight * self._term.weight * self._term.loss(scores, across_ranks=training)
+        if training:
+            self._term.advance(scores, first.data_share)
+        return term

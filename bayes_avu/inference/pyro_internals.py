@@ -1,0 +1,86 @@
+"""Every use of Pyro beyond its documented interface, so that a new release breaks one file."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import pyro
+import torch
+from pyro.distributions import MaskedDistribution
+from pyro.distributions.score_parts import ScoreParts
+from pyro.infer import Trace_ELBO
+from pyro.poutine import Trace
+from pyro.poutine.runtime import effectful
+from torch import Tensor, nn
+
+Site = dict[str, Any]
+TracePair = tuple[Trace, Trace]
+
+_ZERO = torch.zeros((), device="cpu")
+_MEMOISED = ("log_prob", "log_prob_sum", "score_parts")
+
+
+@effectful(type="param")
+def _parameter_site(_name: str, value: Tensor) -> Tensor:
+    return value
+
+
+def _forget(parameter: nn.Parameter) -> None:
+    pyro.get_param_store()._param_to_name.pop(parameter, None)
+
+
+def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Parameter]]) -> None:
+    """Show parameters to `SVI.step` without handing them to the global parameter store.
+
+    The store shares values between models of one name, overwrites loaded values and keeps dropped
+    models alive. Pyro's optimisers still ask it for each parameter's name, so it gets that alone.
+    """
+    names = pyro.get_param_store()._param_to_name
+    for name, parameter in named:
+        if not parameter.requires_grad:
+            continue
+        site_name = f"bnn$$${name}"
+        if parameter not in names:
+            names[parameter] = site_name
+            weakref.finalize(owner, _forget, parameter)
+        # An alias carries the attribute, since a weak reference would make the model unpicklable.
+        alias: Any = parameter.detach()
+        alias.unconstrained = weakref.ref(parameter)
+        _parameter_site(site_name, alias, name=site_name)
+
+
+def mask_of(distribution: MaskedDistribution) -> Tensor | bool:
+    return distribution._mask
+
+
+def skip_log_prob(site: Site) -> None:
+    """Fill in the log probability that a trace memoises, as zero."""
+    zeros = _ZERO.expand(site["fn"].batch_shape)
+    site.update(log_prob=zeros, log_prob_sum=_ZERO, score_parts=ScoreParts(zeros, 0, 0))
+
+
+def restore_log_prob(traces: TracePair, name: str) -> None:
+    """Undo `skip_log_prob` for one site of the model and the guide."""
+    for trace in traces:
+        for key in _MEMOISED:
+            trace.nodes.get(name, {}).pop(key, None)
+    traces[0].compute_log_prob()
+    traces[1].compute_score_parts()
+
+
+class ParticleElbo(Trace_ELBO):
+    """`Trace_ELBO`, with its particles and their losses in reach."""
+
+    def particles(self, model: Any, guide: Any, args: tuple, kwargs: dict) -> Iterable[TracePair]:
+        """Model and guide traces: one pair a particle, or one pair for vectorised particles."""
+        return self._get_traces(model, guide, args, kwargs)
+
+    def particle_loss(self, traces: TracePair) -> tuple[float, Tensor]:
+        """Minus the ELBO, and a surrogate whose gradient estimates its gradient."""
+        return self._differentiable_loss_particle(*traces)
+
+
+def particle_dim(site: Site) -> int | None:
+    """The batch dimension of vectorised particles, if there is one."""
+    frames = site["cond_indep_stack"]
+    return next((frame.dim for frame in frames if frame.name == "num_particles_vectorized"), None)

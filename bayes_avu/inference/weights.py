@@ -1,0 +1,88 @@
+"""Mean-field Normal distributions over weight tensors."""
+
+from typing import Any, Self
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from bayes_avu.core.seeding import seeded_generator
+from bayes_avu.core.uncertainty import at_least_float32
+
+# Keeps ln(scale) finite however far an optimiser pushes the raw value.
+_SCALE_FLOOR = 1e-12
+# δ·|w| is 0 for a pruned weight, and softplus has no gradient left there.
+_LEAST_INITIAL_SCALE = 1e-8
+
+
+def scale_from_raw(raw: Tensor) -> Tensor:
+    return softplus(at_least_float32(raw)) + _SCALE_FLOOR
+
+
+def raw_from_scale(scale: Tensor) -> Tensor:
+    scale = at_least_float32(scale).clamp_min(_LEAST_INITIAL_SCALE)
+    return scale + torch.log(-torch.expm1(-scale))
+
+
+class _NormalKl(torch.autograd.Function):
+    """Autograd's own version takes twice the passes over every weight."""
+
+    @staticmethod
+    def forward(ctx: Any, offset: Tensor, scale: Tensor, prior_scale: float) -> Tensor:
+        ctx.save_for_backward(offset, scale)
+        ctx.precision = prior_scale**-2
+        ratio = scale / prior_scale
+        squares = torch.addcmul(ratio.square(), offset, offset, value=ctx.precision)
+        return (squares.sub_(ratio.log_(), alpha=2).sum() - scale.numel()) / 2
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        offset, scale = ctx.saved_tensors
+        by_scale = (scale * ctx.precision - scale.reciprocal()) * gradient
+        return offset * (gradient * ctx.precision), by_scale, None
+
+
+def normal_kl(loc: Tensor, scale: Tensor, prior_loc: Tensor | None, prior_scale: float) -> Tensor:
+    """Σ KL(N(loc, scale) ‖ N(prior_loc or 0, prior_scale)) over every element."""
+    return _NormalKl.apply(loc if prior_loc is None else loc - prior_loc, scale, prior_scale)
+
+
+class WeightPrior(dist.Independent):
+    """A fixed Normal prior on one tensor. Nothing else in the model can change it."""
+
+    fixed_loc: Tensor | None
+    fixed_scale: float
+
+    @classmethod
+    def over(cls, like: Tensor, loc: Tensor | None, scale: float) -> Self:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        spread = like.new_full((), scale, dtype=dtype)
+        centre = torch.zeros_like(spread).expand(like.shape) if loc is None else loc.to(dtype)
+        prior = cls(dist.Normal(centre, spread, validate_args=False), like.ndim, False)
+        prior.fixed_loc, prior.fixed_scale = loc, scale
+        return prior
+
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> Self:
+        expanded = super().expand(batch_shape, _instance)
+        expanded.fixed_loc, expanded.fixed_scale = self.fixed_loc, self.fixed_scale
+        return expanded
+
+
+class WeightPosterior(dist.Independent):
+    """The variational Normal of one tensor. Against a `WeightPrior`, its KL is analytic."""
+
+    @classmethod
+    def over(cls, loc: Tensor, scale: Tensor) -> Self:
+        return cls(dist.Normal(at_least_float32(loc), scale, validate_args=False), loc.ndim, False)
+
+    def kl(self, prior: WeightPrior) -> Tensor:
+        """Summed over the tensor, and over vectorised particles."""
+        normal = self.base_dist
+        return normal_kl(normal.loc, normal.scale, prior.fixed_loc, prior.fixed_scale)
+
+
+def seeded_draw(name: str, loc: Tensor, scale: Tensor, seed: int, draw: int) -> Tensor:
+    """Draw number `draw` of one tensor: the same on any device and in any memory layout."""
+    noise = torch.randn(loc.shape, generator=seeded_generator(seed, draw, name), device="cpu")
+    return torch.addcmul(loc, scale, noise.to(scale)).to(loc.dtype)

@@ -1,0 +1,1 @@
+"""Fits on held-out predictions: threshold, temperature and deferral."""

@@ -1,0 +1,174 @@
+"""Temperature scaling, by likelihood or by an accuracy-versus-uncertainty objective (AvUTS)."""
+
+import math
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from bayes_avu import metrics
+from bayes_avu.core.avuc import BatchScores, avuc_from_scores
+from bayes_avu.core.checks import check_choice
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.core.uncertainty import Uncertainty
+from bayes_avu.metrics.certainty import require_both_outcomes
+from bayes_avu.posthoc.threshold import fit_threshold
+
+Objective = Literal["paper", "counts", "balanced"]
+Bounds = tuple[float, float]
+
+DEFAULT_BOUNDS: Bounds = (0.05, 20.0)
+# Hard counts and hard gates make the AvU objectives jagged; a grid finds the right valley first.
+_GRID_POINTS = 41
+
+
+class TemperatureBoundWarning(UserWarning):
+    """The best temperature lay at an end of the range that was searched."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A fitted temperature.
+
+    Attributes:
+        temperature: Each draw's logits are divided by it, before the softmax and the mean.
+        threshold: `fit_threshold` of the calibrated validation predictions, in nats.
+        uncertainty: The uncertainty that `threshold` applies to.
+        objective: What chose the temperature.
+        fitted_on: A checksum of the validation logits, by which `fit_deferral` notices reuse.
+    """
+
+    temperature: float
+    threshold: float
+    uncertainty: Uncertainty = "entropy"
+    objective: str = "none"
+    fitted_on: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"temperature must be positive and finite; got {self.temperature}")
+
+    def apply(self, prediction: Prediction) -> Prediction:
+        """A new prediction, at this temperature."""
+        return Prediction(
+            prediction.logits / self.temperature,
+            prediction.labels,
+            origin=prediction.origin,
+            fitted_temperature=self.fitted_on == _checksum(prediction),
+        )
+
+
+def _checksum(prediction: Prediction) -> int:
+    return zlib.crc32(prediction.logits[0].contiguous().numpy().data)
+
+
+def _at(prediction: Prediction, temperature: float) -> Prediction:
+    return Prediction(prediction.logits / temperature, prediction.labels)
+
+
+def _search(cost: Callable[[float], float], bounds: Bounds) -> float:
+    if not 0 < bounds[0] < bounds[1] < math.inf:
+        raise ValueError(f"bounds must be (low, high) with 0 < low < high; got {bounds}")
+    grid = np.geomspace(*bounds, _GRID_POINTS)
+    costs = [cost(temperature) for temperature in grid]
+    best = int(np.argmin(costs))
+    refined = minimize_scalar(
+        lambda log_temperature: cost(math.exp(log_temperature)),
+        bounds=np.log(grid[[max(best - 1, 0), min(best + 1, _GRID_POINTS - 1)]]),
+        method="bounded",
+        options={"xatol": 1e-5},
+    )
+    return math.exp(refined.x) if refined.fun < costs[best] else float(grid[best])
+
+
+def _finish(
+    prediction: Prediction,
+    temperature: float,
+    bounds: Bounds,
+    objective: str,
+    uncertainty: Uncertainty,
+) -> Calibration:
+    for side, bound in zip(("lower", "upper"), bounds, strict=True):
+        if math.isclose(temperature, bound, rel_tol=0.02):
+            advice = (
+                "This objective rewards overconfidence; use objective='balanced'."
+                if objective in ("paper", "counts") and side == "lower"
+                else "Check that the labels match the logits, use more validation data, or pass "
+                "wider bounds=(low, high)."
+            )
+            warnings.warn(
+                f"the {objective} temperature ended at its {side} bound, {bound:g}. {advice}",
+                TemperatureBoundWarning,
+                stacklevel=3,
+            )
+    threshold = fit_threshold(_at(prediction, temperature), uncertainty=uncertainty)
+    return Calibration(temperature, threshold, uncertainty, objective, _checksum(prediction))
+
+
+def _likelihood_temperature(prediction: Prediction, bounds: Bounds) -> float:
+    require_both_outcomes(prediction, "a temperature")
+    # A label given probability 0 costs the same at every temperature, and would drown the rest.
+    log_likelihood = prediction.outcomes.log_likelihood
+    assert log_likelihood is not None
+    possible = prediction[log_likelihood > -1e29]
+    return _search(lambda temperature: metrics.nll(_at(possible, temperature)), bounds)
+
+
+def fit_temperature(
+    prediction: Prediction, *, uncertainty: Uncertainty = "entropy", bounds: Bounds = DEFAULT_BOUNDS
+) -> Calibration:
+    """The temperature, within `bounds`, that minimises the NLL of labelled validation data."""
+    temperature = _likelihood_temperature(prediction, bounds)
+    return _finish(prediction, temperature, bounds, "nll", uncertainty)
+
+
+def _avu_cost(
+    prediction: Prediction, objective: str, threshold: float, uncertainty: Uncertainty
+) -> float:
+    if objective == "counts":
+        return -metrics.avu(prediction, threshold, uncertainty=uncertainty)
+    outcomes = prediction.outcomes
+    accurate = outcomes.correct.double()
+    scores = BatchScores(
+        outcomes.confidence.double(),
+        outcomes.uncertainty(uncertainty).double(),
+        accurate,
+        1 - accurate,
+        outcomes.num_classes,
+    )
+    return avuc_from_scores(scores, threshold, objective).item()
+
+
+def fit_avuts(
+    prediction: Prediction,
+    *,
+    objective: Objective = "balanced",
+    uncertainty: Uncertainty = "entropy",
+    bounds: Bounds = DEFAULT_BOUNDS,
+) -> Calibration:
+    """AvU temperature scaling: the temperature that best separates right from wrong answers.
+
+    Args:
+        prediction: Labelled validation data, with both right and wrong predictions.
+        objective: `paper` minimises the paper's loss and `counts` maximises hard AvU, both at the
+            threshold of the unscaled prediction. They tend to sharpen until the model is
+            overconfident. `balanced` takes its threshold at the NLL temperature, weighs right and
+            wrong answers equally, and never goes below the NLL temperature; where it stops there,
+            the result's `objective` is `nll`.
+        uncertainty: `entropy` or `mutual_information`.
+        bounds: The range of temperatures to search. Ending on one of them warns.
+    """
+    check_choice("objective", objective, get_args(Objective))
+    require_both_outcomes(prediction, "a temperature")
+    anchor = _likelihood_temperature(prediction, bounds) if objective == "balanced" else 1.0
+    threshold = fit_threshold(_at(prediction, anchor), uncertainty=uncertainty)
+    temperature = _search(
+        lambda trial: _avu_cost(_at(prediction, trial), objective, threshold, uncertainty), bounds
+    )
+    if objective == "balanced" and temperature <= anchor:
+        return _finish(prediction, anchor, bounds, "nll", uncertainty)
+    return _finish(prediction, temperature, bounds, objective, uncertainty)
