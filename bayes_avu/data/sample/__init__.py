@@ -1,0 +1,1 @@
+"""A sample of Fashion-MNIST (Zalando Research, MIT licence), for the demo."""

@@ -1,0 +1,86 @@
+"""From what a user types after `--data` or `--ood` to images."""
+
+from difflib import get_close_matches
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_digits
+from torchvision import datasets
+
+from bayes_avu.data.arrays import read_arrays, read_unlabelled_arrays
+from bayes_avu.data.folders import read_folder, read_unlabelled_folder
+from bayes_avu.data.images import Images, Source
+
+DOWNLOAD_FOLDER = "~/.cache/bayes-avu"
+SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
+
+_TORCHVISION = {
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "svhn": "SVHN",
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+}
+NAMED_SOURCES = (*_TORCHVISION, "fashion-mnist-sample", "digits")
+
+
+def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
+    which = {"split": split} if name == "svhn" else {"train": split == "train"}
+    root = Path(folder).expanduser()
+    try:
+        dataset = getattr(datasets, _TORCHVISION[name])(root, download=True, **which)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"cannot download {name} to {root}: {error}") from error
+    pixels = dataset.data if isinstance(dataset.data, np.ndarray) else dataset.data.numpy()
+    if name == "svhn":
+        pixels, labels, names = pixels.transpose(0, 2, 3, 1), dataset.labels, list("0123456789")
+    else:
+        labels, names = np.array(list(map(int, dataset.targets))), dataset.classes
+    pixels = pixels.reshape(*pixels.shape[:3], -1)
+    return Images.from_pixels(split, pixels, labels), names
+
+
+def _digits() -> Source:
+    digits = load_digits()
+    pixels = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
+    return Source({"train": Images.from_pixels("train", pixels, digits.target)}, list("0123456789"))
+
+
+def locate(data: str) -> str:
+    """An absolute path, or the name of a known data set. A path that exists wins over a name."""
+    path = Path(data).expanduser()
+    if data and path.exists():
+        return str(path.resolve())
+    if data.lower() in NAMED_SOURCES:
+        return data.lower()
+    near = get_close_matches(data.lower(), NAMED_SOURCES, 1)
+    raise ValueError(
+        f"{data!r} is no folder, no .npz file, and none of {', '.join(NAMED_SOURCES)}"
+        + (f". Did you mean {near[0]}?" if near else "")
+    )
+
+
+def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
+    """Labelled images from a folder, an `.npz` file or a data set's name."""
+    data = locate(data)
+    if data in _TORCHVISION:
+        train, class_names = _download(data, "train", download_folder)
+        test, _ = _download(data, "test", download_folder)
+        return Source({"train": train, "test": test}, class_names)
+    if data == "digits":
+        return _digits()
+    path = SAMPLE_FILE if data == "fashion-mnist-sample" else Path(data)
+    return read_folder(path) if path.is_dir() else read_arrays(path)
+
+
+def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
+    """The test images of any source, or all of them if it has no test split, without labels."""
+    data = locate(data)
+    if data in _TORCHVISION:
+        images, _ = _download(data, "test", download_folder)
+    elif data in NAMED_SOURCES:
+        _, images = open_source(data).splits.popitem()
+    else:
+        path = Path(data)
+        return read_unlabelled_folder(path) if path.is_dir() else read_unlabelled_arrays(path)
+    return Images(images.items, images.names)
