@@ -1,0 +1,241 @@
+"""Plots. Each draws on `ax`, or on new axes, and returns the axes.
+
+`predictions` is one `Prediction`, or a mapping from a method's name to its prediction. A method
+has the same colour in every plot.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from bayes_avu import metrics
+from bayes_avu.analysis.palette import line_styles
+from bayes_avu.core.checks import check_choice
+from bayes_avu.core.prediction import Scored
+from bayes_avu.core.uncertainty import Uncertainty
+
+__all__ = [
+    "accuracy_vs_confidence",
+    "avu_vs_threshold",
+    "reliability",
+    "risk_coverage",
+    "shift_boxes",
+    "training_curves",
+    "uncertainty_histogram",
+    "uncertainty_reliability",
+]
+
+Predictions = Scored | Mapping[str, Scored]
+
+_MOST_POINTS = 200
+# A rate from fewer examples than this is mostly noise.
+_FEWEST_EXAMPLES = 5
+_AXIS_NAMES = {
+    "entropy": "Predictive entropy (nats)",
+    "mutual_information": "Mutual information (nats)",
+    "avu": "AvU",
+    "p_accurate_given_certain": "p(accurate | certain)",
+    "p_uncertain_given_inaccurate": "p(uncertain | inaccurate)",
+    "nll": "Training NLL",
+    "kl": "Weighted KL for each example",
+    "avuc": "β × AvUC",
+    "threshold": "AvUC threshold (nats)",
+    "val_accuracy": "Validation accuracy",
+    "val_ece": "Validation ECE",
+}
+
+
+def _axes(ax: Axes | None, x_name: str, y_name: str) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt  # Importing it picks a window system.
+
+        _, ax = plt.subplots(layout="constrained")
+    ax.set(xlabel=x_name, ylabel=y_name, axisbelow=True)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(color="0.92")
+    return ax
+
+
+def _legend(ax: Axes, handles: Mapping[str, Any]) -> Axes:
+    if any(handles):
+        legend = ax.legend(handles.values(), handles.keys(), frameon=False, fontsize="small")
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return ax
+
+
+def _lines(ax: Axes, sources: Any, points: Callable[[Any], tuple[Any, Any]], **style: Any) -> Axes:
+    sources = sources if isinstance(sources, Mapping) else {"": sources}
+    handles = {}
+    for label, own_style in line_styles(sources).items():
+        x, y = (np.array(torch.as_tensor(values).numpy()) for values in points(sources[label]))
+        shown = np.unique(np.linspace(0, len(x) - 1, min(len(x), _MOST_POINTS)).astype(int))
+        (handles[label],) = ax.plot(x[shown], y[shown], label=label, **own_style, **style)
+    return _legend(ax, handles)
+
+
+def _diagram(ax: Axes, predictions: Predictions, binned: Callable, bins: int) -> Axes:
+    def points(prediction: Scored) -> tuple[Any, Any]:
+        claimed, observed, share = binned(prediction, bins)
+        enough = share >= min(share.max(), (_FEWEST_EXAMPLES - 0.5) / len(prediction))
+        return claimed[enough], observed[enough]
+
+    ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
+    ax.set(xlim=(0, 1), ylim=(0, 1.01))
+    return _lines(ax, predictions, points, marker=".")
+
+
+def reliability(predictions: Predictions, *, bins: int = 15, ax: Axes | None = None) -> Axes:
+    """Accuracy against confidence, in bins of at least 5. Below the diagonal is overconfident."""
+    return _diagram(_axes(ax, "Confidence", "Accuracy"), predictions, metrics.reliability, bins)
+
+
+def uncertainty_reliability(
+    predictions: Predictions, *, bins: int = 15, ax: Axes | None = None
+) -> Axes:
+    """Error rate against entropy / ln K, in bins of at least 5. Above the diagonal is too sure."""
+    ax = _axes(ax, "Entropy / ln K", "Error rate")
+    return _diagram(ax, predictions, metrics.uncertainty_reliability, bins)
+
+
+def avu_vs_threshold(
+    predictions: Predictions,
+    *,
+    measure: Literal["avu", "p_accurate_given_certain", "p_uncertain_given_inaccurate"] = "avu",
+    uncertainty: Uncertainty = "entropy",
+    ax: Axes | None = None,
+) -> Axes:
+    """AvU, or one of its two conditional rates, against the uncertainty threshold."""
+    check_choice("measure", measure, metrics.AvUCurve._fields[1:])
+
+    def points(prediction: Scored) -> tuple[Any, Any]:
+        ordered = prediction.outcomes.uncertainty(uncertainty).sort().values
+        least = ordered[min(len(ordered), 4 * _FEWEST_EXAMPLES) - 1]
+        thresholds = torch.linspace(least, ordered[-1], 60)
+        curve = metrics.avu_curve(prediction, thresholds, uncertainty=uncertainty)
+        return curve.thresholds, getattr(curve, measure)
+
+    x_name = f"Threshold on {uncertainty.replace('_', ' ')} (nats)"
+    return _lines(_axes(ax, x_name, _AXIS_NAMES[measure]), predictions, points)
+
+
+def accuracy_vs_confidence(predictions: Predictions, *, ax: Axes | None = None) -> Axes:
+    """The accuracy of the examples whose confidence is at least τ, against τ."""
+
+    def points(prediction: Scored) -> tuple[Any, Any]:
+        outcomes, cuts = prediction.outcomes, torch.linspace(0, 0.99, 34)
+        kept = outcomes.confidence >= cuts[:, None]
+        enough = kept.sum(1) >= min(_FEWEST_EXAMPLES, len(outcomes))
+        return cuts[enough], ((kept & outcomes.correct).sum(1) / kept.sum(1))[enough]
+
+    return _lines(_axes(ax, "Confidence τ", "Accuracy where confidence ≥ τ"), predictions, points)
+
+
+def risk_coverage(
+    predictions: Predictions, *, uncertainty: Uncertainty = "entropy", ax: Axes | None = None
+) -> Axes:
+    """The error rate among the most certain cases, against the share of cases kept."""
+
+    def points(prediction: Scored) -> tuple[Any, Any]:
+        _, coverage, risk = metrics.risk_coverage(prediction, uncertainty=uncertainty)
+        enough = coverage >= min(0.5, 4 * _FEWEST_EXAMPLES / len(prediction))
+        return coverage[enough], risk[enough]
+
+    ax = _axes(ax, "Coverage: share accepted", "Risk: error rate among accepted")
+    ax.set_xlim(0, 1)
+    return _lines(ax, predictions, points)
+
+
+def shift_boxes(
+    scores: Mapping[str, Mapping[int, Sequence[float]]],
+    *,
+    name: str = "ECE",
+    ax: Axes | None = None,
+) -> Axes:
+    """Quartiles and range over corruptions, for each shift level and method.
+
+    Args:
+        scores: `scores[method][level]` holds a figure for each corruption. Level 0 is clean data.
+        name: The figure's name, such as ECE or UCE.
+    """
+    ax, width = _axes(ax, "Shift level", name), 0.84 / len(scores)
+    handles = {}
+    for index, (label, style) in enumerate(line_styles(scores).items()):
+        colour, by_level = style["color"], scores[label]
+        positions = [level - 0.42 + (index + 0.5) * width for level in by_level]
+        ax.boxplot(
+            [list(values) for values in by_level.values()],
+            positions=positions,
+            widths=0.8 * width,
+            whis=(0, 100),
+            patch_artist=True,
+            manage_ticks=False,
+            showcaps=False,
+            boxprops={"facecolor": colour, "edgecolor": colour, "linewidth": 1.5},
+            whiskerprops={"color": colour, "linestyle": style["linestyle"]},
+            medianprops={"color": "white", "solid_capstyle": "butt"},
+        )
+        for position, values in zip(positions, by_level.values(), strict=True):
+            if min(values) == max(values):
+                ax.plot(position, values[0], "o", color=colour, markersize=5, zorder=3)
+        handles[label] = Patch(color=colour)
+    levels = sorted({level for by_level in scores.values() for level in by_level})
+    ax.set_xticks(levels, [str(level or "clean") for level in levels])
+    ax.set(xlim=(levels[0] - 0.5, levels[-1] + 0.5), ylim=(0, None))
+    ax.xaxis.grid(False)
+    return _legend(ax, handles)
+
+
+def uncertainty_histogram(
+    clean: Scored,
+    shifted: Scored | None = None,
+    foreign: Scored | None = None,
+    *,
+    uncertainty: Uncertainty = "entropy",
+    method: str = "",
+    ax: Axes | None = None,
+) -> Axes:
+    """One method's uncertainty on clean, shifted and foreign data, in that method's colour."""
+    given = {"clean": clean, "shifted": shifted, "foreign": foreign}
+    values = {n: p.outcomes.uncertainty(uncertainty).numpy() for n, p in given.items() if p}
+    edges = np.linspace(0, max(1e-6, *(each.max() for each in values.values())), 26)
+    colour = line_styles([method])[method]["color"]
+    styles: dict[str, dict[str, Any]] = {
+        "clean": {"fill": True, "alpha": 0.4, "color": colour},
+        "shifted": {"linewidth": 1.8, "color": colour},
+        "foreign": {"linewidth": 1.5, "color": "black", "linestyle": "dotted"},
+    }
+    ax = _axes(ax, _AXIS_NAMES[uncertainty], "Share of examples")
+    handles = {
+        name: ax.stairs(np.histogram(each, edges)[0] / len(each), edges, **styles[name])
+        for name, each in values.items()
+    }
+    ax.set_title(method, parse_math=False)
+    return _legend(ax, handles)
+
+
+def training_curves(
+    histories: Mapping[str, Sequence[Mapping[str, Any]]],
+    *,
+    column: str = "val_accuracy",
+    ax: Axes | None = None,
+) -> Axes:
+    """One column of each method's `history.csv` rows against the epoch, averaged over members."""
+
+    def points(rows: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        by_epoch = defaultdict(list)
+        for row in rows:
+            check_choice("column", column, row)
+            if row[column] not in (None, ""):
+                by_epoch[int(row["epoch"])].append(float(row[column]))
+        return list(by_epoch), [np.mean(values) for values in by_epoch.values()]
+
+    ax = _axes(ax, "Epoch", _AXIS_NAMES.get(column, column))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _lines(ax, histories, points, marker=".")

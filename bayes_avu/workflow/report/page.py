@@ -1,0 +1,82 @@
+"""Putting the report together."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from bayes_avu.analysis.palette import line_styles
+from bayes_avu.core.files import write_bytes
+from bayes_avu.core.outcomes import require_labels
+from bayes_avu.workflow.gallery import least_certain, most_confident_mistakes
+from bayes_avu.workflow.report import figures, verdict
+from bayes_avu.workflow.report.bootstrap import RESAMPLES
+from bayes_avu.workflow.report.results import MethodResults
+from bayes_avu.workflow.report.rows import row_of
+
+# Lossless pictures of 20 examples for every one of many methods would make the page too large.
+_MOST_GALLERIES = 4
+
+
+def _example(results: MethodResults, index: int) -> dict[str, Any]:
+    outcomes, class_names = results.clean, results.origin.class_names
+    name, pixels = results.origin.thumbnails[index]
+    uri = None
+    if pixels is not None:
+        uri = figures.data_uri(Image.fromarray(pixels.permute(1, 2, 0).squeeze(-1).numpy()))
+    return {
+        "name": name,
+        "uri": uri,
+        "predicted": class_names[outcomes.predicted[index]],
+        "label": class_names[require_labels(outcomes.labels)[index]],
+        "confidence": outcomes.confidence[index].item(),
+    }
+
+
+def _galleries(results: list[MethodResults], pick: MethodResults) -> dict[str, dict[str, list]]:
+    """For the recommended method, then for one method of each of the first other runs."""
+    chosen = {pick.origin: pick}
+    for own in results:
+        chosen.setdefault(own.origin, own)
+    picks = {"Most confident mistakes": most_confident_mistakes, "Least certain": least_certain}
+    return {
+        own.label: {
+            heading: [_example(own, index) for index in choose(own.clean)]
+            for heading, choose in picks.items()
+        }
+        for own in list(chosen.values())[:_MOST_GALLERIES]
+    }
+
+
+def write_report(results: list[MethodResults], out: Path) -> list[str]:
+    """Write the page. Returns its opening sentences."""
+    rows = [row_of(own) for own in results]
+    pick, sentences = verdict.recommended(rows), verdict.sentences(rows)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    sections = (
+        figures.under_shift,
+        figures.calibration,
+        figures.deferral,
+        figures.thresholds,
+        figures.histograms,
+        figures.training,
+    )
+    page = environment.get_template("report.html").render(
+        sentences=sentences,
+        rows=rows,
+        pick=pick,
+        styles=line_styles(own.label for own in results),
+        pictures={section.__name__: section(results) for section in sections},
+        galleries=_galleries(results, pick.results),
+        origins=list(dict.fromkeys(own.origin for own in results)),
+        resamples=RESAMPLES,
+    )
+    write_bytes(out, page.encode(errors="backslashreplace"))
+    return sentences

@@ -1,0 +1,133 @@
+"""What the report shows of each method, gathered from run folders."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.workflow.evaluation import read_evaluation
+from bayes_avu.workflow.gallery import read_thumbnails
+from bayes_avu.workflow.methods import METHODS
+from bayes_avu.workflow.outcome_store import read_outcomes
+from bayes_avu.workflow.recipe_files import as_toml
+from bayes_avu.workflow.run_folder import Fitted, RunFolder, RunRecord
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where some methods' results come from: one run, or one audited file.
+
+    Attributes:
+        facts: How they were made, as headings and sentences.
+        thumbnails: For some clean examples, by index, the name and `[channel, side, side]`.
+    """
+
+    title: str
+    class_names: list[str]
+    facts: dict[str, str]
+    recipe: str = ""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    thumbnails: Mapping[int, tuple[str, Tensor | None]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class MethodResults:
+    """
+    Attributes:
+        label: The method's name, and in brackets its run if several have this method.
+        shifted: By corruption and level.
+    """
+
+    label: str
+    origin: Origin
+    fitted: Fitted
+    clean: Outcomes
+    shifted: dict[tuple[str, int], Outcomes] = field(default_factory=dict)
+    foreign: dict[str, Outcomes] = field(default_factory=dict)
+
+    @cached_property
+    def all_shifted(self) -> Outcomes | None:
+        return Outcomes.concatenate(list(self.shifted.values())) if self.shifted else None
+
+    @cached_property
+    def all_foreign(self) -> Outcomes | None:
+        return Outcomes.concatenate(list(self.foreign.values())) if self.foreign else None
+
+
+def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
+    recipe, sizes, sets = record.recipe, record.split_sizes, evaluation["sets"]
+    shifted = [entry for entry in sets if entry["kind"] == "shift"]
+    start = (
+        f"from {Path(recipe.model.pretrained).name}" if recipe.model.pretrained else "from scratch"
+    )
+    seconds = sum(row["seconds"] for row in record.history)
+    facts = {
+        "Data": f"{Path(recipe.data.path or '').name}: {len(record.class_names)} classes; "
+        f"{sizes['train']:,} images to train, {sizes['calibration']:,} to fit temperatures, "
+        f"{sizes['deferral']:,} to fit deferral rules, {sets[0]['examples']:,} to test",
+        "Training": f"{recipe.model.name} {start}, {recipe.training.epochs} epochs, seed "
+        f"{recipe.seed}; {seconds / 60:.1f} minutes on {record.trained_on}",
+    }
+    if METHODS[recipe.method].bayesian or recipe.method == "dropout":
+        facts["Draws"] = str(evaluation["prediction"]["draws"])
+    if shifted:
+        made = {
+            "published": "from published files",
+            "generated": "generated, which only approximates the published files",
+        }
+        facts["Shift"] = (
+            f"{len(shifted)} corrupted sets of {shifted[0]['examples']:,} images, "
+            f"{made[evaluation['corruptions']]}"
+        )
+    if foreign := [f"{e['set']} ({e['examples']:,} images)" for e in sets if e["kind"] == "ood"]:
+        facts["Foreign data"] = ", ".join(foreign)
+    facts["Versions"] = ", ".join(f"{name} {number}" for name, number in record.versions.items())
+    return facts
+
+
+def _read_run(folder: RunFolder, evaluation: dict[str, Any]) -> dict[str, MethodResults]:
+    record, sets = folder.read_finished_record(), evaluation["sets"]
+    origin = Origin(
+        folder.path.resolve().name,
+        record.class_names,
+        _facts(record, evaluation),
+        as_toml(record.recipe),
+        record.history,
+        read_thumbnails(folder.thumbnails_file),
+    )
+    clean = read_outcomes(folder.path / sets[0]["outcomes"])
+    results = {
+        name: MethodResults(name, origin, fit, clean[name]) for name, fit in record.fitted.items()
+    }
+    for entry in sets[1:]:
+        for name, outcomes in read_outcomes(folder.path / entry["outcomes"]).items():
+            if entry["kind"] == "shift":
+                results[name].shifted[entry["set"], entry["level"]] = outcomes
+            else:
+                results[name].foreign[entry["set"]] = outcomes
+    return results
+
+
+def gather(runs: Sequence[str | Path]) -> list[MethodResults]:
+    """Every method of every run. What two runs share, by `train --from`, appears once."""
+    found: dict[tuple, MethodResults] = {}
+    for folder in map(RunFolder, runs):
+        folder.read_finished_record()
+        evaluation = read_evaluation(folder)
+        stored = tuple(entry["outcomes"] for entry in evaluation["sets"])
+        for name, results in _read_run(folder, evaluation).items():
+            found.setdefault((name, stored, results.fitted.deferral), results)
+    order = list(METHODS)
+    gathered = sorted(found.values(), key=lambda results: order.index(results.label))
+    repeats, numbers = Counter(results.label for results in gathered), Counter[str]()
+    for results in gathered:
+        if repeats[results.label] > 1:
+            label = f"{results.label} ({results.origin.title})"
+            numbers[label] += 1
+            results.label = label if numbers[label] == 1 else f"{label} {numbers[label]}"
+    return gathered

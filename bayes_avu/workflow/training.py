@@ -1,0 +1,82 @@
+"""A run from its recipe to its saved, calibrated model."""
+
+from pathlib import Path
+
+import torch
+
+from bayes_avu.core.ranks import rank, world_size
+from bayes_avu.data.images import Images
+from bayes_avu.data.splits import Splits
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.inference.reference import reference_size
+from bayes_avu.workflow import lifecycle, preparation
+from bayes_avu.workflow.batching import TrainingBatches
+from bayes_avu.workflow.objectives import new_model
+from bayes_avu.workflow.recipe import Recipe
+from bayes_avu.workflow.run_folder import RunFolder, RunRecord
+from bayes_avu.workflow.runtime import wait_for_all_ranks
+from bayes_avu.workflow.trainer import CHECKPOINT_SECONDS, Trainer
+
+
+def _start_model(record: RunRecord, train: Images) -> Classifier:
+    model = new_model(record.recipe, len(record.class_names), len(train))
+    model.class_names, model.preprocessing = record.class_names, record.preprocessing
+    if isinstance(model, BayesianClassifier):
+        size = reference_size(record.preprocessing.channels * record.preprocessing.size**2)
+        # Shuffled, since large references are run in parts, and folders list class after class.
+        chosen = train.sample(size)
+        chosen = chosen[torch.randperm(len(chosen), generator=torch.Generator()).numpy()]
+        pixels = preparation.pixels_of(chosen, record.preprocessing)
+        model.set_reference(record.preprocessing(pixels))
+    return model
+
+
+def train(
+    recipe: Recipe,
+    out: str | Path,
+    device: torch.device,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+) -> RunRecord:
+    """Train and calibrate in `out`, from where an earlier call with this recipe stopped."""
+    folder = RunFolder(out)
+    recipe, source = lifecycle.open_data(recipe)
+    with folder.locked():
+        record, names = lifecycle.existing_record(folder, recipe, reused=[]), None
+        if record is None:
+            splits, preprocessing = preparation.first_splits(recipe, source)
+            names = {name: images.names.tolist() for name, images in splits._asdict().items()}
+            sizes = {name: len(members) for name, members in names.items()}
+            record = RunRecord(
+                recipe, source.class_names, preprocessing, source.fingerprint(), sizes
+            )
+        elif record.data_fingerprint != source.fingerprint():
+            raise ValueError(
+                f"the images in {recipe.data.path} are not those that the run in {folder.path} "
+                "began with. Choose another --out, or delete that folder"
+            )
+        elif record.fitted:
+            lifecycle.record_start(folder, record, None)
+            return record
+        else:
+            splits = Splits(
+                **{
+                    name: preparation.recorded_split(source, members, record.preprocessing)
+                    for name, members in folder.read_splits().items()
+                }
+            )
+        # Before anything is written: a wrong `pretrained` must not leave a run to delete.
+        model = _start_model(record, splits.train)
+        batches = TrainingBatches(splits.train, recipe, record.preprocessing)
+        record.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
+        lifecycle.record_start(folder, record, names)
+        record.history = Trainer(
+            model, recipe, batches, splits.calibration, folder, device, checkpoint_seconds
+        ).train()
+        if rank() == 0:
+            logits = lifecycle.validation_logits(
+                model, [splits.calibration, splits.deferral], recipe
+            )
+            lifecycle.finish(folder, record, model, logits)
+        wait_for_all_ranks()
+    return folder.read_record()
