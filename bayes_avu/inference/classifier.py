@@ -178,7 +178,10 @@ class BayesianClassifier(Classifier):
                 for particle in range(particle_shape.numel())
             ]
             shape = each[0].shape
-            logits = torch.stack(each).reshape(particle_shape[:-1] + shape)
+            # A trailing 1 is the place that plates keep free for the examples.
+            logits = (
+                torch.stack(each).reshape(particle_shape + shape).squeeze(len(particle_shape) - 1)
+            )
         else:
             logits = self._logits(x, weights)
             shape = logits.shape

@@ -81,11 +81,13 @@ def _assess(
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
     terms = -(probs * log_mean).sum(-1)
+    spread = terms.std(0)
     if uncertainty == "mutual_information":
-        terms = terms - own_entropies
+        # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
+        spread = (terms - own_entropies).std(0).clamp_min(math.sqrt(2) * threshold)
     # The goal is the decision after `most` draws, which includes the draws already made.
     reach = standard_errors * math.sqrt((1 - count / most) / count)
-    side_settled = (value - threshold).abs() > reach * terms.std(0)
+    side_settled = (value - threshold).abs() > reach * spread
     top_two = probs.gather(-1, log_mean.topk(2).indices.expand(count, -1, -1))
     margins = top_two[..., 0] - top_two[..., 1]
     class_settled = margins.mean(0) > reach * margins.std(0)

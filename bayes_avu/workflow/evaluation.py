@@ -42,7 +42,8 @@ def weights_digest(model: torch.nn.Module) -> str:
 def _outcome_file(data: EvaluationSet, weights: str, record: RunRecord, recipe: Recipe) -> str:
     temperatures = {name: fit.calibration.temperature for name, fit in record.fitted.items()}
     drawing = (recipe.prediction.draws, recipe.prediction.batchnorm, recipe.evaluation.precision)
-    key = derive_seed(weights, str(temperatures), *drawing, data.fingerprint)
+    generated = data.kind == "shift" and recipe.evaluation.corrupted_data is None
+    key = derive_seed(weights, str(temperatures), *drawing, data.fingerprint, generated)
     name = f"{data.name}-{data.level}" if data.kind == "shift" else data.kind
     return f"outcomes/{name}-{key:014x}.safetensors"
 

@@ -86,8 +86,9 @@ class Trainer:
                 self._train_epoch(epoch)
         except NonFiniteError as error:
             kept = "The last good checkpoint is kept. " * self.folder.checkpoint_file.exists()
+            cause = str(error).partition("\n")[0]  # Pyro appends a table of every site.
             raise NonFiniteError(
-                f"training diverged at step {self.progress.step + 1}: {error}. {kept}"
+                f"training diverged at step {self.progress.step + 1}: {cause}. {kept}"
                 "Try a lower training.learning_rate, with another --out"
             ) from error
 

@@ -1,0 +1,71 @@
+import sys
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pyro
+import pytest
+import torch
+from hypothesis import settings
+
+# The checkout's root must not stand in for the installed package; only the helpers are added.
+sys.path.append(str(Path(__file__).parent))
+
+from support import TINY, write_folder
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    pyro.clear_param_store()
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """Three noisy classes of 8×8 colour images, as an .npz file."""
+    random = np.random.default_rng(0)
+    arrays = {"class_names": np.array(["=cat()", "<b>dög</b>", "007"])}
+    for split, count in (("train", 360), ("test", 90)):
+        labels = np.arange(count) % 3
+        colours = 110 + 30 * np.eye(3)[labels] + random.normal(0, 14, (count, 3))
+        pixels = colours[:, None, None] + random.normal(0, 20, (count, 8, 8, 3))
+        arrays |= {f"x_{split}": pixels.clip(0, 255).astype(np.uint8), f"y_{split}": labels}
+    path = tmp_path_factory.mktemp("data") / "shapes.npz"
+    np.savez(path, **arrays)
+    return path
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory, shapes):
+    """The test images of `shapes`, as class folders."""
+    with np.load(shapes) as arrays:
+        names = [f"c{label}/{i:03}.png" for i, label in enumerate(arrays["y_test"])]
+        return write_folder(
+            tmp_path_factory.mktemp("photos"), dict(zip(names, arrays["x_test"], strict=True))
+        )
+
+
+@pytest.fixture(scope="session")
+def tiny(shapes):
+    """Makes a recipe that trains in under a second."""
+    from bayes_avu.workflow.recipe_files import read_recipe
+
+    return lambda **keys: read_recipe(
+        None, TINY | {"data.path": str(shapes)} | {k.replace("__", "."): v for k, v in keys.items()}
+    )
+
+
+@pytest.fixture(scope="session")
+def all_runs(tmp_path_factory, tiny):
+    """All ten methods, trained and evaluated, by run name. Tests must not change them."""
+    from bayes_avu.workflow.comparison import compare
+    from bayes_avu.workflow.methods import METHODS
+
+    recipe = tiny(evaluation__ood=["digits"], evaluation__limit=90)
+    runs = compare(recipe, list(METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu"))
+    return {run.name: run for run in runs}

@@ -1,0 +1,128 @@
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import write_folder
+
+from bayes_avu.data import images as images_module
+from bayes_avu.data.decoding import UnreadableImageError, decode
+from bayes_avu.data.images import SkippedImageWarning
+from bayes_avu.data.sources import open_foreign, open_source
+
+COLOUR = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+GREY = COLOUR[..., 0]
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(COLOUR)).save(path, "PNG", exif=exif)
+
+
+def as_palette(path):
+    picture = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8))
+    picture.putpalette(COLOUR.tobytes())
+    picture.save(path, "PNG")
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (rotated, COLOUR),
+        (as_palette, COLOUR),
+        (lambda path: Image.fromarray(COLOUR).convert("RGBA").save(path, "PNG"), COLOUR),
+        (lambda path: Image.new("RGBA", (8, 8)).save(path, "PNG"), 255),
+        (lambda path: Image.fromarray(COLOUR).convert("CMYK").save(path, "TIFF"), COLOUR),
+        (lambda path: Image.fromarray(GREY).save(path, "BMP"), GREY[..., None]),
+        (lambda path: Image.fromarray(GREY * np.uint16(257)).save(path, "PNG"), GREY[..., None]),
+        (lambda path: Image.fromarray(GREY * np.uint16(257)).save(path, "TIFF"), GREY[..., None]),
+        (
+            lambda path: Image.fromarray(np.pad(COLOUR, ((0, 0), (3, 3), (0, 0)))).save(
+                path, "PNG"
+            ),
+            COLOUR,
+        ),
+        (lambda path: Image.new("RGB", (300, 170), (128,) * 3).save(path, "JPEG"), 128),
+    ],
+)
+def test_images_as_people_save_them_give_the_clean_pixels(tmp_path, write, expected):
+    write(tmp_path / "image.png")
+    assert np.array_equal(
+        decode(tmp_path / "image.png", 3, 8), np.broadcast_to(expected, (8, 8, 3))
+    )
+
+
+@pytest.mark.parametrize("side", [9_200, 60_000])
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    path = write_folder(tmp_path, {"huge.png": COLOUR}) / "huge.png"
+    content = bytearray(path.read_bytes())
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    path.write_bytes(content)
+    with pytest.raises(UnreadableImageError, match="huge.png.*80,000,000 pixels"):
+        decode(path, 3, 8)
+
+
+def test_a_messy_folder_reads_as_the_clean_one(tmp_path):
+    names = [
+        "train/café/a.png",
+        "train/café/b.png",
+        "train/猫/a.png",
+        "test/猫/a.png",
+        "val/café/a.png",
+    ]
+    pictures = {name: COLOUR + index for index, name in enumerate(names)}
+    clean = open_source(str(write_folder(tmp_path / "clean", pictures)))
+
+    messy = {
+        name.replace("a.png", "a.PNG").replace("val/", "Valid/"): p for name, p in pictures.items()
+    }
+    messy = {
+        unicodedata.normalize("NFD", n) if n.startswith("train") else n: p for n, p in messy.items()
+    }
+    junk = ["train/.ipynb_checkpoints/a.png", "train/__MACOSX/a.png", "train/猫/@eaDir/a.png"]
+    root = write_folder(tmp_path / "messy", messy | dict.fromkeys(junk, COLOUR))
+    for name in ("train/猫/._a.jpg", "train/猫/Thumbs.db", "train/.DS_Store", "train/猫/notes.txt"):
+        (root / name).write_bytes(b"junk")
+    (root / "train/empty").mkdir()
+    (root / "train/猫/loop").symlink_to(root / "train/猫")
+    found = open_source(str(root))
+
+    assert found.class_names == clean.class_names == ["café", "猫"]
+    assert found.splits["test"].labels.tolist() == [1]
+    for split, expected in clean.splits.items():
+        assert torch.equal(found.splits[split].pixels(3, 8), expected.pixels(3, 8))
+        assert np.array_equal(found.splits[split].labels, expected.labels)
+    assert open_foreign(str(root)).names.tolist() == ["test/猫/a.PNG"]
+
+
+@pytest.mark.parametrize("memory", [2**31, 0])
+def test_an_unreadable_image_is_named_or_skipped_whether_or_not_the_set_streams(
+    tmp_path, monkeypatch, memory
+):
+    monkeypatch.setattr(images_module, "IN_MEMORY_BYTES", memory)
+    root = write_folder(tmp_path, {"a/1.png": COLOUR, "a/2.png": COLOUR, "b/3.png": COLOUR + 1})
+    (root / "a/2.png").write_bytes((root / "a/2.png").read_bytes()[:90])
+    listed = open_source(str(root)).splits["train"]
+    with pytest.raises(UnreadableImageError, match="2.png.*--skip-unreadable"):
+        listed.decoded(3, 8)
+    with pytest.warns(SkippedImageWarning, match="2.png"):
+        kept = listed.decoded(3, 8, skip_unreadable=True)
+    assert (kept.on_disk, kept.labels.tolist()) == (not memory, [0, 1])
+    assert np.array_equal(kept.pixels(3, 8).permute(0, 2, 3, 1).numpy(), [COLOUR, COLOUR + 1])
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a/1.png"], "at least two classes; found a"),
+        (["train/a/1.png", "train/b/1.png", "test/c/1.png"], "training data lacks: c"),
+    ],
+)
+def test_a_wrong_layout_is_named(tmp_path, names, message):
+    with pytest.raises(ValueError, match=message):
+        open_source(str(write_folder(tmp_path, dict.fromkeys(names, COLOUR))))

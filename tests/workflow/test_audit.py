@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from support import calibrated, cli
+
+from bayes_avu.workflow.audit import audit
+from bayes_avu.workflow.recipe import Calibration
+
+SOURCE = calibrated(3000, spread=6)
+LOGITS, LABELS = 2 * SOURCE.logits[0].numpy(), SOURCE.labels.numpy()
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"logits": LOGITS, "labels": LABELS},
+        {"logits": np.stack([LOGITS] * 2).astype(">f8"), "labels": LABELS[:, None].astype(float)},
+        {"probs": (2 * SOURCE.logits[0]).softmax(-1).numpy(), "labels": LABELS.astype(np.uint8)},
+        {
+            "val_logits": LOGITS[:2000],
+            "val_labels": LABELS[:2000],
+            "test_logits": LOGITS[2000:],
+            "test_labels": LABELS[2000:],
+        },
+    ],
+)
+def test_each_layout_finds_the_temperature(tmp_path, arrays):
+    np.savez(tmp_path / "own.npz", **arrays)
+    results, (clean,) = audit(tmp_path / "own.npz", Calibration())
+    assert results[1].fitted.calibration.temperature == pytest.approx(2, rel=0.12)
+    assert clean["scores"]["temp-scaling"]["ece"] < clean["scores"]["uncalibrated"]["ece"] / 2
+
+
+def test_the_command_prints_the_rule_and_writes_the_report(tmp_path):
+    foreign = calibrated(100, spread=1).logits[0].numpy()
+    np.savez(
+        tmp_path / "own.npz",
+        logits=LOGITS,
+        labels=LABELS,
+        shifted_logits=LOGITS / 2,
+        ood_logits=foreign,
+    )
+    result = cli("audit", tmp_path / "own.npz", "--max-risk", 0.1, "--out", tmp_path / "audit.html")
+    assert "avuts: temperature" in result.output
+    assert "OOD AUROC" in result.output
+    assert "at most 10.0% wrong" in (tmp_path / "audit.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"scores": LOGITS, "y": LABELS}, "holds scores float32[3000, 10], y int64[3000]"),
+        ({"logits": LOGITS}, "needs labels"),
+        ({"logits": LOGITS.T, "labels": LABELS}, "do not fit logits of shape (10, 3000)"),
+        ({"probs": LOGITS, "labels": LABELS}, "sum to 1"),
+        ({"logits": LOGITS, "labels": LABELS + 1}, "found 10"),
+        ({"logits": LOGITS[:3], "labels": LABELS[:3]}, "at least 8"),
+        ({"logits": np.array([None]), "labels": LABELS}, "never opened"),
+    ],
+)
+def test_a_wrong_file_gets_a_message_that_lists_what_was_found(tmp_path, arrays, message):
+    np.savez(tmp_path / "own.npz", **arrays)
+    result = cli("audit", tmp_path / "own.npz")
+    assert result.exit_code == 1
+    assert message in result.output

@@ -1,0 +1,94 @@
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support import CPU
+
+from bayes_avu import load, metrics, predict
+from bayes_avu.workflow import evaluation
+from bayes_avu.workflow.evaluation import evaluate, read_evaluation
+from bayes_avu.workflow.reuse import reuse
+from bayes_avu.workflow.run_folder import RunFolder
+
+
+@pytest.fixture
+def run(all_runs, tmp_path):
+    return shutil.copytree(all_runs["svi"], tmp_path / "run")
+
+
+@pytest.fixture
+def predicted_sizes(monkeypatch):
+    sizes, original = [], evaluation.predict_pixels
+
+    def counting(model, pixels, recipe):
+        sizes.append(len(pixels))
+        return original(model, pixels, recipe)
+
+    monkeypatch.setattr(evaluation, "predict_pixels", counting)
+    return sizes
+
+
+def test_the_files_hold_what_the_library_computes(run, shapes):
+    model, arrays = load(run / "model.safetensors"), dict(np.load(shapes))
+    x = model.preprocessing(torch.tensor(arrays["x_test"]).permute(0, 3, 1, 2))
+    calibration = RunFolder(run).read_record().fitted["svi-ts"].calibration
+    prediction = calibration.apply(predict(model, (x, arrays["y_test"]), num_samples=3))
+    clean, foreign, *shifted = read_evaluation(RunFolder(run))["sets"]
+    assert clean["scores"]["svi-ts"]["ece"] == pytest.approx(metrics.ece(prediction))
+    assert clean["scores"]["svi-ts"]["avu"] == metrics.avu(prediction, calibration.threshold)
+    assert [(s["set"], s["level"]) for s in shifted][1:3] == [("gaussian_noise", 5), ("fog", 1)]
+    for entry in (foreign, *shifted):
+        assert {"entropy_auroc", "mutual_information_aupr_out"} <= entry["scores"]["svi"].keys()
+    with (run / "evaluation.csv").open() as file:
+        tidy = {
+            (r["method"], r["set"], r["level"], r["metric"]): r["value"]
+            for r in csv.DictReader(file)
+        }
+    assert float(tidy["svi-ts", "fog", "5", "nll"]) == shifted[3]["scores"]["svi-ts"]["nll"]
+
+
+def test_it_continues_where_it_stopped(run, predicted_sizes):
+    before = read_evaluation(RunFolder(run))
+    (run / before["sets"][3]["outcomes"]).unlink()
+    evaluate(run, CPU)
+    assert predicted_sizes == [90]
+    assert read_evaluation(RunFolder(run)) == before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sizes"),
+    [
+        ({"evaluation.shift_limit": 20}, [20] * 4),
+        ({"evaluation.limit": 30}, [30] * 6),
+        ({"prediction.draws": 2}, [90] * 6),
+        ({"evaluation.precision": "bf16"}, [90] * 6),
+    ],
+)
+def test_other_settings_never_get_stale_results(run, predicted_sizes, overrides, sizes):
+    evaluate(run, CPU, overrides)
+    assert predicted_sizes == sizes
+
+
+def test_a_posthoc_run_reuses_its_parents_evaluation(run, tmp_path, predicted_sizes):
+    reuse([run], {"method": "svi-ts"}, tmp_path / "child", CPU)
+    evaluate(tmp_path / "child", CPU)
+    assert predicted_sizes == []
+    assert (
+        read_evaluation(RunFolder(tmp_path / "child"))["sets"]
+        == read_evaluation(RunFolder(run))["sets"]
+    )
+
+
+def test_published_corruptions_are_used_and_named(run, tmp_path, shapes):
+    arrays = dict(np.load(shapes))
+    np.save(tmp_path / "fog.npy", np.concatenate([arrays["x_test"]] * 5))
+    np.save(tmp_path / "labels.npy", np.concatenate([arrays["y_test"]] * 5))
+    evaluate(run, CPU, {"evaluation.corrupted_data": str(tmp_path)})
+    results = read_evaluation(RunFolder(run))
+    assert results["corruptions"] == "published"
+    assert (
+        len({entry["scores"]["svi"]["nll"] for entry in results["sets"] if entry["kind"] != "ood"})
+        == 1
+    )

@@ -1,0 +1,71 @@
+import re
+
+import pytest
+from support import ROOT
+
+from bayes_avu.workflow.optimization import learning_rate
+from bayes_avu.workflow.recipe import Recipe
+from bayes_avu.workflow.recipe_files import as_toml, parse_overrides, read_recipe, shipped_recipes
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_are_valid_and_survive_writing(name, tmp_path):
+    recipe = read_recipe(name, {"data.path": 'C:\\a "b"\\猫 😀'})
+    (tmp_path / "again.toml").write_text(as_toml(recipe), encoding="utf-8")
+    assert read_recipe(str(tmp_path / "again.toml")) == recipe
+
+
+def test_the_papers_cifar_schedule():
+    training = read_recipe("cifar10-paper").training
+    factors = [
+        learning_rate(training, 10 * epoch, 10) / 0.001189 for epoch in (79, 80, 120, 160, 199)
+    ]
+    assert factors == pytest.approx([1, 0.1, 0.01, 0.001, 0.0005])
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "r.toml").write_bytes(b"\xef\xbb\xbf[training]\r\nepochs = 7\r\n")
+    assert read_recipe(str(tmp_path / "r.toml")) == read_recipe(None, {"training.epochs": 7})
+
+
+def test_overrides_are_typed_and_win():
+    typed = [
+        "training.learning_rate=1e-3",
+        "avuc.variant=soft",
+        "evaluation.levels=[1,5]",
+        "avuc.threshold=none",
+    ]
+    recipe = read_recipe("cifar10-paper", parse_overrides(typed))
+    assert (recipe.training.learning_rate, recipe.training.epochs) == (0.001, 200)
+    assert (recipe.avuc.variant, recipe.avuc.threshold, recipe.evaluation.levels) == (
+        "soft",
+        None,
+        [1, 5],
+    )
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("training.epocs=3", "did you mean training.epochs?"),
+        ("trainng.epochs=3", "did you mean training?"),
+        ("epochs=3", "did you mean training.epochs?"),
+        ("training.beta=3", "did you mean avuc.beta?"),
+        ("training.epochs=-1", "training.epochs = -1"),
+        ("avuc.beta=nan", "finite"),
+        ("method=svi-avu", "'svi-avuc'"),
+        ("training.milestones=[3]", "one of factors each"),
+        ("avuc.uncertainty=mutual_information", "particles"),
+        ("format_version=2", "upgrade"),
+        ("training=3", "is a section"),
+        ("epochs", "key=value"),
+    ],
+)
+def test_mistakes_are_named(assignment, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_recipe(None, parse_overrides([assignment]))
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+    assert [key for key in Recipe().settings() if f"`{key}`" not in page] == []

@@ -1,0 +1,83 @@
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from support import CPU, calibrated
+
+from bayes_avu import Calibration, Prediction, fit_deferral, metrics
+from bayes_avu.workflow.evaluation import evaluate
+from bayes_avu.workflow.methods import METHODS
+from bayes_avu.workflow.report import bootstrap, verdict
+from bayes_avu.workflow.report.page import write_report
+from bayes_avu.workflow.report.results import MethodResults, Origin, gather
+from bayes_avu.workflow.report.rows import row_of
+from bayes_avu.workflow.run_folder import Fitted
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.links = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text.append(data.strip())
+
+
+def test_one_self_contained_page_for_all_methods_keeps_class_names_as_text(all_runs, tmp_path):
+    results = gather(list(all_runs.values()))
+    sentences = write_report(results, tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert [own.label for own in results] == list(METHODS)
+    assert {*METHODS, *sentences, "<b>dög</b>"} <= set(page.text)
+    assert f"{100 * metrics.ece(results[4].clean):.1f}" in page.text
+    assert len(page.links) > 40
+    assert all(link.startswith("data:image/png") for link in page.links)
+    assert "generated, which only approximates" in " ".join(page.text)
+
+
+def test_runs_of_one_method_are_told_apart_and_copies_are_not_repeated(all_runs, tmp_path):
+    run = all_runs["dropout"]
+    other = shutil.copytree(run, tmp_path / "fewer")
+    assert [own.label for own in gather([run, other])] == ["dropout"]
+    evaluate(other, CPU, {"evaluation.corruptions": []})
+    results = gather([run, other])
+    assert [own.label for own in results] == ["dropout (dropout)", "dropout (fewer)"]
+    assert "different data" in write_report(results, tmp_path / "report.html")[0]
+
+
+def test_a_low_ece_does_not_make_up_for_lost_accuracy():
+    honest = calibrated(2000)
+    sources = {
+        "overconfident": 3 * honest.logits,
+        "slightly-off": 1.6 * honest.logits,
+        "guessing": 0.01 * torch.randn(2000, 10),
+    }
+    rows, origin = [], Origin("", [], {})
+    for label, logits in sources.items():
+        outcomes = Prediction(logits, honest.labels).outcomes
+        fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.25), [])
+        rows.append(row_of(MethodResults(label, origin, fitted, outcomes, {("fog", 1): outcomes})))
+    assert min(rows, key=lambda row: row.shift["ece"].value).label == "guessing"
+    text = " ".join(verdict.sentences(rows))
+    assert text.startswith("Use slightly-off here")
+    assert f"at {metrics.accuracy(honest):.1%} accuracy" in text
+    assert "defers 25.0% of clean cases" in text
+
+
+def test_intervals_surround_the_metrics_and_have_the_binomial_width():
+    clean, foreign = calibrated(2000).outcomes, calibrated(500, spread=2).outcomes
+    estimates = bootstrap.score_estimates([clean, clean]) | {
+        "error_auroc": bootstrap.error_auroc(clean)
+    }
+    for name, (value, low, high) in estimates.items():
+        assert value == pytest.approx(getattr(metrics, name)(clean), abs=1e-5)
+        assert low < value < high
+    value, low, high = estimates["accuracy"]
+    assert high - low == pytest.approx(2 * 1.96 * (value * (1 - value) / 2000) ** 0.5, rel=0.15)
+    expected = metrics.detection_scores(clean, foreign).auroc
+    assert bootstrap.detection_auroc(clean, foreign).value == pytest.approx(expected, abs=1e-5)

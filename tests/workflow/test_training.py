@@ -1,0 +1,136 @@
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+from support import CPU
+
+from bayes_avu import load
+from bayes_avu.data import images as images_module
+from bayes_avu.workflow import lifecycle
+from bayes_avu.workflow.calibrating import CalibrationWarning, fit_method
+from bayes_avu.workflow.evaluation import weights_digest
+from bayes_avu.workflow.methods import METHODS
+from bayes_avu.workflow.reuse import reuse
+from bayes_avu.workflow.run_folder import RunFolder
+from bayes_avu.workflow.training import train
+
+
+def weights(run):
+    return weights_digest(load(run / "model.safetensors"))
+
+
+def test_all_ten_methods_learn_from_six_runs(all_runs):
+    records = [RunFolder(run).read_record() for run in all_runs.values()]
+    assert len({weights(run) for run in all_runs.values()}) == 6
+    assert sorted(name for record in records for name in record.fitted) == sorted(METHODS)
+    for record in records:
+        last, method = record.history[-1], METHODS[record.recipe.method]
+        assert last["val_accuracy"] > 0.6
+        assert (last["kl"] > 0, last["avuc"] > 0) == (method.bayesian, method.avuc)
+        for name, fitted in record.fitted.items():
+            assert (fitted.calibration.temperature != 1) == bool(METHODS[name].posthoc)
+
+
+def test_a_run_records_how_it_was_made(all_runs):
+    run = all_runs["svi-avuc"]
+    record, splits = json.loads((run / "run.json").read_text()), RunFolder(run).read_splits()
+    assert record["versions"]["pyro-ppl"]
+    assert (record["recipe"]["data"]["size"], record["recipe"]["seed"]) == (8, 0)
+    assert [len(names) for names in splits.values()] == [252, 54, 54, 90]
+    with (run / "history.csv").open() as file:
+        history = list(csv.DictReader(file))
+    assert [row["epoch"] for row in history] == ["1", "2", "3"]
+    assert float(history[0]["avuc"]) == 0 < float(history[2]["threshold"])
+
+
+def test_test_data_changes_nothing_that_is_fitted(tiny, tmp_path, photos):
+    fitted = []
+    for test_class in ("c0", "c1"):
+        data = tmp_path / test_class
+        shutil.copytree(photos, data / "train")
+        shutil.copytree(photos / test_class, data / "test" / "c2")
+        recipe = tiny(
+            method="svi-avuts", data__path=str(data), data__size=8, training__batch_size=8
+        )
+        fitted.append((train(recipe, data / "run", CPU).fitted, weights(data / "run")))
+    assert fitted[0] == fitted[1]
+
+
+def test_a_streamed_folder_gives_the_same_model(tiny, tmp_path, photos, monkeypatch):
+    recipe = tiny(data__path=str(photos), data__size=8, training__batch_size=16, training__epochs=1)
+    train(recipe, tmp_path / "held", CPU)
+    monkeypatch.setattr(images_module, "IN_MEMORY_BYTES", 0)
+    train(recipe, tmp_path / "streamed", CPU)
+    assert weights(tmp_path / "held") == weights(tmp_path / "streamed")
+
+
+def test_bf16_trains(tiny, tmp_path, all_runs):
+    record = train(tiny(training__precision="bf16"), tmp_path, CPU)
+    assert record.history[-1]["val_accuracy"] > 0.6
+    assert weights(tmp_path) != weights(all_runs["svi-avuc"])
+
+
+def test_posthoc_methods_reuse_the_weights_and_the_stored_logits(all_runs, tmp_path, monkeypatch):
+    monkeypatch.delattr(lifecycle, "validation_logits")
+    reuse([all_runs["svi"]], {"method": "svi-avuts"}, tmp_path, CPU)
+    expected = RunFolder(all_runs["svi"]).read_record().fitted["svi-avuts"]
+    model = load(tmp_path / "model.safetensors")
+    assert (model.calibration, model.deferral) == (expected.calibration, expected.deferral)
+    assert weights(tmp_path) == weights(all_runs["svi"])
+
+
+def test_vanilla_runs_join_into_an_ensemble(all_runs, tiny, tmp_path):
+    train(tiny(method="vanilla", seed=1), tmp_path / "second", CPU)
+    reuse([all_runs["vanilla"], tmp_path / "second"], {}, tmp_path / "both", CPU)
+    assert len(load(tmp_path / "both" / "model.safetensors").members) == 2
+    assert RunFolder(tmp_path / "both").read_validation().mutual_information.max() > 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [({"method": "svi-avuc"}, "cannot reuse a svi run"), ({"training.epochs": 9}, "epochs was 3")],
+)
+def test_reuse_refuses_what_needs_training(all_runs, tmp_path, overrides, message):
+    with pytest.raises(ValueError, match=message):
+        reuse([all_runs["svi"]], overrides, tmp_path, CPU)
+
+
+def test_nothing_is_overwritten_silently(all_runs, tiny, tmp_path, photos):
+    run = shutil.copytree(all_runs["svi-avuc"], tmp_path / "run")
+    model = (run / "model.safetensors").stat()
+    train(tiny(), run, CPU)
+    with pytest.raises(ValueError, match="avuc.beta was 1.0 and is now 2"):
+        train(tiny(avuc__beta=2), run, CPU)
+    with pytest.raises(ValueError, match="holds other files"):
+        train(tiny(), tmp_path, CPU)
+    with RunFolder(run).locked(), pytest.raises(ValueError, match="another process"):
+        train(tiny(), run, CPU)
+    assert (run / "model.safetensors").stat().st_mtime_ns == model.st_mtime_ns
+
+    data = shutil.copytree(photos, tmp_path / "data")
+    recipe = tiny(data__path=str(data), data__size=8, training__epochs=0)
+    train(recipe, tmp_path / "other", CPU)
+    (data / "c0" / "000.png").unlink()
+    with pytest.raises(ValueError, match="are not those"):
+        train(recipe, tmp_path / "other", CPU)
+
+
+def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monkeypatch):
+    def flawless(*_):
+        labels = torch.arange(108) % 3
+        return lifecycle.Prediction(torch.eye(3)[labels] * (1 + torch.rand(108, 1)), labels)
+
+    monkeypatch.setattr(lifecycle, "validation_logits", flawless)
+    with pytest.warns(CalibrationWarning, match="contain no errors"):
+        train(tiny(method="temp-scaling", training__epochs=0), tmp_path, CPU)
+    assert load(tmp_path / "model.safetensors").calibration.temperature == 1
+
+
+def test_the_deferral_rule_comes_from_the_half_that_fitted_no_temperature(all_runs):
+    folder = RunFolder(all_runs["svi"])
+    record, logits = folder.read_record(), folder.read_validation()
+    other = fit_method(logits[:54], logits[54:100], "nll", record.recipe.calibration)
+    assert other.calibration == record.fitted["svi-ts"].calibration
+    assert (other.deferral.examples, record.fitted["svi-ts"].deferral.examples) == (46, 54)
