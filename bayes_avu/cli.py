@@ -60,9 +60,9 @@ def _overrides(flags: dict[str, Any], assignments: Sequence[str] = (), **keyed: 
         for key, value in given.items()
         if value not in (None, ())
     }
-    if "calibration.max_risk" in overrides:
-        if overrides.setdefault("calibration.review_budget", None) is not None:
-            raise ValueError("give either a maximum risk or a review budget")
+    # A budget wins over a risk, so asking for a risk must clear the recipe's budget.
+    if "calibration.max_risk" in overrides and overrides.setdefault("calibration.review_budget"):
+        raise ValueError("give either a maximum risk or a review budget")
     return overrides
 
 

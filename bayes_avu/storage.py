@@ -81,9 +81,9 @@ def save(
         nets, tensors = list(model.members), {}
         header["dropout"] = model.dropout
     header["architectures"] = [_architecture(net) for net in nets]
-    if names is not None and (known := header["architectures"][0]):
-        if len(names) != known["num_classes"]:
-            raise ValueError(f"{len(names)} class names for {known['num_classes']} classes")
+    known = header["architectures"][0]
+    if names is not None and known and len(names) != known["num_classes"]:
+        raise ValueError(f"{len(names)} class names for {known['num_classes']} classes")
     for index, net in enumerate(nets):
         tensors |= {f"net{index}/{name}": tensor for name, tensor in net.state_dict().items()}
     write_tensors(Path(path), *MODEL_FORMAT, tensors, header)

@@ -18,13 +18,14 @@ def _keys(arrays: dict[str, np.ndarray], path: Path) -> dict[str, tuple[str, str
         for split in _SPLITS
         for images, labels in _KEY_PATTERNS
         if images.format(split) in arrays
-    } or {"train": pair for pair in _UNSPLIT_KEYS if pair[0] in arrays}
-    if not keys:
+    }
+    unsplit = [pair for pair in _UNSPLIT_KEYS if pair[0] in arrays]
+    if not (keys or unsplit):
         raise ValueError(
             f"{path} needs train_images and train_labels, x_train and y_train, or images and "
             f"labels. It holds {describe(arrays)}"
         )
-    return keys
+    return keys or {"train": unsplit[0]}
 
 
 def _pixels(images: np.ndarray, where: str) -> np.ndarray:
@@ -36,8 +37,8 @@ def _pixels(images: np.ndarray, where: str) -> np.ndarray:
         images = images.transpose(0, 2, 3, 1)
     if images.ndim != 4 or images.shape[3] not in (1, 3, 4) or images.size == 0:
         raise ValueError(
-            f"{where} must be [image, height, width] or [image, height, width, 1, 3 or 4 channels], "
-            f"and not empty; it is {given_shape}"
+            f"{where} must be [image, height, width] or [image, height, width, 1, 3 or 4 channels],"
+            f" and not empty; it is {given_shape}"
         )
     if images.dtype == np.uint8:
         return images

@@ -108,7 +108,7 @@ def read_folder(root: Path) -> Source:
     class_names = sorted(found["train"])
     if len(class_names) < 2:
         raise ValueError(
-            f"{folders['train']} needs a folder of images for each class, and at least two classes; "
+            f"{folders['train']} needs a folder of images for each of at least two classes; "
             f"found {', '.join(class_names) or 'none'}"
         )
     splits = {

@@ -90,7 +90,7 @@ class Images:
         return self.items.ndim == 1
 
     def sample(self, limit: int | None) -> "Images":
-        """A fixed random choice of at most `limit`, in order. A smaller one lies within a larger."""
+        """A fixed random choice of at most `limit`, in order. Smaller ones lie within larger."""
         if limit is None or limit >= len(self):
             return self
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:limit])]

@@ -1,4 +1,4 @@
-"""Posterior draws, kept ready to run, and the fastest way to run them that gives the same answer."""
+"""Posterior draws, kept ready to run, and the fastest way that gives the plain answer."""
 
 from collections.abc import Callable
 from functools import cached_property, partial

@@ -92,7 +92,8 @@ def batches(data: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
         labelled = bool(rest)
         if labelled and rest[0].shape[:1] != x.shape[:1]:
             raise ValueError(
-                f"labels of shape {tuple(rest[0].shape)} do not fit inputs of shape {tuple(x.shape)}"
+                f"labels of shape {tuple(rest[0].shape)} do not fit inputs of shape "
+                f"{tuple(x.shape)}"
             )
         for start in range(0, len(x), _TENSOR_BATCH):
             part = slice(start, start + _TENSOR_BATCH)

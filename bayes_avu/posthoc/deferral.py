@@ -72,7 +72,7 @@ def _just_below(ordered: np.ndarray, rank: int) -> tuple[float, int]:
 def _certify(
     ordered: np.ndarray, wrong: np.ndarray, max_risk: float, confidence: float
 ) -> tuple[float, int, float | None]:
-    """The widest candidate whose bound holds, each tested at a Bonferroni share of 1 − confidence."""
+    """The widest candidate whose bound holds at a Bonferroni share of 1 − confidence."""
     total, failure_rate = len(ordered), 1 - confidence
     fewest = math.ceil(math.log(failure_rate / CANDIDATES) / math.log1p(-max_risk))
     ranks = np.unique(np.linspace(min(fewest, total), total, CANDIDATES).round().astype(int))

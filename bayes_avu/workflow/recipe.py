@@ -142,9 +142,9 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check_draws(self) -> Self:
         method = METHODS[self.method]
-        if method.avuc and self.avuc.uncertainty == "mutual_information":
-            if not method.bayesian or self.posterior.particles < 2:
-                raise ValueError("avuc.uncertainty needs svi-avuc and posterior.particles ≥ 2")
+        several_particles = method.bayesian and self.posterior.particles > 1
+        if method.avuc and self.avuc.uncertainty == "mutual_information" and not several_particles:
+            raise ValueError("avuc.uncertainty needs svi-avuc and posterior.particles ≥ 2")
         one_draw = method.trained_as.startswith("vanilla")
         if one_draw and self.calibration.uncertainty == "mutual_information":
             raise ValueError(f"{self.method} makes one draw, so it has no mutual information")

@@ -46,7 +46,7 @@ def _blur_matrix(length: int, sigma: float) -> Tensor:
 
 
 def smoothed(planes: Tensor, sigma: float) -> Tensor:
-    """Gaussian blur of `[..., height, width]`, as two matrix products, so that any σ is as quick."""
+    """Gaussian blur of `[..., height, width]`, as two matrix products: as quick for any σ."""
     if sigma == 0:
         return planes
     height, width = planes.shape[-2:]

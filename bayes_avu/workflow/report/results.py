@@ -122,8 +122,8 @@ def gather(runs: Sequence[str | Path]) -> list[MethodResults]:
         stored = tuple(entry["outcomes"] for entry in evaluation["sets"])
         for name, results in _read_run(folder, evaluation).items():
             found.setdefault((name, stored, results.fitted.deferral), results)
-    order = list(METHODS)
-    gathered = sorted(found.values(), key=lambda results: order.index(results.label))
+    order = {name: place for place, name in enumerate(METHODS)}
+    gathered = sorted(found.values(), key=lambda results: order.get(results.label, len(order)))
     repeats, numbers = Counter(results.label for results in gathered), Counter[str]()
     for results in gathered:
         if repeats[results.label] > 1:

@@ -78,8 +78,8 @@ def _deferral(pick: Row) -> list[str]:
     after = []
     if shift is not None and shift.risk is not None:
         after.append(
-            f"The guarantee does not cover shift: there the rule defers {shift.deferred:.1%} and is "
-            f"wrong on {shift.risk:.1%} of the rest."
+            f"The guarantee does not cover shift: there the rule defers {shift.deferred:.1%} and "
+            f"is wrong on {shift.risk:.1%} of the rest."
         )
     if foreign is not None:
         after.append(f"It defers {foreign.deferred:.1%} of foreign inputs.")

@@ -1,0 +1,61 @@
+"""Time and size of the report for the paper's grid: 10 methods × 81 sets of 10,000 examples.
+
+The run folders are real, but made from a tiny model; their outcomes are replaced by synthetic ones.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from timing import describe_machine, seconds
+
+from bayes_avu import Prediction
+from bayes_avu.data.images import Images
+from bayes_avu.workflow.comparison import compare
+from bayes_avu.workflow.evaluation import read_evaluation
+from bayes_avu.workflow.gallery import write_thumbnails
+from bayes_avu.workflow.methods import METHODS
+from bayes_avu.workflow.outcome_store import read_outcomes, write_outcomes
+from bayes_avu.workflow.recipe_files import read_recipe
+from bayes_avu.workflow.run_folder import RunFolder
+
+EXAMPLES = 10_000
+
+
+def enlarge(folder: RunFolder, pictures: Images) -> None:
+    labels, evaluation = torch.arange(EXAMPLES) % 10, read_evaluation(folder)
+    for entry in evaluation["sets"]:
+        signal = (5 - 0.7 * entry["level"]) * torch.eye(10)[labels] * (entry["kind"] != "ood")
+        logits = signal + 2 * torch.randn(EXAMPLES, 10)
+        outcomes = {
+            method: Prediction(logits * (0.7 + list(METHODS).index(method) / 8), labels).outcomes
+            for method in evaluation["fitted"]
+        }
+        write_outcomes(folder.path / entry["outcomes"], outcomes)
+    clean = read_outcomes(folder.path / evaluation["sets"][0]["outcomes"])
+    write_thumbnails(folder.thumbnails_file, pictures, clean.values(), 3, 224)
+
+
+def main() -> None:
+    keys = {"data.path": "digits", "model.name": "resnet8", "training.epochs": 2}
+    keys |= {"prediction.draws": 2, "calibration.review_budget": 0.1, "evaluation.limit": 8}
+    recipe = read_recipe(None, keys | {"evaluation.ood": ["fashion-mnist-sample"]})
+    # Noise is the worst case for the thumbnails' size.
+    noise = np.random.default_rng(0).integers(0, 256, (1, 96, 96, 3), np.uint8)
+    pictures = Images.from_pixels("test", np.broadcast_to(noise, (EXAMPLES, 96, 96, 3)), None)
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = compare(recipe, list(METHODS), Path(scratch), torch.device("cpu"))
+        for run in runs:
+            enlarge(RunFolder(run), pictures)
+        page = Path(sys.argv[1] if len(sys.argv) > 1 else Path(scratch, "report.html"))
+        command = [sys.executable, "-m", "bayes_avu", "report", *runs, "--out", page]
+        taken = seconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+        describe_machine()
+        print(f"bayes-avu report: {taken:.1f} s, {page.stat().st_size / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Sequential stopping against 128 draws for every image, on a trained CIFAR-10 ResNet-20 run."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from peers import bayesian_torch_resnet20, mean_of_draws
+from run_images import model_and_images
+from speed import PEER_BATCH
+from timing import describe_machine, race, seconds
+
+from bayes_avu import predict, predict_sequential
+
+DRAWS = 128
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--images", type=int, default=1000)
+    arguments = parser.parse_args()
+    model, clean, shifted = model_and_images(arguments.run, "test", arguments.images)
+    rule, calibration = model.deferral, model.calibration
+    stopping = partial(predict_sequential, model, threshold=rule, calibration=calibration)
+
+    describe_machine()
+    setup = seconds(lambda: predict(model, clean[:3], num_samples=DRAWS))
+    print(f"Making {DRAWS} draws and their BatchNorm statistics, once: {setup:.1f} s")
+    for name, x in (("clean", clean), ("shifted", shifted)):
+        full = calibration.apply(predict(model, x, num_samples=DRAWS))
+        fixed = calibration.apply(predict(model, x, num_samples=16))
+        answers, decisions = stopping(x), rule.accept(full)
+        same_label = (answers.predicted == full.predicted)[answers.accept]
+        print(
+            f"{name}: {decisions.float().mean():.1%} of {len(x):,} accepted; "
+            f"{answers.draws_used.float().mean():.1f} draws on average; decisions agree on "
+            f"{(answers.accept == decisions).float().mean():.1%}, and labels of the accepted on "
+            f"{same_label.float().mean():.1%}; a fixed 16 draws agree on "
+            f"{(rule.accept(fixed) == decisions).float().mean():.1%}",
+            flush=True,
+        )
+
+    x = clean[:: max(1, len(clean) // 250)]
+    contenders = {
+        "bayes-avu, sequential": partial(stopping, x),
+        "bayesian-torch": partial(
+            mean_of_draws, bayesian_torch_resnet20().eval(), x, DRAWS, PEER_BATCH
+        ),
+    }
+    race(f"Decisions for {len(x)} clean images, up to {DRAWS} draws", contenders, 3, warm_up=0)
+
+
+if __name__ == "__main__":
+    main()
