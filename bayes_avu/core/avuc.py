@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core import checks
+from bayes_avu.core.avuc_fused import TINY_SUM, FusedAvUC
 from bayes_avu.core.ranks import max_across_ranks, sum_across_ranks
 from bayes_avu.core.uncertainty import (
     Uncertainty,
@@ -19,7 +20,6 @@ Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
 
 AREA_THRESHOLDS = 21
 GATE_SOFTNESS = 0.5
-_TINY_SUM = 1e-10
 _GATE_MARGIN = 1e-6
 
 
@@ -36,28 +36,30 @@ class BatchScores(NamedTuple):
     num_classes: int
 
 
+def _checked(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """`[example]` labels, and which of them count."""
+    if labels.ndim == 0 or labels.shape not in (logits.shape[:-1], logits.shape[1:-1]):
+        raise ValueError(
+            f"logits of shape {tuple(logits.shape)} do not fit labels of shape "
+            f"{tuple(labels.shape)}: logits need the labels' axes, then a class axis, and may "
+            "start with a draw axis"
+        )
+    checks.check_logit_shape(logits)
+    checks.check_label_type(labels)
+    labels = labels.flatten().long()
+    counted = labels != ignore_index
+    if checks.can_read_freely(logits):
+        checks.check_logit_values(logits)
+        checks.check_label_range(labels * counted, logits.shape[-1])
+    return labels, counted
+
+
 def score_batch(
     logits: Tensor, labels: Tensor, uncertainty: str, ignore_index: int = -100
 ) -> BatchScores:
     """Check and reduce `[draw?, *example, class]` logits against `[*example]` labels."""
-    given_shape = tuple(logits.shape)
-    if logits.ndim == labels.ndim + 1:
-        logits = logits[None]
-    if logits.ndim < 3 or logits.shape[1:-1] != labels.shape:
-        raise ValueError(
-            f"logits of shape {given_shape} do not fit labels of shape {tuple(labels.shape)}: "
-            "logits need the labels' axes, then a class axis, and may start with a draw axis"
-        )
-    checks.check_logit_shape(logits)
-    checks.check_label_type(labels)
-    num_classes = logits.shape[-1]
-    labels = labels.reshape(-1).long()
-    counted = labels != ignore_index
-    if checks.can_read_freely(logits):
-        checks.check_logit_values(logits)
-        checks.check_label_range(labels * counted, num_classes)
-
-    log_probs = log_probabilities(logits.reshape(len(logits), -1, num_classes))
+    (labels, counted), num_classes = _checked(logits, labels, ignore_index), logits.shape[-1]
+    log_probs = log_probabilities(logits.reshape(-1, len(labels), num_classes))
     log_mean = log_mean_probabilities(log_probs)
     log_confidence, predicted = log_mean.max(-1)
     accurate = ((predicted == labels) & counted).to(log_mean.dtype)
@@ -68,6 +70,10 @@ def score_batch(
         inaccurate=counted.to(log_mean.dtype) - accurate,
         num_classes=num_classes,
     )
+
+
+def _is_threshold(threshold: float | Tensor | None) -> bool:
+    return isinstance(threshold, Tensor) or (threshold is not None and threshold >= 0)
 
 
 def _soft_gate(scores: BatchScores, threshold: float | Tensor) -> Tensor:
@@ -108,7 +114,7 @@ def avuc_from_scores(
     checks.check_choice("variant", variant, get_args(Variant))
     if variant == "area":
         uncertain = scores.uncertainty > _area_thresholds(scores, across_ranks)
-    elif threshold is None or not (isinstance(threshold, Tensor) or threshold >= 0):
+    elif threshold is None or not _is_threshold(threshold):
         raise ValueError(f"variant {variant!r} needs a threshold ≥ 0 in nats; got {threshold}")
     elif variant in ("soft", "balanced"):
         uncertain = _soft_gate(scores, threshold)
@@ -123,7 +129,7 @@ def avuc_from_scores(
         sums = sums / (sum_across_ranks(counts) if across_ranks else counts).clamp_min(1)[:, None]
 
     n_ac, n_au, n_ic, n_iu = sums.flatten(-2).unbind(-1)
-    good, bad = n_ac + n_iu + _TINY_SUM, n_au + n_ic
+    good, bad = n_ac + n_iu + TINY_SUM, n_au + n_ic
     if variant == "area":
         return -torch.trapezoid(good / (good + bad), dx=1 / (AREA_THRESHOLDS - 1)).log()
     return torch.log1p(bad / good)
@@ -155,5 +161,15 @@ def avuc_loss(
     Returns:
         A scalar in at least float32.
     """
-    scores = score_batch(logits, labels, uncertainty, ignore_index)
-    return avuc_from_scores(scores, threshold, variant, across_ranks)
+
+    def definition(logits: Tensor) -> Tensor:
+        scores = score_batch(logits, labels, uncertainty, ignore_index)
+        return avuc_from_scores(scores, threshold, variant, across_ranks)
+
+    hard_gate = variant in ("paper", "stop_gradient") and _is_threshold(threshold)
+    simple = hard_gate and uncertainty == "entropy" and logits.ndim == 2 and not across_ranks
+    eager = checks.can_read_freely(logits) and not torch._C._are_functorch_transforms_active()
+    if not (simple and eager):
+        return definition(logits)
+    checked = _checked(logits, labels, ignore_index)
+    return FusedAvUC.apply(logits, *checked, threshold, variant == "paper", definition)

@@ -1,5 +1,6 @@
 """Input checks shared by the losses and by `Prediction`."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -22,7 +23,7 @@ def check_count(name: str, value: int) -> None:
 
 def can_read_freely(tensor: Tensor) -> bool:
     """Whether looking at the values costs no device synchronisation and no graph break."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def check_inputs(inputs: Tensor) -> None:
@@ -58,7 +59,8 @@ def check_network_output(output: object, num_examples: int) -> None:
 
 def check_logit_values(logits: Tensor) -> None:
     """Refuse NaN and +inf. A logit of −inf is a class with probability 0, and is allowed."""
-    if not torch.isfinite(logits.detach().amax(-1)).all():
+    logits = logits.detach()
+    if not math.isfinite(logits.sum()) and not logits.amax(-1).isfinite().all():
         raise NonFiniteError("logits contain NaN, +inf, or a row that is all −inf")
 
 

@@ -15,11 +15,11 @@ _LOG_ZERO = -1e30
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    """Finite log-softmax over the last axis, in at least float32."""
+    """Finite log-softmax over the class axis, in at least float32."""
     return at_least_float32(logits).log_softmax(-1).clamp_min(_LOG_ZERO)
 
 

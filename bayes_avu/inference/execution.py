@@ -13,7 +13,7 @@ from bayes_avu.core.uncertainty import at_least_float32
 # the allocator keeps some more.
 LIVE_ACTIVATIONS = 8
 # On a CPU, a layer's output should still be in cache when the next layer reads it.
-_CPU_ACTIVATION_BYTES = 4 * 2**20
+_CPU_ACTIVATION_BYTES = 8 * 2**20
 _LEAST_CPU_CHUNK = 4
 
 

@@ -81,8 +81,13 @@ def test_stop_gradient_differs_from_paper_in_the_gradient_alone():
 @pytest.mark.parametrize("row", [[200.0, 0.0], [0.0, -math.inf], [0.0, 0.0]])
 @pytest.mark.parametrize("labels", [[0, 0], [1, 1], [0, 1], [-100, -100]])
 def test_saturated_and_one_sided_batches_stay_finite(variant, row, labels):
-    for uncertainty in ("entropy", "mutual_information"):
-        logits = torch.tensor([[row, row]] * 2, requires_grad=True)
+    two_draws = [[row, row]] * 2
+    for values, uncertainty in (
+        ([row, row], "entropy"),
+        (two_draws, "entropy"),
+        (two_draws, "mutual_information"),
+    ):
+        logits = torch.tensor(values, requires_grad=True)
         loss = avuc_loss(
             logits, torch.tensor(labels), threshold=0.3, variant=variant, uncertainty=uncertainty
         )
@@ -101,6 +106,24 @@ def test_ignored_labels_order_and_example_axes_change_nothing(seed, variant):
     expected = avuc_loss(logits.flatten(1, 3)[:, kept], labels.flatten()[kept], **options)
     assert expected >= 0
     torch.testing.assert_close(avuc_loss(logits, labels, ignore_index=-1, **options), expected)
+
+
+@given(st.integers(0, 2**31), st.sampled_from(VARIANTS[:2]), st.floats(0, 1.5), st.floats(0.1, 40))
+def test_the_fused_path_equals_the_definition_to_second_order(seed, variant, threshold, spread):
+    torch.manual_seed(seed)
+    logits = (spread * torch.randn(20, 4).double()).requires_grad_()
+    labels, results = torch.randint(-1, 4, (20,)), []
+
+    def loss_of(given):
+        return 3 * avuc_loss(given, labels, threshold=threshold, variant=variant, ignore_index=-1)
+
+    for given_logits in (logits, logits[None]):  # A draw axis takes the plain path.
+        loss = loss_of(given_logits)
+        (first,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        (traced,) = torch.autograd.grad(loss, logits, create_graph=True)
+        results.append((loss, first, torch.autograd.grad(traced.square().sum(), logits)))
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(torch.func.grad(loss_of)(logits), first)
 
 
 def test_half_precision_logits_are_scored_in_float32():
