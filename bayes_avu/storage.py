@@ -100,7 +100,7 @@ def _network(
         with torch.random.fork_rng([]):
             net = build_network(Architecture(**architecture))
     if len(dtypes := {t.dtype for t in state.values() if t.is_floating_point()}) == 1:
-        net.to(*dtypes)
+        net.to(dtypes.pop())
     try:
         net.load_state_dict(state)
     except RuntimeError as error:

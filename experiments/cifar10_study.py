@@ -120,9 +120,9 @@ class Study:
         if not rival.validation_file.exists():
             rival = self.trained("svi-avuc", seed)
         record, logits = svi.read_record(), svi.read_validation()
-        target = rival.read_validation().confidence.mean()
+        target = rival.read_validation().confidence.mean().item()
         temperature = brentq(
-            lambda t: Calibration(t, 0).apply(logits).confidence.mean() - target, 0.01, 100
+            lambda t: Calibration(t, 0).apply(logits).confidence.mean().item() - target, 0.01, 100
         )
         matched = Calibration(temperature, 0).apply(logits)
         calibration = Calibration(temperature, fit_threshold(matched))

@@ -59,4 +59,4 @@ def build_network(architecture: Architecture, pretrained: Pretrained | None = No
     if pretrained is not None:
         load_pretrained(net, pretrained, architecture.name, architecture.head)
     vars(net)["architecture"] = architecture
-    return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return net.to(memory_format=torch.channels_last)

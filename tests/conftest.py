@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-# The checkout's root must not stand in for the installed package; only the helpers are added.
+# For support.py: pytest's importlib mode puts no folder on the path.
 sys.path.append(str(Path(__file__).parent))
 
 from support import TINY, write_folder

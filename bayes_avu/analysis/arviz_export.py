@@ -68,7 +68,10 @@ def _weight_groups(
     names = _last_layer(bnn) if select is None else select_names(bnn.bayesian_names, select)
     posteriors, priors = bnn.posteriors(), bnn.priors()
     allowed = _allowances({name: posteriors[name].mean.numel() for name in names}, max_weights)
-    sources = {"posterior": (posteriors, origin.seed), "prior": (priors, derive_seed(origin.seed))}
+    sources: dict[str, tuple[dict, int]] = {
+        "posterior": (posteriors, origin.seed),
+        "prior": (priors, derive_seed(origin.seed)),
+    }
     groups: dict[str, Variables] = {"posterior": {}, "prior": {}}
     for name in names:
         shape = posteriors[name].event_shape

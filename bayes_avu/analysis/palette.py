@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 _COLOURS = {
     "vanilla": "#555555",
@@ -19,7 +20,7 @@ _COLOURS |= {"uncalibrated": _COLOURS["vanilla"], "avuts": _COLOURS["svi-avuts"]
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
 
 
-def line_styles(labels: Iterable[str]) -> dict[str, dict[str, str]]:
+def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
     """A label's first word names its method. Runs of one method differ in their dashes.
 
     Other labels take the colours that are left, in order.

@@ -6,7 +6,13 @@ from collections import Counter
 import torch
 from torch import Tensor, fx, nn
 
-_FOLDABLE = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
+from bayes_avu.inference.batchnorm import batch_norm_layers
+
+_FOLDABLE: dict[type, type] = {
+    nn.Conv1d: nn.BatchNorm1d,
+    nn.Conv2d: nn.BatchNorm2d,
+    nn.Conv3d: nn.BatchNorm3d,
+}
 
 
 def foldable_pairs(net: nn.Module) -> dict[str, str]:
@@ -21,7 +27,7 @@ def foldable_pairs(net: nn.Module) -> dict[str, str]:
     pairs = {}
     for node in calls:
         user = next(iter(node.users), None)
-        if len(node.users) != 1 or user.op != "call_module":
+        if user is None or len(node.users) > 1 or user.op != "call_module":
             continue
         conv, norm = net.get_submodule(node.target), net.get_submodule(user.target)
         if (
@@ -55,14 +61,14 @@ class FoldedNetwork:
 
     def convert(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """From tensors to put into the source network, to tensors to put into this one."""
-        state = dict(state)
+        state, batch_norms = dict(state), batch_norm_layers(self.source)
 
         def take(module: str, name: str, absent: float) -> Tensor:
             value = state.pop(f"{module}.{name}", getattr(self.source.get_submodule(module), name))
             return torch.tensor(absent) if value is None else value
 
         for conv, norm in self.pairs.items():
-            variance = take(norm, "running_var", 1) + self.source.get_submodule(norm).eps
+            variance = take(norm, "running_var", 1) + batch_norms[norm].eps
             gain = take(norm, "weight", 1) * variance.rsqrt()
             centred = take(conv, "bias", 0) - take(norm, "running_mean", 0)
             weight = take(conv, "weight", 0)

@@ -151,7 +151,7 @@ def predict_sequential(
         **options: `guide`, `obs_site`, `batchnorm`, `max_memory_mb` and `fast`, as in `predict`.
     """
     if isinstance(threshold, DeferralRule):
-        threshold, uncertainty = threshold.threshold, threshold.uncertainty
+        uncertainty, threshold = threshold.uncertainty, threshold.threshold
     if math.isnan(threshold) or not standard_errors > 0:
         raise ValueError("threshold must be a number, and standard_errors must be positive")
     sampler = make_sampler(model, max_samples, seed, **options)

@@ -17,7 +17,10 @@ def new_optimizer(module: nn.Module, training: Training) -> torch.optim.Optimize
     """Weight decay spares the posterior scales: it would pull them towards softplus(0) = 0.69."""
     scales = [p for name, p in module.named_parameters() if "raw_scales." in name]
     others = [p for name, p in module.named_parameters() if "raw_scales." not in name]
-    groups = [{"params": others, "weight_decay": training.weight_decay}, {"params": scales}]
+    groups: list[dict] = [
+        {"params": others, "weight_decay": training.weight_decay},
+        {"params": scales},
+    ]
     if training.optimizer == "adam":
         return torch.optim.Adam(groups, foreach=True)
     return torch.optim.SGD(groups, momentum=_SGD_MOMENTUM, foreach=True)

@@ -17,7 +17,8 @@ from bayes_avu.models.builders import CIFAR_RESNETS
 from bayes_avu.workflow.recipe import Recipe
 from bayes_avu.workflow.recipe_files import changed
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN: tuple[float, ...] = (0.485, 0.456, 0.406)
+IMAGENET_STD: tuple[float, ...] = (0.229, 0.224, 0.225)
 LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.0005}
 IMAGES_PER_BATCH = 256
 

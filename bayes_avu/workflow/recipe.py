@@ -152,7 +152,7 @@ class Recipe(Section):
 
     def settings(self) -> dict[str, Any]:
         """Every value, under its dotted key."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in self.model_dump().items():
             section = value if isinstance(value, dict) else None
             flat |= (

@@ -18,7 +18,7 @@ from bayes_avu.workflow.report.results import MethodResults
 from bayes_avu.workflow.report.rows import decisions
 
 _DOTS_PER_INCH = 150
-_MEASURES = ("avu", "p_accurate_given_certain", "p_uncertain_given_inaccurate")
+_MEASURES: tuple = ("avu", "p_accurate_given_certain", "p_uncertain_given_inaccurate")
 _TRAINING_COLUMNS = ("nll", "val_accuracy", "val_ece", "kl", "avuc", "threshold")
 
 
@@ -56,7 +56,7 @@ def _by_level(
         for (_, level), outcomes in {("", 0): own.clean, **own.shifted}.items():
             if (value := score(own, outcomes)) is not None:
                 by_level[level].append(value)
-        scores[own.label] = by_level
+        scores[own.label] = dict(by_level)
     return scores
 
 

@@ -1,0 +1,42 @@
+site_name: bayes-avu
+site_description: Bayesian image classifiers on Pyro that know when they are wrong
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+nav:
+  - Getting started: index.md
+  - Your own images: own-images.md
+  - Your own Pyro model: own-model.md
+  - Deferral and audits: deferral.md
+  - ArviZ and plots: arviz.md
+  - The method: method.md
+  - Recipes: recipes.md
+  - Shift and foreign data: shift.md
+  - Results: results.md
+  - Speed and memory: performance.md
+  - Gotchas: gotchas.md
+  - File formats and limits: formats.md
+  - Coming from bayesian-torch: bayesian-torch.md
+  - API reference: api.md
+  - Development: development.md
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          # The installed package, in which models/ is bayes_avu.models.
+          paths: []
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+            docstring_section_style: list
+            filters: ["!^_"]
+validation:
+  anchors: warn
+  omitted_files: warn
