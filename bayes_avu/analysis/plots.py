@@ -134,7 +134,7 @@ def accuracy_vs_confidence(predictions: Predictions, *, ax: Axes | None = None) 
         enough = kept.sum(1) >= min(_FEWEST_EXAMPLES, len(outcomes))
         return cuts[enough], ((kept & outcomes.correct).sum(1) / kept.sum(1))[enough]
 
-    return _lines(_axes(ax, "Confidence τ", "Accuracy where confidence ≥ τ"), predictions, points)
+    return _lines(_axes(ax, "Confidence τ", "Accuracy at confidence ≥ τ"), predictions, points)
 
 
 def risk_coverage(
@@ -216,7 +216,6 @@ def uncertainty_histogram(
         name: ax.stairs(np.histogram(each, edges)[0] / len(each), edges, **styles[name])
         for name, each in values.items()
     }
-    ax.set_title(method, parse_math=False)
     return _legend(ax, handles)
 
 

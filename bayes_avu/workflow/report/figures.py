@@ -19,7 +19,14 @@ from bayes_avu.workflow.report.rows import decisions
 
 _DOTS_PER_INCH = 150
 _MEASURES: tuple = ("avu", "p_accurate_given_certain", "p_uncertain_given_inaccurate")
-_TRAINING_COLUMNS = ("nll", "val_accuracy", "val_ece", "kl", "avuc", "threshold")
+_TRAINING_CAPTIONS = {
+    "nll": "Likelihood term",
+    "kl": "KL term",
+    "avuc": "AvUC term",
+    "threshold": "Its threshold",
+    "val_accuracy": "Accuracy",
+    "val_ece": "Calibration",
+}
 
 
 class Picture(NamedTuple):
@@ -144,9 +151,9 @@ def training(results: list[MethodResults]) -> list[Picture]:
     """Methods that share a run share its curves, drawn in the colour of the first."""
     histories = {own.origin: (own.label, own.origin.history) for own in reversed(results)}
     pictures = []
-    for column in _TRAINING_COLUMNS:
+    for column, caption in _TRAINING_CAPTIONS.items():
         shown = {label: rows for label, rows in histories.values() if any(r[column] for r in rows)}
         if shown:
             draw = partial(plots.training_curves, shown, column=column)
-            pictures.append(_picture(f"{column} by epoch", draw))
+            pictures.append(_picture(caption, draw))
     return pictures

@@ -17,6 +17,10 @@ from bayes_avu.workflow.report.rows import row_of
 
 # Lossless pictures of 20 examples for every one of many methods would make the page too large.
 _MOST_GALLERIES = 4
+_FLOORED = (
+    "AvUTS stopped at the likelihood's temperature, below which it does not go. It equals "
+    "temperature scaling here, and hides that method's curves."
+)
 
 
 def _example(results: MethodResults, index: int) -> dict[str, Any]:
@@ -49,6 +53,18 @@ def _galleries(results: list[MethodResults], pick: MethodResults) -> dict[str, d
     }
 
 
+def _notes(results: list[MethodResults]) -> dict[str, list[str]]:
+    """Each note once, with the methods that it concerns."""
+    notes: dict[str, list[str]] = {}
+    for own in results:
+        floored = (
+            "avuts" in own.label.partition(" ")[0] and own.fitted.calibration.objective == "nll"
+        )
+        for note in own.fitted.notes + [_FLOORED] * floored:
+            notes.setdefault(note, []).append(own.label)
+    return notes
+
+
 def write_report(results: list[MethodResults], out: Path) -> list[str]:
     """Write the page. Returns its opening sentences."""
     rows = [row_of(own) for own in results]
@@ -71,6 +87,7 @@ def write_report(results: list[MethodResults], out: Path) -> list[str]:
     page = environment.get_template("report.html").render(
         sentences=sentences,
         rows=rows,
+        notes=_notes(results),
         pick=pick,
         styles=line_styles(own.label for own in results),
         pictures={section.__name__: section(results) for section in sections},
