@@ -20,7 +20,7 @@ from bayes_avu.workflow.runtime import autocast, choose_device
 
 THRESHOLD = 1.0
 # The fastest of 32 to 500 for the peers, on the machine in the docs.
-PEER_BATCH = 125
+PEER_BATCH = 64
 
 
 def stepping(module: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:

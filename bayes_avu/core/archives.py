@@ -11,7 +11,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     """Every array of an `.npz` file. Pickled objects are refused."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
+            return {name: np.atleast_1d(archive[name]) for name in archive.files}
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise ValueError(
             f"{path} is not a whole .npz file of plain arrays, as numpy.savez writes ({error}). "

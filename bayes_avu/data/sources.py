@@ -4,6 +4,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
@@ -28,7 +29,9 @@ def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
     which = {"split": split} if name == "svhn" else {"train": split == "train"}
     root = Path(folder).expanduser()
     try:
-        dataset = getattr(datasets, _TORCHVISION[name])(root, download=True, **which)
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / ".lock"):  # Under torchrun, every process comes here at once.
+            dataset = getattr(datasets, _TORCHVISION[name])(root, download=True, **which)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot download {name} to {root}: {error}") from error
     pixels = dataset.data if isinstance(dataset.data, np.ndarray) else dataset.data.numpy()

@@ -103,12 +103,13 @@ class BayesianClassifier(Classifier):
             self.raw_scales.append(raw_from_scale(scale).to(start.dtype))
             self.prior_means.register_buffer(str(index), start.clone() if moped_delta else None)
         self.reference = ReferenceInputs()
+        tensors = self.net.state_dict(keep_vars=True).values()
+        self._has_ties = len(set(map(id, tensors))) < len(tensors)
         self._batch_norms = list(batch_norm_layers(self.net).values())
 
     def means(self) -> dict[str, nn.Parameter]:
         """The posterior mean of each Bayesian tensor, by name."""
-        parameters = dict(self.net.named_parameters())
-        return {name: parameters[name] for name in self.bayesian_names}
+        return {name: self.net.get_parameter(name) for name in self.bayesian_names}
 
     def scales(self) -> dict[str, Tensor]:
         """The posterior standard deviation of each Bayesian tensor, by name."""
@@ -152,7 +153,8 @@ class BayesianClassifier(Classifier):
 
     def guide(self, x: Tensor, y: Tensor | None = None) -> None:
         """Sample each Bayesian tensor from the posterior."""
-        announce_parameters(self, ((f"net.{name}", p) for name, p in self.means().items()))
+        means = ((f"net.{name}", self.net.get_parameter(name)) for name in self.bayesian_names)
+        announce_parameters(self, means)
         announce_parameters(self, self.raw_scales.named_parameters("raw_scales"))
         with self._kl_weighting():
             for name, posterior in self.posteriors().items():
@@ -209,7 +211,7 @@ class BayesianClassifier(Classifier):
         if self.training and not torch.is_grad_enabled():
             # `evaluate_loss` on held-out data must leave no trace of it in the running statistics.
             state |= {name: buffer.clone() for name, buffer in self.net.named_buffers()}
-        logits = functional_call(self.net, state, (x,))
+        logits = functional_call(self.net, state, (x,), tie_weights=self._has_ties)
         checks.check_network_output(logits, len(x))
         if checks.can_read_freely(logits):
             checks.check_logit_values(logits)

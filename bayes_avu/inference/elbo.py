@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions.util import is_identically_zero
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from bayes_avu.core.uncertainty import Uncertainty, check_uncertainty
 from bayes_avu.inference import label_site
 from bayes_avu.inference.pyro_internals import (
     ParticleElbo,
+    SampleMessenger,
     Site,
     TracePair,
     restore_log_prob,
@@ -38,7 +38,7 @@ class ElboTerms(NamedTuple):
     avuc: float
 
 
-class _Step(Messenger):
+class _Step(SampleMessenger):
     """Watches all particles of one step, from outside the model and the guide."""
 
     def __init__(self, with_labels: bool, obs_site: str | None, analytic_kl: bool) -> None:

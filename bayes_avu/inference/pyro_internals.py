@@ -10,7 +10,8 @@ from pyro.distributions import MaskedDistribution
 from pyro.distributions.score_parts import ScoreParts
 from pyro.infer import Trace_ELBO
 from pyro.poutine import Trace
-from pyro.poutine.runtime import effectful
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _PYRO_STACK, effectful
 from torch import Tensor, nn
 
 Site = dict[str, Any]
@@ -18,6 +19,10 @@ TracePair = tuple[Trace, Trace]
 
 _ZERO = torch.zeros((), device="cpu")
 _MEMOISED = ("log_prob", "log_prob_sum", "score_parts")
+
+
+class SampleMessenger(Messenger):
+    """A handler that needs no parameter sites, in itself or in the traces made inside it."""
 
 
 @effectful(type="param")
@@ -35,6 +40,8 @@ def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Paramete
     The store shares values between models of one name, overwrites loaded values and keeps dropped
     models alive. Pyro's optimisers still ask it for each parameter's name, so it gets that alone.
     """
+    if not _PYRO_STACK or isinstance(_PYRO_STACK[0], SampleMessenger):
+        return  # Nobody is listening.
     names = pyro.get_param_store()._param_to_name
     for name, parameter in named:
         if not parameter.requires_grad:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from scipy import stats
 from torch import Tensor
 
 from bayes_avu.core.checks import check_logit_values
@@ -85,8 +86,10 @@ def _assess(
     if uncertainty == "mutual_information":
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
         spread = (terms - own_entropies).std(0).clamp_min(math.sqrt(2) * threshold)
+    # Student's t, since the spread of a few draws is itself a rough estimate.
+    margin = stats.t.isf(stats.norm.sf(standard_errors), count - 1)
     # The goal is the decision after `most` draws, which includes the draws already made.
-    reach = standard_errors * math.sqrt((1 - count / most) / count)
+    reach = margin * math.sqrt((1 - count / most) / count)
     side_settled = (value - threshold).abs() > reach * spread
     top_two = probs.gather(-1, log_mean.topk(2).indices.expand(count, -1, -1))
     margins = top_two[..., 0] - top_two[..., 1]

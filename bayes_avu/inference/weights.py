@@ -39,7 +39,7 @@ class _NormalKl(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         offset, scale = ctx.saved_tensors
-        by_scale = (scale * ctx.precision - scale.reciprocal()) * gradient
+        by_scale = scale.reciprocal().sub(scale, alpha=ctx.precision) * -gradient
         return offset * (gradient * ctx.precision), by_scale, None
 
 
@@ -75,6 +75,13 @@ class WeightPosterior(dist.Independent):
     @classmethod
     def over(cls, loc: Tensor, scale: Tensor) -> Self:
         return cls(dist.Normal(at_least_float32(loc), scale, validate_args=False), loc.ndim, False)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        loc, scale = self.base_dist.loc, self.base_dist.scale
+        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        if not (sample_shape or self.batch_shape):
+            noise = torch.empty_like(scale).copy_(noise)  # Mixed layouts are slow, both ways.
+        return torch.addcmul(loc, scale, noise)
 
     def kl(self, prior: WeightPrior) -> Tensor:
         """Summed over the tensor, and over vectorised particles."""

@@ -32,13 +32,7 @@ _MONITORED_IMAGES, _MONITORED_DRAWS = 1000, 2
 
 
 def distributed(objective: Objective) -> nn.Module:
-    """BatchNorm's buffers need no broadcast, since all ranks compute the same ones."""
-    if world_size() == 1:
-        return objective
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-        objective, [name for name, _ in objective.named_buffers()]
-    )
-    return DistributedDataParallel(objective)
+    return DistributedDataParallel(objective) if world_size() > 1 else objective
 
 
 @dataclass
