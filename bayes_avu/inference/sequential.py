@@ -21,7 +21,7 @@ from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.temperature import Calibration
 
 DEFAULT_MOST_DRAWS = 128
-DEFAULT_STANDARD_ERRORS = 2.5
+DEFAULT_STANDARD_ERRORS = 3.0
 _FIRST_CHECK = 4
 
 
