@@ -14,7 +14,6 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from bayes_avu import AvUCElbo, BayesianClassifier, Prediction, predict
-from bayes_avu.inference.batchnorm import estimate_statistics
 from bayes_avu.inference.folding import FoldedNetwork, foldable_pairs
 from bayes_avu.inference.snapshot import Snapshot
 
@@ -52,14 +51,8 @@ def compiling(model: BayesianClassifier, x: Tensor) -> None:
 
 @torch.no_grad()
 def antithetic(model: BayesianClassifier, x: Tensor) -> None:
-    x, draws, snapshot = x[:200], 64, Snapshot(model, 0, per_draw=True)
-    plain, mirrored = predict(model, x, num_samples=draws).logits, []
-    for draw in range(draws):
-        state = snapshot.state(draw)
-        weights = {name: 2 * mean - state[name] for name, mean in model.means().items()}
-        weights |= estimate_statistics(snapshot.net, weights, snapshot.reference)
-        mirrored.append(functional_call(snapshot.net, weights, (x,)))
-    paired = torch.stack([plain, torch.stack(mirrored)], 1).flatten(0, 1)
+    plain = predict(model, x, num_samples=64).logits
+    paired = predict(model, x, num_samples=128, antithetic=True).logits
     print("\nRoot mean square spread between estimates from 8 draws")
     for name, logits in (("independent", plain), ("antithetic pairs", paired)):
         estimates = [Prediction(group) for group in logits.split(8)]

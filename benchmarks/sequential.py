@@ -40,7 +40,7 @@ def main() -> None:
             flush=True,
         )
 
-    x = clean[:: max(1, len(clean) // 250)]
+    x = clean[:: max(1, len(clean) // 125)]
     contenders = {
         "bayes-avu, sequential": partial(stopping, x),
         "bayesian-torch": partial(

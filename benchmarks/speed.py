@@ -65,7 +65,7 @@ def training(device: torch.device) -> None:
         "bayesian-torch without AvUC": stepping(theirs, partial(their_loss, False)),
         "Pyro AutoNormal, without AvUC": partial(auto.step, x, y),
     }
-    race("Training step with AvUC, batch 128", contenders, rounds=30, warm_up=2)
+    race("Training step with AvUC, batch 128", contenders, rounds=48, warm_up=2)
 
 
 def loss(device: torch.device) -> None:
@@ -118,12 +118,13 @@ def scaling(device: torch.device) -> None:
     x = torch.randn(20_000, 3, 32, 32, device=device)
     few, many = ours(device), ours(device)
     for bnn, draws in ((few, 32), (many, 320)):
+        bnn.set_reference(x[:16])
         predict(bnn, x[:3], num_samples=draws)
     by_draws = {
-        f"{n} draws": partial(predict, b, x[:64], num_samples=n)
+        f"{n} draws": partial(predict, b, x[:32], num_samples=n)
         for b, n in ((few, 32), (many, 320))
     }
-    race("Ten times the draws, 64 images", by_draws, rounds=3, warm_up=0)
+    race("Ten times the draws, 32 images", by_draws, rounds=3, warm_up=0)
     by_images = {
         f"{n:,} images": partial(predict, few, x[:n], num_samples=1) for n in (2000, 20_000)
     }

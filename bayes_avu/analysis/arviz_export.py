@@ -85,7 +85,7 @@ def _weight_groups(
         for group, (distributions, seed) in sources.items():
             normal = distributions[name].base_dist
             draws = (
-                seeded_draw(name, normal.loc, normal.scale, seed, draw).cpu()
+                seeded_draw(name, normal.loc, normal.scale, seed, draw, origin.antithetic).cpu()
                 for draw in range(prediction.num_draws)
             )
             values = torch.stack([draw.flatten()[kept] if thinned else draw for draw in draws])

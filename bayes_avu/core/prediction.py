@@ -27,6 +27,7 @@ class DrawOrigin:
 
     seed: int
     posterior_checksum: int
+    antithetic: bool = False
 
 
 def _own_copy(array: Any) -> Tensor:

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from bayes_avu.core.checks import check_choice
-from bayes_avu.core.prediction import DrawOrigin
 from bayes_avu.inference.batchnorm import batch_norm_layers
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.draw_bank import DrawBank
@@ -55,16 +54,17 @@ class PosteriorSampler:
         memory: int,
         batchnorm: BatchNormMode,
         fast: bool,
+        antithetic: bool,
     ) -> None:
         check_choice("batchnorm", batchnorm, get_args(BatchNormMode))
         per_draw = batchnorm == "per_draw" and _can_estimate(bnn)
-        if bnn in _CACHE and not _CACHE[bnn].snapshot.is_current(bnn, seed, per_draw):
+        if bnn in _CACHE and not _CACHE[bnn].snapshot.is_current(bnn, seed, per_draw, antithetic):
             del _CACHE[bnn]
         if bnn not in _CACHE:
-            _CACHE[bnn] = _Cached(Snapshot(bnn, seed, per_draw))
+            _CACHE[bnn] = _Cached(Snapshot(bnn, seed, per_draw, antithetic))
         self._cached, self._settings = _CACHE[bnn], (num_samples, memory, fast)
         self.num_draws = num_samples
-        self.origin = DrawOrigin(seed, self._cached.snapshot.checksum)
+        self.origin = self._cached.snapshot.origin
 
     def logits(self, x: Tensor, draws: range) -> Tensor:
         cached = self._cached

@@ -45,6 +45,7 @@ def make_sampler(
     batchnorm: BatchNormMode = "per_draw",
     max_memory_mb: int = DEFAULT_MEMORY_MB,
     fast: bool = True,
+    antithetic: bool = False,
 ) -> Sampler:
     checks.check_count("num_samples", num_samples)
     checks.check_count("max_memory_mb", max_memory_mb)
@@ -56,7 +57,7 @@ def make_sampler(
         assert callable(model)
         return PyroSampler(model, guide, num_samples, seed, obs_site)
     if isinstance(model, BayesianClassifier):
-        return PosteriorSampler(model, num_samples, seed, memory, batchnorm, fast)
+        return PosteriorSampler(model, num_samples, seed, memory, batchnorm, fast, antithetic)
     if isinstance(model, list | tuple | nn.ModuleList):
         model = Ensemble(model)
     elif not isinstance(model, nn.Module):
@@ -114,6 +115,7 @@ def predict(
     batchnorm: BatchNormMode = "per_draw",
     max_memory_mb: int = DEFAULT_MEMORY_MB,
     fast: bool = True,
+    antithetic: bool = False,
 ) -> Prediction:
     """Uncalibrated logits of each draw, for each example.
 
@@ -134,6 +136,8 @@ def predict(
         max_memory_mb: The most to spend on draws and activations, beside the model, the data and
             the result. Draws that fit stay cached until the model changes or is dropped.
         fast: Use the fast paths where they reproduce the plain one.
+        antithetic: Make a `BayesianClassifier`'s draws in pairs, mirrored about the mean. That
+            steadies probabilities and entropy, and makes mutual information a little noisier.
     """
     sampler = make_sampler(
         model,
@@ -144,6 +148,7 @@ def predict(
         batchnorm=batchnorm,
         max_memory_mb=max_memory_mb,
         fast=fast,
+        antithetic=antithetic,
     )
     logits, labels = [], []
     # A DataLoader takes a seed from the global generator even when it does not shuffle.

@@ -151,7 +151,7 @@ def predict_sequential(
         max_samples: The most draws for one input. Decisions aim to match those at this number.
         standard_errors: How clear is clear. More gives closer agreement, from more draws.
         seed: As in `predict`.
-        **options: `guide`, `obs_site`, `batchnorm`, `max_memory_mb` and `fast`, as in `predict`.
+        **options: `guide`, `batchnorm`, `max_memory_mb` and the other options of `predict`.
     """
     if isinstance(threshold, DeferralRule):
         uncertainty, threshold = threshold.uncertainty, threshold.threshold

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from bayes_avu.core.prediction import DrawOrigin
 from bayes_avu.inference import batchnorm
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.execution import matched_to
@@ -35,8 +36,10 @@ class Snapshot:
         per_draw: Estimate BatchNorm statistics for each draw, from the reference inputs.
     """
 
-    def __init__(self, bnn: BayesianClassifier, seed: int, per_draw: bool) -> None:
-        self.seed, self.per_draw, self.checksum = seed, per_draw, posterior_checksum(bnn)
+    def __init__(
+        self, bnn: BayesianClassifier, seed: int, per_draw: bool, antithetic: bool = False
+    ) -> None:
+        self.origin, self.per_draw = DrawOrigin(seed, posterior_checksum(bnn), antithetic), per_draw
         self.net = copy.deepcopy(bnn.net).eval().requires_grad_(False)
         self._structure = _structure(bnn)
         parameters = dict(self.net.named_parameters())
@@ -54,9 +57,12 @@ class Snapshot:
         if self.per_draw and bnn.reference.inputs is not None:
             yield bnn.reference.inputs
 
-    def is_current(self, bnn: BayesianClassifier, seed: int, per_draw: bool) -> bool:
+    def is_current(
+        self, bnn: BayesianClassifier, seed: int, per_draw: bool, antithetic: bool = False
+    ) -> bool:
         """By value, since version counters miss writes through `.data` and fused optimisers."""
-        if (seed, per_draw, _structure(bnn)) != (self.seed, self.per_draw, self._structure):
+        settings = (self.origin.seed, self.origin.antithetic, self.per_draw, self._structure)
+        if (seed, antithetic, per_draw, _structure(bnn)) != settings:
             return False
         then = [*self.net.parameters(), *self._raw_scales, *self._others]
         now = [*bnn.net.parameters(), *bnn.raw_scales, *self._other_tensors(bnn)]
@@ -68,8 +74,9 @@ class Snapshot:
 
     def state(self, draw: int) -> dict[str, Tensor]:
         """The weights and BatchNorm statistics to put into `net` for one draw."""
+        seed, antithetic = self.origin.seed, self.origin.antithetic
         weights = {
-            name: seeded_draw(name, mean, scale_from_raw(raw), self.seed, draw)
+            name: seeded_draw(name, mean, scale_from_raw(raw), seed, draw, antithetic)
             for (name, mean), raw in zip(self._means.items(), self._raw_scales, strict=True)
         }
         if self.reference is None:

@@ -89,7 +89,10 @@ class WeightPosterior(dist.Independent):
         return normal_kl(normal.loc, normal.scale, prior.fixed_loc, prior.fixed_scale)
 
 
-def seeded_draw(name: str, loc: Tensor, scale: Tensor, seed: int, draw: int) -> Tensor:
+def seeded_draw(
+    name: str, loc: Tensor, scale: Tensor, seed: int, draw: int, antithetic: bool = False
+) -> Tensor:
     """Draw number `draw` of one tensor: the same on any device and in any memory layout."""
+    draw, mirrored = divmod(draw, 2) if antithetic else (draw, 0)
     noise = torch.randn(loc.shape, generator=seeded_generator(seed, draw, name), device="cpu")
-    return torch.addcmul(loc, scale, noise.to(scale)).to(loc.dtype)
+    return torch.addcmul(loc, scale, noise.to(scale), value=-1 if mirrored else 1).to(loc.dtype)

@@ -42,8 +42,9 @@ def weights_digest(model: torch.nn.Module) -> str:
 def _outcome_file(data: EvaluationSet, weights: str, record: RunRecord, recipe: Recipe) -> str:
     temperatures = {name: fit.calibration.temperature for name, fit in record.fitted.items()}
     drawing = (recipe.prediction.draws, recipe.prediction.batchnorm, recipe.evaluation.precision)
+    mirrored = ["antithetic"] * recipe.prediction.antithetic
     generated = data.kind == "shift" and recipe.evaluation.corrupted_data is None
-    key = derive_seed(weights, str(temperatures), *drawing, data.fingerprint, generated)
+    key = derive_seed(weights, str(temperatures), *drawing, data.fingerprint, generated, *mirrored)
     name = f"{data.name}-{data.level}" if data.kind == "shift" else data.kind
     return f"outcomes/{name}-{key:014x}.safetensors"
 

@@ -36,8 +36,7 @@ def _rows(model: Classifier, pixels: Tensor, recipe: Recipe, sequential: bool) -
             threshold=rule,
             calibration=calibration,
             max_samples=recipe.prediction.draws,
-            batchnorm=recipe.prediction.batchnorm,
-            max_memory_mb=recipe.prediction.max_memory_mb,
+            **recipe.prediction.options(),
         )
         accept, draws = answers.accept, answers.draws_used.tolist()
         figures = (answers.confidence, answers.entropy, answers.mutual_information)

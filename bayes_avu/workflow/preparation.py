@@ -108,8 +108,7 @@ def predict_pixels(model: Classifier, pixels: Tensor, recipe: Recipe) -> Predict
         model,
         model.preprocessing(pixels),
         num_samples=recipe.prediction.draws,
-        batchnorm=recipe.prediction.batchnorm,
-        max_memory_mb=recipe.prediction.max_memory_mb,
+        **recipe.prediction.options(),
     )
 
 

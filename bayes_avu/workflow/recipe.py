@@ -102,7 +102,12 @@ class Training(Section):
 class Prediction(Section):
     draws: Annotated[int, Field(ge=2)] = DEFAULT_DRAWS
     batchnorm: BatchNormMode = "per_draw"
+    antithetic: bool = False
     max_memory_mb: Count = DEFAULT_MEMORY_MB
+
+    def options(self) -> dict[str, Any]:
+        """As keyword arguments of `predict`, without the number of draws."""
+        return self.model_dump(exclude={"draws"})
 
 
 class Calibration(Section):

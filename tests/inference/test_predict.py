@@ -9,7 +9,7 @@ from support import bayesian_convnet, convnet, images
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from bayes_avu import BayesianClassifier, Ensemble, predict
+from bayes_avu import BayesianClassifier, Ensemble, predict, to_arviz
 from bayes_avu.inference import batchnorm
 from bayes_avu.inference.posterior_sampler import SharedStatisticsWarning
 from bayes_avu.inference.weights import seeded_draw
@@ -67,6 +67,15 @@ def test_draws_have_the_posteriors_mean_and_spread():
     logits = predict(bnn, torch.ones(1, 1), num_samples=1500).logits[:, 0]
     torch.testing.assert_close(logits.mean(0), bnn.net.weight.detach()[:, 0], atol=0.04, rtol=0)
     torch.testing.assert_close(logits.T.cov(), 0.25 * torch.eye(2), atol=0.04, rtol=0)
+
+
+def test_antithetic_pairs_mirror_each_other_about_the_mean():
+    bnn, x = BayesianClassifier(nn.Linear(2, 2), dataset_size=1, init_scale=0.5), torch.randn(3, 2)
+    plain, paired = (predict(bnn, x, num_samples=4, antithetic=flag) for flag in (False, True))
+    assert torch.equal(paired.logits[::2], plain.logits[:2])
+    torch.testing.assert_close(paired.logits[2:].mean(0), bnn.net(x))
+    exported = to_arviz(paired, bnn=bnn).posterior["bias"].values[0]
+    torch.testing.assert_close(torch.tensor(exported[2:].mean(0)), bnn.net.bias)
 
 
 @torch.no_grad()
