@@ -29,12 +29,12 @@ def defocus_blur(canvas: Canvas, radius: float, sigma: float) -> Tensor:
 
 
 def glass_blur(canvas: Canvas, sigma: float, reach: int, rounds: int) -> Tensor:
-    """All pixels move at once, where the original swaps them one after another."""
+    """Each pixel is taken from a window 2 × `reach` wide, all at once and not by swaps in turn."""
     pixels = smoothed(canvas.pixels, sigma * canvas.scale)
     reach, (height, width) = max(1, round(reach * canvas.scale)), pixels.shape[2:]
     for _ in range(rounds):
         shape = (2, *canvas.plane_shape(1))
-        down, across = torch.randint(-reach, reach + 1, shape, generator=canvas.generator)
+        down, across = torch.randint(-reach, reach, shape, generator=canvas.generator)
         rows = (torch.arange(height)[:, None] + down).clamp(0, height - 1)
         columns = (torch.arange(width) + across).clamp(0, width - 1)
         origin = (rows * width + columns).expand_as(pixels).flatten(2)

@@ -18,6 +18,7 @@ from bayes_avu.workflow.report.results import MethodResults
 from bayes_avu.workflow.report.rows import decisions
 
 _DOTS_PER_INCH = 150
+_FEWEST_ACCEPTED = 10
 _MEASURES: tuple = ("avu", "p_accurate_given_certain", "p_uncertain_given_inaccurate")
 _TRAINING_CAPTIONS = {
     "nll": "Likelihood term",
@@ -68,6 +69,8 @@ def _by_level(
 
 
 def _accepted_risk(own: MethodResults, outcomes: Outcomes) -> float | None:
+    if own.fitted.deferral.accept(outcomes).sum() < _FEWEST_ACCEPTED:
+        return None
     decided = decisions(own.fitted.deferral, outcomes)
     return decided and decided.risk
 
@@ -125,7 +128,10 @@ def deferral(results: list[MethodResults]) -> list[Picture]:
         return ax
 
     if risks and _has_levels(results):
-        caption = "Errors that the rules let through. A dashed line marks a risk that was asked for"
+        caption = (
+            f"Errors let through, in sets with at least {_FEWEST_ACCEPTED} accepted cases. "
+            "A dashed line marks a risk that was asked for"
+        )
         pictures.append(_picture(caption, draw, wide=True))
     return pictures
 
