@@ -11,15 +11,19 @@ from bayes_avu.workflow.recipe import Training
 _RISING_SHARE = 0.3
 _STARTING_FACTOR = 1 / 25
 _SGD_MOMENTUM = 0.9
+_HEADS = ("linear", "fc")
 
 
 def new_optimizer(module: nn.Module, training: Training) -> torch.optim.Optimizer:
     """Weight decay spares the posterior scales: it would pull them towards softplus(0) = 0.69."""
-    scales = [p for name, p in module.named_parameters() if "raw_scales." in name]
-    others = [p for name, p in module.named_parameters() if "raw_scales." not in name]
+    body, head, scales = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
+    for name, parameter in module.named_parameters():
+        layer = name.split(".")[-2]
+        (scales if layer == "raw_scales" else head if layer in _HEADS else body).append(parameter)
     groups: list[dict] = [
-        {"params": others, "weight_decay": training.weight_decay},
-        {"params": scales},
+        {"params": body, "weight_decay": training.weight_decay, "factor": 1.0},
+        {"params": head, "weight_decay": training.weight_decay, "factor": training.head_factor},
+        {"params": scales, "factor": 1.0},
     ]
     if training.optimizer == "adam":
         return torch.optim.Adam(groups, foreach=True)

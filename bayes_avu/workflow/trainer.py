@@ -102,8 +102,9 @@ class Trainer:
 
     def _step(self, x: Tensor, y: Tensor) -> None:
         progress, training = self.progress, self.recipe.training
+        rate = learning_rate(training, progress.step, self.batches.steps_per_epoch)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(training, progress.step, self.batches.steps_per_epoch)
+            group["lr"] = rate * group["factor"]
         self.optimizer.zero_grad()
         # Every rank draws the same weights, so the step is that of one process on the whole batch.
         seeding = seeded_globally(self.device, self.recipe.seed, progress.member, progress.step)

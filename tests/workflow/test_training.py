@@ -66,6 +66,22 @@ def test_a_streamed_folder_gives_the_same_model(tiny, tmp_path, photos, monkeypa
     assert weights(tmp_path / "held") == weights(tmp_path / "streamed")
 
 
+def test_the_head_factor_scales_the_last_layers_step_alone(tiny, tmp_path):
+    nets = []
+    for epochs, factor in ((0, 1), (1, 1), (1, 5)):
+        keys = {
+            "training__epochs": epochs,
+            "training__head_factor": factor,
+            "training__batch_size": 999,
+        }
+        train(tiny(**keys), tmp_path / str(len(nets)), CPU)
+        nets.append(load(tmp_path / str(len(nets)) / "model.safetensors").net)
+    start, plain, faster = nets
+    assert torch.equal(plain.conv1.weight, faster.conv1.weight)
+    moves = [net.linear.weight - start.linear.weight for net in (plain, faster)]
+    torch.testing.assert_close(5 * moves[0], moves[1])
+
+
 def test_bf16_trains(tiny, tmp_path, all_runs):
     record = train(tiny(training__precision="bf16"), tmp_path, CPU)
     assert record.history[-1]["val_accuracy"] > 0.6
