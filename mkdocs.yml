@@ -28,8 +28,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          # The installed package, in which models/ is bayes_avu.models.
-          paths: []
+          paths: [.]
           options:
             show_root_heading: true
             show_root_full_path: false

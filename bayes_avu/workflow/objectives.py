@@ -14,6 +14,7 @@ from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.ranks import world_size
 from bayes_avu.core.seeding import seeded_globally
 from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.batchnorm import batch_norm_layers
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.ensemble import Ensemble
@@ -95,6 +96,8 @@ class _CrossEntropy(Objective):
 def new_objective(
     model: Classifier, member: int, recipe: Recipe, steps_per_epoch: int
 ) -> Objective:
+    for layer in batch_norm_layers(model).values():
+        layer.train(not recipe.training.freeze_batchnorm)
     avuc = recipe.avuc
     warmup = avuc.warmup_epochs
     if warmup is None:

@@ -85,6 +85,7 @@ class Training(Section):
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: Positive | None = None
     head_factor: Positive = 1
+    freeze_batchnorm: bool = False
     weight_decay: NonNegative = 0
     schedule: Literal["one-cycle", "steps"] = "one-cycle"
     milestones: list[Count] = []
@@ -154,6 +155,16 @@ class Recipe(Section):
         one_draw = method.trained_as.startswith("vanilla")
         if one_draw and self.calibration.uncertainty == "mutual_information":
             raise ValueError(f"{self.method} makes one draw, so it has no mutual information")
+        return self
+
+    @model_validator(mode="after")
+    def _check_frozen_statistics(self) -> Self:
+        usable = self.model.pretrained and self.prediction.batchnorm == "shared"
+        if self.training.freeze_batchnorm and not usable:
+            raise ValueError(
+                "training.freeze_batchnorm needs model.pretrained and "
+                'prediction.batchnorm = "shared"'
+            )
         return self
 
     def settings(self) -> dict[str, Any]:

@@ -75,6 +75,8 @@ def read_recipe(name_or_path: str | None, overrides: Mapping[str, Any] | None = 
         content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{name_or_path} is not TOML in UTF-8: {error}") from error
+    if not content:
+        raise ValueError(f"{name_or_path} is empty; leave the recipe out to use the defaults")
     return validated(content, overrides)
 
 

@@ -28,6 +28,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert read_recipe(str(tmp_path / "r.toml")) == read_recipe(None, {"training.epochs": 7})
 
 
+def test_an_empty_file_does_not_pass_for_the_defaults(tmp_path):
+    (tmp_path / "r.toml").touch()
+    with pytest.raises(ValueError, match="is empty"):
+        read_recipe(str(tmp_path / "r.toml"))
+
+
 def test_overrides_are_typed_and_win():
     typed = [
         "training.learning_rate=1e-3",

@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import CPU
 
 from bayes_avu import load
 from bayes_avu.data import images as images_module
+from bayes_avu.models import resnet8
 from bayes_avu.workflow import lifecycle
 from bayes_avu.workflow.calibrating import CalibrationWarning, fit_method
 from bayes_avu.workflow.evaluation import weights_digest
@@ -80,6 +82,21 @@ def test_the_head_factor_scales_the_last_layers_step_alone(tiny, tmp_path):
     assert torch.equal(plain.conv1.weight, faster.conv1.weight)
     moves = [net.linear.weight - start.linear.weight for net in (plain, faster)]
     torch.testing.assert_close(5 * moves[0], moves[1])
+
+
+def test_frozen_batchnorm_keeps_the_pretrained_statistics(tiny, tmp_path):
+    state = {name: tensor.contiguous() for name, tensor in resnet8(3).state_dict().items()}
+    save_file(state, tmp_path / "weights.safetensors")
+    keys = {
+        "model__pretrained": str(tmp_path / "weights.safetensors"),
+        "training__freeze_batchnorm": True,
+    }
+    with pytest.raises(ValueError, match="shared"):
+        tiny(**keys)
+    train(tiny(**keys, prediction__batchnorm="shared"), tmp_path / "run", CPU)
+    net = load(tmp_path / "run" / "model.safetensors").net
+    assert torch.equal(net.bn1.running_var, state["bn1.running_var"])
+    assert not torch.equal(net.bn1.weight, state["bn1.weight"])
 
 
 def test_bf16_trains(tiny, tmp_path, all_runs):
