@@ -2,7 +2,6 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
-import torch
 from support import CPU, calibrated
 
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
@@ -55,7 +54,7 @@ def test_a_low_ece_does_not_make_up_for_lost_accuracy():
     sources = {
         "overconfident": 3 * honest.logits,
         "slightly-off": 1.6 * honest.logits,
-        "guessing": 0.01 * torch.randn(2000, 10),
+        "guessing": 0.01 * calibrated(2000, seed=1).logits,
     }
     rows, origin = [], Origin("", [], {})
     for label, logits in sources.items():
