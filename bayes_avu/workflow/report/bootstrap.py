@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import one_hot
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.core.seeding import seeded_generator
 from bayes_avu.metrics.calibration import assign_bins, normalised_entropy
+from bayes_avu.metrics.scores import accuracy
 
 RESAMPLES = 400
 _BINS = 15
@@ -59,7 +61,9 @@ def _resampled_scores(outcomes: Outcomes) -> Tensor:
 
 def score_estimates(sets: Sequence[Outcomes]) -> dict[str, Estimate]:
     """Accuracy, NLL, ECE and UCE, each as the mean over `sets`."""
-    means = torch.stack([_resampled_scores(outcomes) for outcomes in sets]).mean(0)
+    means = torch.stack([_resampled_scores(outcomes) for outcomes in sets]).mean(0).double()
+    # Accuracy often lies exactly between two printed figures, where float32 would tip it.
+    means[0, 0] = fmean(map(accuracy, sets))
     return dict(zip(("accuracy", "nll", "ece", "uce"), map(_estimate, means.T), strict=True))
 
 
