@@ -1,17 +1,31 @@
 """All the figures of one method on one set."""
 
 import math
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from bayes_avu import metrics
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.uncertainty import Uncertainty
+from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.workflow.run_folder import Fitted
+
+
+class Decisions(NamedTuple):
+    """What a deferral rule does with a set. `risk` is `None` with no labels or nothing accepted."""
+
+    deferred: float
+    risk: float | None
+
+
+def decisions(rule: DeferralRule, outcomes: Outcomes) -> Decisions:
+    accepted, risk = rule.accept(outcomes), None
+    if outcomes.labels is not None and accepted.any():
+        risk = (~outcomes.correct[accepted]).double().mean().item()
+    return Decisions(1 - accepted.double().mean().item(), risk)
 
 
 def _labelled_scores(outcomes: Outcomes, fitted: Fitted) -> dict[str, float]:
     threshold, uncertainty = fitted.calibration.threshold, fitted.calibration.uncertainty
-    accepted = fitted.deferral.accept(outcomes)
     plain = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.uce)
     at_threshold = (
         metrics.avu,
@@ -24,14 +38,16 @@ def _labelled_scores(outcomes: Outcomes, fitted: Fitted) -> dict[str, float]:
         "ece_equal_mass": metrics.ece(outcomes, binning="equal_mass"),
         **{m.__name__: m(outcomes, threshold, uncertainty=uncertainty) for m in at_threshold},
         **{metric.__name__: metric(outcomes, uncertainty=uncertainty) for metric in ranking},
-        "accepted_risk": (~outcomes.correct[accepted]).double().mean().item(),
     }
 
 
 def scores_of(outcomes: Outcomes, fitted: Fitted, clean: Outcomes | None) -> dict[str, float]:
     """With `clean`, also how well the set is told from it. Undefined figures are left out."""
     scores = {} if outcomes.labels is None else _labelled_scores(outcomes, fitted)
-    scores["deferred"] = 1 - fitted.deferral.accept(outcomes).double().mean().item()
+    deferred, risk = decisions(fitted.deferral, outcomes)
+    if risk is not None:
+        scores["accepted_risk"] = risk
+    scores["deferred"] = deferred
     scores["mean_confidence"] = outcomes.confidence.double().mean().item()
     for uncertainty in get_args(Uncertainty)[: outcomes.num_draws]:
         scores[f"mean_{uncertainty}"] = outcomes.uncertainty(uncertainty).double().mean().item()

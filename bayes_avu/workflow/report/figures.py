@@ -15,7 +15,7 @@ from bayes_avu import metrics
 from bayes_avu.analysis import plots
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.report.results import MethodResults
-from bayes_avu.workflow.report.rows import decisions
+from bayes_avu.workflow.scoring import decisions
 
 _DOTS_PER_INCH = 150
 _FEWEST_ACCEPTED = 10
@@ -71,8 +71,7 @@ def _by_level(
 def _accepted_risk(own: MethodResults, outcomes: Outcomes) -> float | None:
     if own.fitted.deferral.accept(outcomes).sum() < _FEWEST_ACCEPTED:
         return None
-    decided = decisions(own.fitted.deferral, outcomes)
-    return decided and decided.risk
+    return decisions(own.fitted.deferral, outcomes).risk
 
 
 def _has_levels(results: list[MethodResults]) -> bool:

@@ -1,29 +1,11 @@
 """Each method's figures, for the report's tables and sentences."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.workflow.report import bootstrap
 from bayes_avu.workflow.report.bootstrap import Estimate
 from bayes_avu.workflow.report.results import MethodResults
-
-
-class Decisions(NamedTuple):
-    """What a deferral rule does with a set. `risk` is `None` with no labels or nothing accepted."""
-
-    deferred: float
-    risk: float | None
-
-
-def decisions(rule: DeferralRule, outcomes: Outcomes | None) -> Decisions | None:
-    if outcomes is None:
-        return None
-    accepted, risk = rule.accept(outcomes), None
-    if outcomes.labels is not None and accepted.any():
-        risk = (~outcomes.correct[accepted]).double().mean().item()
-    return Decisions(1 - accepted.double().mean().item(), risk)
+from bayes_avu.workflow.scoring import Decisions, decisions
 
 
 @dataclass(eq=False)
@@ -43,11 +25,12 @@ class Row:
 def row_of(results: MethodResults) -> Row:
     clean, foreign = results.clean, results.all_foreign
     sets = {"clean": clean, "shift": results.all_shifted, "ood": foreign}
+    rule = results.fitted.deferral
     return Row(
         results,
         bootstrap.score_estimates([clean]),
         bootstrap.score_estimates(list(results.shifted.values())) if results.shifted else {},
         bootstrap.error_auroc(clean),
         None if foreign is None else bootstrap.detection_auroc(clean, foreign),
-        {kind: decisions(results.fitted.deferral, outcomes) for kind, outcomes in sets.items()},
+        {kind: None if own is None else decisions(rule, own) for kind, own in sets.items()},
     )
