@@ -65,21 +65,22 @@ class AvUCTerm:
 
     def loss(self, scores: BatchScores, across_ranks: bool) -> Tensor:
         """The unweighted loss, or 0 during the warm-up."""
-        if self.state.threshold is None:
+        if not self._is_active():
             return scores.uncertainty.new_zeros(())
         return avuc_from_scores(scores, self.state.threshold, self.variant, across_ranks)
 
     def advance(self, scores: BatchScores, data_share: float) -> None:
         """Count a step over this rank's `data_share` of the data, and learn the threshold."""
-        state = self.state
+        state, active = self.state, self._is_active()
         state.steps += 1
-        if state.threshold is not None:
+        if active:
             state.active_steps += 1
             if state.active_steps > self.refit_steps:
                 return
         self._remember(scores, data_share)
         right_sum, wrong_sum, right_count, wrong_count = state.moments
-        if right_count and wrong_count and (state.threshold is not None or self._is_warm()):
+        due = active or (state.threshold is None and self._is_warm())
+        if due and right_count and wrong_count:
             state.threshold = (right_sum / right_count + wrong_sum / wrong_count) / 2
 
     def _remember(self, scores: BatchScores, data_share: float) -> None:
@@ -91,6 +92,9 @@ class AvUCTerm:
         self.state.moments = [
             _MEMORY * old + new for old, new in zip(self.state.moments, joined, strict=True)
         ]
+
+    def _is_active(self) -> bool:
+        return self.state.threshold is not None and self.state.steps >= (self.warmup_steps or 0)
 
     def _is_warm(self) -> bool:
         if self.warmup_steps is not None:

@@ -119,14 +119,13 @@ class AvUCElbo(ParticleElbo):
 
     Args:
         beta: The weight of the term. 0 gives the stock ELBO.
-        threshold: The uncertainty, in nats, up to which an example is certain. A number applies
-            the term at once. `None` learns it from the training batches during a warm-up without
-            the term, and then fixes it.
+        threshold: The uncertainty, in nats, up to which an example is certain. `None` learns it
+            from the training batches during a warm-up without the term, and then fixes it.
         variant: `balanced`, `paper`, `stop_gradient`, `soft` or `area`.
         uncertainty: `entropy`, or `mutual_information` with at least two particles.
         obs_site: The name of the label site, if the model observes more than one categorical.
-        warmup_steps: The length of the warm-up. By default two passes over the data, and at least
-            50 steps.
+        warmup_steps: The length of the warm-up. By default none if `threshold` is a number, and
+            otherwise two passes over the data and at least 50 steps.
         ramp_steps: Steps over which β rises from 0, once the term applies.
         refit_steps: Steps for which the threshold goes on being refitted, once the term applies.
         analytic_kl: Use the closed-form KL of a `BayesianClassifier`'s weights. Every other site

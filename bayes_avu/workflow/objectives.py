@@ -101,7 +101,8 @@ def new_objective(
     avuc = recipe.avuc
     warmup = avuc.warmup_epochs
     if warmup is None:
-        warmup = min(DEFAULT_WARMUP_PASSES, recipe.training.epochs / 3)
+        learned = avuc.threshold is None
+        warmup = min(DEFAULT_WARMUP_PASSES, recipe.training.epochs / 3) if learned else 0
     settings: dict[str, Any] = {
         "beta": avuc.beta if METHODS[recipe.method].avuc else 0.0,
         "threshold": avuc.threshold if METHODS[recipe.method].avuc else None,

@@ -210,6 +210,15 @@ def test_the_threshold_is_learned_after_the_warm_up_and_then_fixed():
     assert restored.threshold == learned
 
 
+def test_a_given_threshold_waits_for_a_given_warm_up_and_stays():
+    bnn, elbo, applied = linear(), AvUCElbo(threshold=0.9, warmup_steps=2), []
+    for _ in range(4):
+        elbo.differentiable_loss(bnn.model, bnn.guide, *batch())
+        applied.append(elbo.terms.avuc > 0)
+    assert applied == [False, False, True, True]
+    assert elbo.threshold == 0.9
+
+
 def test_the_default_warm_up_is_two_passes_over_the_data():
     bnn, elbo, steps = linear(360), AvUCElbo(), 0
     while elbo.threshold is None:
