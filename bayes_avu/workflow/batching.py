@@ -25,11 +25,25 @@ class TrainingBatches:
         if self.batch_size < world_size():
             raise ValueError(f"a batch of {self.batch_size} cannot feed {world_size()} processes")
 
+    def _inputs(self, images: Images, generator: torch.Generator) -> Tensor:
+        pixels = images.pixels(self.preprocessing.channels, self.preprocessing.decoded_size)
+        return self.preprocessing(self.augmentation(pixels, generator))
+
     def _make(self, order: Tensor, *keys: int) -> tuple[Tensor, Tensor]:
         batch = self.images[order[rank() :: world_size()].numpy()]
-        pixels = batch.pixels(self.preprocessing.channels, self.preprocessing.decoded_size)
-        augmented = self.augmentation(pixels, seeded_generator(self.seed, *keys, rank(), "augment"))
-        return self.preprocessing(augmented), torch.tensor(batch.labels)
+        generator = seeded_generator(self.seed, *keys, rank(), "augment")
+        return self._inputs(batch, generator), torch.tensor(batch.labels)
+
+    def reference(self, size: int) -> Tensor:
+        """`[example, channel, side, side]` inputs for BatchNorm's statistics, alike on all ranks.
+
+        They are augmented, since the weights were fitted to the statistics of augmented batches.
+        """
+        generator = seeded_generator(self.seed, "reference")
+        chosen = torch.randperm(len(self.images), generator=generator)[:size]
+        inputs = self._inputs(self.images[chosen.numpy()], generator)
+        # A large reference is run in parts, and the heavily augmented images come first.
+        return inputs[torch.randperm(len(inputs), generator=generator)]
 
     def epoch(self, member: int, epoch: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
         """`(x, y)` from the epoch's step `start` on."""

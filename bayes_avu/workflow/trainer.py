@@ -37,7 +37,10 @@ def distributed(objective: Objective) -> nn.Module:
 
 @dataclass
 class Trainer:
-    """Trains `model` from the folder's checkpoint, if there is one, to the recipe's last epoch."""
+    """Trains `model` from the folder's checkpoint, if there is one, to the recipe's last epoch.
+
+    With `pause_after`, it stops once the network in training has had that many epochs.
+    """
 
     model: Classifier
     recipe: Recipe
@@ -46,6 +49,7 @@ class Trainer:
     folder: RunFolder
     device: torch.device
     checkpoint_seconds: float = CHECKPOINT_SECONDS
+    pause_after: int | None = None
 
     def train(self) -> list[dict]:
         """Returns a row of metrics for each epoch."""
@@ -63,6 +67,8 @@ class Trainer:
             self.bar = bar
             for member in range(self.progress.member, members):
                 self._train_member(member, optimizer_state)
+                if self.pause_after is not None:
+                    break
                 self.progress = checkpoint.Progress(member + 1, history=self.progress.history)
                 optimizer_state = {}
         return self.progress.history
@@ -77,6 +83,8 @@ class Trainer:
         self.loss_of, self.saved_at = distributed(self.objective), time.monotonic()
         try:
             for epoch in range(self.progress.step // per_epoch, self.recipe.training.epochs):
+                if self.pause_after is not None and epoch >= self.pause_after:
+                    break
                 self._train_epoch(epoch)
         except NonFiniteError as error:
             kept = "The last good checkpoint is kept. " * self.folder.checkpoint_file.exists()

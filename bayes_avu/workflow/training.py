@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 from bayes_avu.core.ranks import rank, world_size
-from bayes_avu.data.images import Images
 from bayes_avu.data.splits import Splits
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
@@ -19,16 +18,12 @@ from bayes_avu.workflow.runtime import wait_for_all_ranks
 from bayes_avu.workflow.trainer import CHECKPOINT_SECONDS, Trainer
 
 
-def _start_model(record: RunRecord, train: Images) -> Classifier:
-    model = new_model(record.recipe, len(record.class_names), len(train))
+def _start_model(record: RunRecord, batches: TrainingBatches) -> Classifier:
+    model = new_model(record.recipe, len(record.class_names), len(batches.images))
     model.class_names, model.preprocessing = record.class_names, record.preprocessing
     if isinstance(model, BayesianClassifier):
         size = reference_size(record.preprocessing.channels * record.preprocessing.size**2)
-        # Shuffled, since large references are run in parts, and folders list class after class.
-        chosen = train.sample(size)
-        chosen = chosen[torch.randperm(len(chosen), generator=torch.Generator()).numpy()]
-        pixels = preparation.pixels_of(chosen, record.preprocessing)
-        model.set_reference(record.preprocessing(pixels))
+        model.set_reference(batches.reference(size))
     return model
 
 
@@ -37,8 +32,12 @@ def train(
     out: str | Path,
     device: torch.device,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    pause_after: int | None = None,
 ) -> RunRecord:
-    """Train and calibrate in `out`, from where an earlier call with this recipe stopped."""
+    """Train and calibrate in `out`, from where an earlier call with this recipe stopped.
+
+    `pause_after` that many epochs leaves the run unfinished, with its checkpoint.
+    """
     folder = RunFolder(out)
     recipe, source = lifecycle.open_data(recipe)
     with folder.locked():
@@ -65,15 +64,22 @@ def train(
                     for name, members in folder.read_splits().items()
                 }
             )
-        # Before anything is written: a wrong `pretrained` must not leave a run to delete.
-        model = _start_model(record, splits.train)
         batches = TrainingBatches(splits.train, recipe, record.preprocessing)
+        # Before anything is written: a wrong `pretrained` must not leave a run to delete.
+        model = _start_model(record, batches)
         record.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
         lifecycle.record_start(folder, record, names)
         record.history = Trainer(
-            model, recipe, batches, splits.calibration, folder, device, checkpoint_seconds
+            model,
+            recipe,
+            batches,
+            splits.calibration,
+            folder,
+            device,
+            checkpoint_seconds,
+            pause_after,
         ).train()
-        if rank() == 0:
+        if rank() == 0 and pause_after is None:
             logits = lifecycle.validation_logits(
                 model, [splits.calibration, splits.deferral], recipe
             )

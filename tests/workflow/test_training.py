@@ -60,6 +60,28 @@ def test_test_data_changes_nothing_that_is_fitted(tiny, tmp_path, photos):
     assert fitted[0] == fitted[1]
 
 
+def test_the_reference_inputs_are_augmented_like_the_training_batches(tiny, tmp_path):
+    black_corners = {}
+    for crop in (True, False):
+        recipe = tiny(method="svi", augmentation__crop=crop, training__epochs=0)
+        train(recipe, tmp_path / str(crop), CPU)
+        model = load(tmp_path / str(crop) / "model.safetensors")
+        black = model.preprocessing(torch.zeros(1, 3, 8, 8, dtype=torch.uint8))
+        is_black = torch.isclose(model.reference.inputs, black).all(1)
+        black_corners[crop] = is_black[:, 0, 0].float().mean().item()
+    # The corner is padding unless both shifts, each one of three, leave it in the image.
+    assert black_corners == pytest.approx({True: 5 / 9, False: 0}, abs=0.1)
+
+
+def test_a_paused_run_goes_on_to_the_same_weights(tiny, tmp_path):
+    record = train(tiny(), tmp_path / "paused", CPU, pause_after=2)
+    assert not record.fitted
+    assert len((tmp_path / "paused" / "history.csv").read_text().splitlines()[1:]) == 2
+    for name in ("paused", "straight"):
+        train(tiny(), tmp_path / name, CPU)
+    assert weights(tmp_path / "paused") == weights(tmp_path / "straight")
+
+
 def test_a_streamed_folder_gives_the_same_model(tiny, tmp_path, photos, monkeypatch):
     recipe = tiny(data__path=str(photos), data__size=8, training__batch_size=16, training__epochs=1)
     train(recipe, tmp_path / "held", CPU)
