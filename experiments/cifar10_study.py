@@ -1,65 +1,79 @@
 """The controlled CIFAR-10 study: every method at one budget and augmentation, over three seeds.
 
 Each finished run adds its rows to the CSV files, and rows that are there are not made again. So it
-resumes on any machine, and several copies with different --methods can run side by side.
+resumes on any machine, and several copies with different --tracks or --seeds can run side by side.
 """
 
 import argparse
-import csv
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
-from filelock import FileLock
+import torch
+from cifar10_protocol import (
+    TRACKS,
+    TUNING_CORRUPTIONS,
+    Row,
+    add_rows,
+    common_parser,
+    read_rows,
+    track_recipe,
+)
 from scipy.optimize import brentq
+from shared_warmup import train_sharing_warmup
 
-from bayes_avu import Calibration, fit_deferral, fit_threshold
+from bayes_avu import Calibration, fit_deferral, fit_threshold, metrics
+from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.evaluation import evaluate, read_evaluation
 from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.recipe_files import parse_overrides, read_recipe
+from bayes_avu.workflow.outcome_store import read_outcomes
 from bayes_avu.workflow.reuse import reuse
-from bayes_avu.workflow.run_folder import Fitted, RunFolder, write_table
+from bayes_avu.workflow.run_folder import Fitted, RunFolder
 from bayes_avu.workflow.runtime import choose_device
 from bayes_avu.workflow.summary import mean_score
-from bayes_avu.workflow.training import train
 
 SEEDS = (0, 1, 2)
-# Settings were chosen on validation images with these alone. The other 12 are reported apart.
-TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
-
-COMMON = {
-    "augmentation.heavy_share": 0.25,
-    "avuc.beta": 3.0,
-    "avuc.threshold": 1.6,
-    "prediction.draws": 16,
-    "evaluation.shift_limit": 200,
-}
-TRACKS = {
-    # The published network saw every training image, so validation data comes from the test split.
+# What cifar10_tuning.py chose. Every method of a track gets all of it.
+CHOSEN = {
     "pretrained": {
-        "model.name": "resnet20",
-        "training.epochs": 2,
-        "data.cut_from": "test",
-        "data.validation": 0.2,
+        "augmentation.heavy_share": 0.125,
+        "posterior.moped_delta": 0.03,
+        "training.learning_rate": 0.00005,
+        "training.head_factor": 400,
+        "avuc.beta": 10.0,
+        "avuc.threshold": 2.0,
     },
-    "scratch": {"model.name": "resnet8", "training.epochs": 10},
+    "scratch": {
+        "augmentation.heavy_share": 0.25,
+        "avuc.warmup_epochs": 8,
+        "avuc.beta": 3.0,
+        "avuc.threshold": 2.0,
+    },
 }
 ABLATIONS = {
-    "svi-light-augmentation": {"method": "svi", "augmentation.heavy_share": 0.0},
-    "svi-avuc-shared-batchnorm": {"method": "svi-avuc", "prediction.batchnorm": "shared"},
+    "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},
+    "svi-avuc-shared-batchnorm": {"prediction.batchnorm": "shared"},
     "svi-avuc-paper-settings": {
         "method": "svi-avuc",
         "avuc.variant": "paper",
+        "avuc.beta": 3.0,
         "avuc.threshold": 1.0,
+        "avuc.warmup_epochs": 0,
         "avuc.refit_epochs": 6,
         "posterior.kl_weight": 0.0,
         "posterior.init_scale": 0.126928,
         "posterior.moped_delta": 0.5,
+        "training.batch_size": 107,
+        "training.learning_rate": 0.001189,
+        "training.head_factor": 1,
+        "training.schedule": "steps",
         "prediction.batchnorm": "shared",
     },
 }
 MATCHED = "svi-matched-confidence"
-TRAINED = ("svi-avuc", "svi", "vanilla", "vanilla-avuc", "dropout", "ensemble", *ABLATIONS)
+MAIN_RUNS = ("svi-avuc", "svi", "vanilla", "vanilla-avuc", "dropout", "ensemble")
+RELABELLINGS = 20
 
 # Each column's kind of set and figure.
 FIGURES = {
@@ -72,11 +86,11 @@ FIGURES = {
 }
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+def ece_if_calibrated(outcomes: Outcomes) -> float:
+    """The ECE that chance alone gives: each answer is made right as often as it claims to be."""
+    chance = torch.rand(RELABELLINGS, len(outcomes), generator=torch.Generator().manual_seed(0))
+    relabelled = outcomes.predicted.where(chance < outcomes.confidence, -1)
+    return fmean(metrics.ece(replace(outcomes, labels=labels)) for labels in relabelled)
 
 
 @dataclass
@@ -103,15 +117,10 @@ class Study:
         elif name == "svi-avuc-shared-batchnorm":
             reuse([self.trained("svi-avuc", seed).path], ABLATIONS[name], folder.path, device)
         else:
-            keys = COMMON | TRACKS[self.track] | ABLATIONS.get(name, {"method": name})
-            keys |= {
-                "seed": seed,
-                "data.path": self.options.data,
-                "evaluation.ood": [self.options.ood],
-            }
-            if self.track == "pretrained":
-                keys["model.pretrained"] = self.options.checkpoint
-            train(read_recipe(None, keys | self.options.overrides), folder.path, device)
+            changes = CHOSEN[self.track] | ABLATIONS.get(name, {"method": name})
+            changes |= {"seed": seed, "evaluation.ood": [self.options.ood]}
+            recipe = track_recipe(self.options, self.track, changes)
+            train_sharing_warmup(recipe, folder.path, device, self.options.work / "warm-ups")
         return folder
 
     def match_confidence(self, svi: RunFolder, seed: int) -> None:
@@ -129,23 +138,15 @@ class Study:
         record.fitted[MATCHED] = Fitted(calibration, fit_deferral(matched, review_budget=0.1), [])
         svi.write_record(record)
 
-    def add(self, path: Path, rows: list[dict[str, Any]]) -> None:
-        def key(row: dict[str, Any]) -> tuple[str, ...]:
-            return tuple(
-                str(row.get(k)) for k in ("track", "method", "seed", "corruption", "level")
-            )
-
-        with FileLock(self.options.work / "results.lock"):
-            merged = {key(row): row for row in read_rows(path) + rows}
-            write_table(path, [merged[k] for k in sorted(merged)], list(rows[0]))
-
-    def record(self, folder: RunFolder, name: str, seed: int) -> None:
+    def record(self, folder: RunFolder, name: str, seed: int, cpu_minutes: float) -> None:
         record, sets = folder.read_record(), read_evaluation(folder)["sets"]
+        own = record.recipe.method
         unseen = [entry for entry in sets if entry["set"] not in TUNING_CORRUPTIONS]
+        shifted = [read_outcomes(folder.path / e["outcomes"]) for e in sets if e["kind"] == "shift"]
         # The run's own method comes last, since its row marks the run as done.
-        for method in [record.recipe.method] if name in ABLATIONS else reversed(record.fitted):
+        for method in [own] if name in ABLATIONS else reversed(record.fitted):
             label = name if name in ABLATIONS else method
-            identity = {"track": self.track, "method": label, "seed": seed}
+            identity: Row = {"track": self.track, "method": label, "seed": seed}
             each_set = [
                 identity
                 | {"corruption": entry["set"], "level": entry["level"]}
@@ -158,38 +159,36 @@ class Study:
             }
             for figure in ("accuracy", "ece", "uce"):
                 figures[f"untuned_shift_{figure}"] = mean_score(unseen, method, "shift", figure)
+            figures["chance_shift_ece"] = fmean(ece_if_calibrated(s[method]) for s in shifted)
             figures["temperature"] = record.fitted[method].calibration.temperature
             rounded = {column: value and round(value, 5) for column, value in figures.items()}
-            self.add(self.options.results / "cifar10_sets.csv", each_set)
-            self.add(self.table(label), [identity | rounded])
+            rounded["cpu_minutes"] = round(cpu_minutes, 1) if method == own else 0
+            table, work = self.options.results / "cifar10_sets.csv", self.options.work
+            add_rows(table, each_set, (*identity, "corruption", "level"), work)
+            add_rows(self.table(label), [identity | rounded], tuple(identity), work)
 
     def run(self, name: str, seed: int) -> None:
         left_out = self.track == "pretrained" and name in ("dropout", "ensemble")
-        if left_out or (name == "ensemble" and seed != SEEDS[0]) or self.is_done(name, seed):
+        repeated = name in ("ensemble", *ABLATIONS) and seed != SEEDS[0]
+        if left_out or repeated or self.is_done(name, seed):
             return
+        started = time.process_time()
         folder = self.trained(name, seed)
         if name == "svi":
             self.match_confidence(folder, seed)
         evaluate(folder.path, choose_device(self.options.device))
-        self.record(folder, name, seed)
+        self.record(folder, name, seed, (time.process_time() - started) / 60)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="CIFAR-10")
+    parser, runs = common_parser(__doc__), (*MAIN_RUNS, *ABLATIONS)
     parser.add_argument("--ood", required=True, help="CIFAR-100 test images")
-    parser.add_argument("--checkpoint", help="the published ResNet-20, as safetensors")
-    parser.add_argument("--work", type=Path, default="runs/cifar10-study")
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--tracks", nargs="+", choices=TRACKS, default=list(TRACKS))
-    parser.add_argument("--methods", nargs="+", choices=TRAINED, default=TRAINED)
+    parser.add_argument("--methods", nargs="+", choices=runs, default=runs)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--set", action="append", default=[], help="KEY=VALUE; use other --results")
     options = parser.parse_args()
     if "pretrained" in options.tracks and not options.checkpoint:
         parser.error("the pretrained track needs --checkpoint")
-    options.overrides = parse_overrides(options.set)
     for track in options.tracks:
         for seed in options.seeds:
             for name in options.methods:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from cifar10_study import read_rows
+from cifar10_protocol import read_rows
 from matplotlib.figure import Figure
 from scipy.stats import sem, t
 

@@ -5,13 +5,19 @@ import sys
 import arviz as az
 import numpy as np
 import pytest
-from support import ROOT, TINY_FLAGS
+import torch
+from support import CPU, ROOT, TINY_FLAGS
 
+from bayes_avu import Prediction, load
+from bayes_avu.workflow.evaluation import weights_digest
 from bayes_avu.workflow.methods import METHODS
+from bayes_avu.workflow.training import train
 
 
 @pytest.fixture
 def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(ROOT / "experiments" / name), run_name="__main__")
@@ -53,3 +59,47 @@ def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tm
     assert float(matched["confidence"]) == pytest.approx(float(rival["confidence"]), abs=0.04)
     script(*command, "--work", tmp_path / "elsewhere")
     assert not (tmp_path / "elsewhere").exists()
+
+    stored = sorted(tmp_path.glob("work/**/outcomes/*"))
+    (tmp_path / "cifar10.csv").unlink()
+    script(*command, "--work", tmp_path / "work", "--methods", "svi")
+    assert sorted(tmp_path.glob("work/**/outcomes/*")) == stored
+
+
+def test_tuning_adds_a_row_for_each_trial_and_never_reads_the_test_images(script, shapes, tmp_path):
+    with np.load(shapes) as arrays:
+        np.savez(tmp_path / "other.npz", **dict(arrays) | {"x_test": 255 - arrays["x_test"]})
+    tables = []
+    for data in (shapes, tmp_path / "other.npz"):
+        out = tmp_path / data.stem
+        options = ["--data", data, "--results", out, "--work", out, *TINY_FLAGS]
+        script("cifar10_tuning.py", *options, "scratch", "method=vanilla", "method=vanilla seed=1")
+        with (out / "cifar10_tuning.csv").open() as file:
+            tables.append([row | {"minutes": 0} for row in csv.DictReader(file)])
+    assert [row["trial"] for row in tables[0]] == ["method=vanilla", "method=vanilla seed=1"]
+    assert tables[0] == tables[1]
+
+
+@pytest.mark.parametrize("plain", ["svi", "vanilla"])
+def test_a_shared_warm_up_changes_no_weight(script, tiny, tmp_path, plain):
+    from shared_warmup import train_sharing_warmup
+
+    digests = set()
+    for method in (plain, f"{plain}-avuc"):
+        recipe = tiny(method=method, avuc__threshold=0.5, avuc__warmup_epochs=2)
+        alone, shared = tmp_path / f"{method}-alone", tmp_path / method
+        train(recipe, alone, CPU)
+        train_sharing_warmup(recipe, shared, CPU, tmp_path / "store")
+        digests |= {
+            (method, weights_digest(load(r / "model.safetensors"))) for r in (alone, shared)
+        }
+    assert len(digests) == len({digest for _, digest in digests}) == 2
+    assert len(list(tmp_path.glob("store/*/"))) == 1
+
+
+def test_the_ece_of_chance_is_the_mean_deviation_of_a_binomial(script):
+    from cifar10_study import ece_if_calibrated
+
+    always_80 = Prediction(torch.tensor([0.8, 0.2]).log().expand(1, 400, 2), torch.ones(400).long())
+    expected = (2 / np.pi * 0.8 * 0.2 / 400) ** 0.5
+    assert ece_if_calibrated(always_80.outcomes) == pytest.approx(expected, rel=0.35)

@@ -1,0 +1,63 @@
+"""What the CIFAR-10 study and its tuning share: the settings, the options and the tables."""
+
+import argparse
+import csv
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from bayes_avu.workflow.recipe import Recipe
+from bayes_avu.workflow.recipe_files import parse_overrides, read_recipe
+from bayes_avu.workflow.run_folder import write_table
+
+Row = dict[str, Any]
+
+RESULTS = Path(__file__).parent / "results"
+# Settings were chosen on validation images with these alone. The other 12 are reported apart.
+TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
+
+COMMON = {"prediction.draws": 16, "evaluation.shift_limit": 200}
+TRACKS: dict[str, dict[str, Any]] = {
+    "pretrained": {
+        "model.name": "resnet20",
+        "training.epochs": 2,
+        "data.train_limit": 12500,
+        # The published network saw every training image, so validation data is cut from the test.
+        "data.cut_from": "test",
+        "data.validation": 0.2,
+    },
+    "scratch": {"model.name": "resnet8", "training.epochs": 10, "evaluation.limit": 5000},
+}
+
+
+def common_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", required=True, help="CIFAR-10")
+    parser.add_argument("--checkpoint", help="the published ResNet-20, as safetensors")
+    parser.add_argument("--work", type=Path, default="runs/cifar10-study")
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--set", action="append", default=[], help="KEY=VALUE; use other --results")
+    return parser
+
+
+def track_recipe(options: argparse.Namespace, track: str, changes: dict[str, Any]) -> Recipe:
+    keys = COMMON | TRACKS[track] | changes | {"data.path": options.data}
+    if track == "pretrained":
+        keys["model.pretrained"] = options.checkpoint
+    return read_recipe(None, keys | parse_overrides(options.set))
+
+
+def read_rows(path: Path) -> list[Row]:
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def add_rows(path: Path, rows: list[Row], identity: tuple[str, ...], work: Path) -> None:
+    """Rows replace those with the same `identity` columns. Several processes may add at once."""
+    with FileLock(work / "results.lock"):
+        merged = {tuple(str(row[k]) for k in identity): row for row in read_rows(path) + rows}
+        write_table(path, [merged[key] for key in sorted(merged)], list(rows[0]))
