@@ -168,7 +168,8 @@ def train(
 ) -> None:
     """Train and calibrate a model. Run again, it resumes.
 
-    RECIPE is a TOML file, or one of cifar10-paper, cifar10-two-cores, imagenet-paper, finetune.
+    RECIPE is a TOML file, or one of finetune, cifar10-two-cores, cifar10-pretrained, cifar10-paper
+    and imagenet-paper.
     """
     from bayes_avu.workflow import reuse, training
     from bayes_avu.workflow.recipe_files import read_recipe

@@ -17,18 +17,8 @@ RESULTS = Path(__file__).parent / "results"
 # Settings were chosen on validation images with these alone. The other 12 are reported apart.
 TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
 
-COMMON = {"prediction.draws": 16, "evaluation.shift_limit": 200}
-TRACKS: dict[str, dict[str, Any]] = {
-    "pretrained": {
-        "model.name": "resnet20",
-        "training.epochs": 2,
-        "data.train_limit": 12500,
-        # The published network saw every training image, so validation data is cut from the test.
-        "data.cut_from": "test",
-        "data.validation": 0.2,
-    },
-    "scratch": {"model.name": "resnet8", "training.epochs": 10, "evaluation.limit": 5000},
-}
+# Each track's shipped recipe, which holds what cifar10_tuning.py chose. All methods get all of it.
+TRACKS = {"pretrained": "cifar10-pretrained", "scratch": "cifar10-two-cores"}
 
 
 def common_parser(description: str | None) -> argparse.ArgumentParser:
@@ -43,10 +33,10 @@ def common_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def track_recipe(options: argparse.Namespace, track: str, changes: dict[str, Any]) -> Recipe:
-    keys = COMMON | TRACKS[track] | changes | {"data.path": options.data}
+    keys = changes | {"data.path": options.data}
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
-    return read_recipe(None, keys | parse_overrides(options.set))
+    return read_recipe(TRACKS[track], keys | parse_overrides(options.set))
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -34,23 +34,6 @@ from bayes_avu.workflow.runtime import choose_device
 from bayes_avu.workflow.summary import mean_score
 
 SEEDS = (0, 1, 2)
-# What cifar10_tuning.py chose. Every method of a track gets all of it.
-CHOSEN = {
-    "pretrained": {
-        "augmentation.heavy_share": 0.125,
-        "posterior.moped_delta": 0.03,
-        "training.learning_rate": 0.00005,
-        "training.head_factor": 400,
-        "avuc.beta": 10.0,
-        "avuc.threshold": 2.0,
-    },
-    "scratch": {
-        "augmentation.heavy_share": 0.25,
-        "avuc.warmup_epochs": 8,
-        "avuc.beta": 3.0,
-        "avuc.threshold": 2.0,
-    },
-}
 ABLATIONS = {
     "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},
     "svi-avuc-shared-batchnorm": {"prediction.batchnorm": "shared"},
@@ -117,8 +100,8 @@ class Study:
         elif name == "svi-avuc-shared-batchnorm":
             reuse([self.trained("svi-avuc", seed).path], ABLATIONS[name], folder.path, device)
         else:
-            changes = CHOSEN[self.track] | ABLATIONS.get(name, {"method": name})
-            changes |= {"seed": seed, "evaluation.ood": [self.options.ood]}
+            changes = {"method": name, "seed": seed, "evaluation.ood": [self.options.ood]}
+            changes |= ABLATIONS.get(name, {})
             recipe = track_recipe(self.options, self.track, changes)
             train_sharing_warmup(recipe, folder.path, device, self.options.work / "warm-ups")
         return folder

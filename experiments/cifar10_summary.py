@@ -1,13 +1,13 @@
-"""Print the CIFAR-10 study's rows as a Markdown table, and draw its box plots."""
+"""Print the finished CIFAR-10 study as Markdown tables, and draw its box plots."""
 
 import argparse
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-from cifar10_protocol import read_rows
+from cifar10_protocol import RESULTS, TRACKS, Row, read_rows
+from cifar10_targets import Track, with_interval
 from matplotlib.figure import Figure
-from scipy.stats import sem, t
 
 from bayes_avu import plots
 from bayes_avu.workflow.methods import METHODS
@@ -17,56 +17,64 @@ COLUMNS = {
     "ece": "ECE",
     "shift_accuracy": "Shift accuracy",
     "shift_ece": "Shift ECE",
-    "shift_uce": "Shift UCE",
     "untuned_shift_ece": "Shift ECE, other 12",
+    "shift_uce": "Shift UCE",
+    "untuned_shift_uce": "Shift UCE, other 12",
     "error_auroc": "Shift error AUROC",
     "ood_auroc": "OOD AUROC",
 }
 
 
-def mean_and_interval(values: list[float]) -> str:
-    """With Student's 95% interval, from three seeds on."""
-    text = f"{100 * np.mean(values):.1f}"
-    return (
-        text
-        if len(values) < 3
-        else f"{text} ± {100 * t.ppf(0.975, len(values) - 1) * sem(values):.1f}"
-    )
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def print_table(rows: list[dict]) -> None:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row["track"], row["method"]].append(row)
-    print(f"| Track | Method | Seeds | {' | '.join(COLUMNS.values())} |")
-    print("|---" * (3 + len(COLUMNS)) + "|")
-    for (track, method), seeds in groups.items():
-        cells = [mean_and_interval([float(row[column]) for row in seeds]) for column in COLUMNS]
-        print(f"| {track} | `{method}` | {len(seeds)} | {' | '.join(cells)} |")
+def method_table(track: Track) -> str:
+    """The ten methods in their usual order, and then the ablations."""
+    present = dict.fromkeys(row["method"] for row in track.rows if row["track"] == track.name)
+    ordered = [method for method in dict.fromkeys([*METHODS, *present]) if method in present]
+    rows = [
+        [f"`{method}`", *(with_interval(track.percent(method, column)) for column in COLUMNS)]
+        for method in ordered
+    ]
+    # A value and its interval stay on one line.
+    return table(["Method", *COLUMNS.values()], rows).replace(" ± ", "±")
 
 
-def box_plots(rows: list[dict], track: str) -> Figure:
-    figure = Figure((9, 8), layout="constrained")
+def target_table(tracks: list[Track]) -> str:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for track in tracks:
+        for target, value, met in track.verdicts():
+            cells[target][track.name] = f"{value}: {'met' if met else '**missed**'}"
+    rows = [[target, *(cells[target].get(t.name, "") for t in tracks)] for target in cells]
+    return table(["Target", *(f"`{track.name}`" for track in tracks)], rows)
+
+
+def box_plots(rows: list[Row], track: str) -> Figure:
+    figure = Figure((10, 9), layout="constrained")
     names = {"ece": "ECE", "uce": "UCE", "accuracy": "Accuracy"}
     for (column, name), ax in zip(names.items(), figure.subplots(3), strict=True):
         scores: dict = defaultdict(lambda: defaultdict(list))
-        for row in rows:
-            if row["track"] == track and row["method"] in METHODS:
-                scores[row["method"]][int(row["level"])].append(float(row[column]))
+        for method in METHODS:
+            for row in rows:
+                if (row["track"], row["method"]) == (track, method):
+                    scores[method][int(row["level"])].append(float(row[column]))
         plots.shift_boxes(scores, name=name, ax=ax)
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--plots", type=Path, default=Path(__file__).parents[1] / "docs")
     arguments = parser.parse_args()
     rows, ablations, sets = (
         read_rows(arguments.results / f"cifar10{part}.csv") for part in ("", "_ablations", "_sets")
     )
-    print_table(rows + ablations)
-    for track in {row["track"] for row in rows}:
+    tracks = [Track(name, rows + ablations) for name in TRACKS]
+    print(target_table(tracks), *map(method_table, tracks), sep="\n\n")
+    for track in TRACKS:
         box_plots(sets, track).savefig(arguments.plots / f"cifar10-{track}.png")
 
 

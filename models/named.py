@@ -8,7 +8,7 @@ from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.models.builders import CIFAR_RESNETS, Architecture, build_network
 from bayes_avu.models.pretrained import Pretrained
 
-DEFAULT_MOPED_DELTA = 0.1
+DEFAULT_MOPED_DELTA = 0.03
 
 
 class ResNetBuilder:
@@ -60,7 +60,7 @@ class BayesianResNetBuilder:
 
         Args:
             dataset_size: The number of training examples.
-            **options: For `BayesianClassifier`. With `pretrained`, `moped_delta` is 0.1 unless
+            **options: For `BayesianClassifier`. With `pretrained`, `moped_delta` is 0.03 unless
                 it is given.
         """
         if pretrained is not None:

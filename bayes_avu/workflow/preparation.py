@@ -19,7 +19,9 @@ from bayes_avu.workflow.recipe_files import changed
 
 IMAGENET_MEAN: tuple[float, ...] = (0.485, 0.456, 0.406)
 IMAGENET_STD: tuple[float, ...] = (0.229, 0.224, 0.225)
-LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.0005}
+LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
+# The low default rate protects pretrained features; the last layer must still be free to move.
+PRETRAINED_HEAD_FACTOR = 400.0
 IMAGES_PER_BATCH = 256
 
 _IMAGENET_CROP = 0.875
@@ -47,6 +49,8 @@ def resolved(recipe: Recipe, source: Source) -> Recipe:
         size = max(8, side) if size == 32 and side <= 64 else size
     rate = LEARNING_RATE["pretrained" if recipe.model.pretrained else "scratch"]
     defaults = {"data.size": size, "data.channels": channels, "training.learning_rate": rate}
+    protected = recipe.model.pretrained and recipe.training.learning_rate is None
+    defaults["training.head_factor"] = PRETRAINED_HEAD_FACTOR if protected else 1.0
     given = recipe.settings()
     return changed(recipe, {key: given[key] or value for key, value in defaults.items()})
 

@@ -84,7 +84,7 @@ class Training(Section):
     batch_size: Annotated[int, Field(ge=2)] = 128
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: Positive | None = None
-    head_factor: Positive = 1
+    head_factor: Positive | None = None
     freeze_batchnorm: bool = False
     weight_decay: NonNegative = 0
     schedule: Literal["one-cycle", "steps"] = "one-cycle"

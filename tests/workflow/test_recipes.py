@@ -3,7 +3,9 @@ import re
 import pytest
 from support import ROOT
 
+from bayes_avu.data.sources import open_source
 from bayes_avu.workflow.optimization import learning_rate
+from bayes_avu.workflow.preparation import resolved
 from bayes_avu.workflow.recipe import Recipe
 from bayes_avu.workflow.recipe_files import as_toml, parse_overrides, read_recipe, shipped_recipes
 
@@ -21,6 +23,21 @@ def test_the_papers_cifar_schedule():
         learning_rate(training, 10 * epoch, 10) / 0.001189 for epoch in (79, 80, 120, 160, 199)
     ]
     assert factors == pytest.approx([1, 0.1, 0.01, 0.001, 0.0005])
+
+
+@pytest.mark.parametrize(
+    ("keys", "body", "head"),
+    [
+        ({}, 0.01, 0.01),
+        ({"model.pretrained": "weights"}, 0.00005, 0.02),
+        ({"model.pretrained": "weights", "training.learning_rate": 0.001}, 0.001, 0.001),
+        ({"model.pretrained": "weights", "training.head_factor": 2}, 0.00005, 0.0001),
+    ],
+)
+def test_the_last_layer_is_sped_up_only_beside_the_default_pretrained_rate(keys, body, head):
+    training = resolved(read_recipe(None, keys), open_source("digits")).training
+    assert training.learning_rate == body
+    assert training.learning_rate * training.head_factor == pytest.approx(head)
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
