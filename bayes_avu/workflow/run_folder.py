@@ -110,6 +110,7 @@ class RunFolder:
             hint = f"; it holds the runs {', '.join(inside)}" if inside else ""
             raise ValueError(f"{self.path} is no run folder: it has no run.json{hint}")
         content = files.read_json(self.record_file, *RUN_FORMAT)
+        content["recipe"]["training"].setdefault("head_factor", 1.0)  # Optional in format 1.
         content["recipe"] = validated(content["recipe"])
         content["preprocessing"] = Preprocessing(**content["preprocessing"])
         content["fitted"] = {name: Fitted.from_dict(f) for name, f in content["fitted"].items()}
