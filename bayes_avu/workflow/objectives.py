@@ -1,5 +1,6 @@
 """The model of each method, and its loss for one batch."""
 
+import warnings
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from typing import Any
@@ -103,6 +104,12 @@ def new_objective(
     if warmup is None:
         learned = avuc.threshold is None
         warmup = min(DEFAULT_WARMUP_PASSES, recipe.training.epochs / 3) if learned else 0
+    if METHODS[recipe.method].avuc and 0 < recipe.training.epochs <= warmup:
+        warnings.warn(
+            f"the AvUC term never applies: avuc.warmup_epochs is {warmup:g}, and training.epochs "
+            f"only {recipe.training.epochs}",
+            stacklevel=2,
+        )
     settings: dict[str, Any] = {
         "beta": avuc.beta if METHODS[recipe.method].avuc else 0.0,
         "threshold": avuc.threshold if METHODS[recipe.method].avuc else None,

@@ -73,6 +73,11 @@ def test_the_reference_inputs_are_augmented_like_the_training_batches(tiny, tmp_
     assert black_corners == pytest.approx({True: 5 / 9, False: 0}, abs=0.1)
 
 
+def test_a_warm_up_as_long_as_the_run_warns(tiny, tmp_path):
+    with pytest.warns(UserWarning, match="AvUC term never applies"):
+        train(tiny(training__epochs=1, avuc__warmup_epochs=1), tmp_path / "run", CPU)
+
+
 def test_a_paused_run_goes_on_to_the_same_weights(tiny, tmp_path):
     record = train(tiny(), tmp_path / "paused", CPU, pause_after=2)
     assert not record.fitted
