@@ -13,7 +13,8 @@ nav:
   - The method: method.md
   - Recipes: recipes.md
   - Shift and foreign data: shift.md
-  - Results: results.md
+  - The CIFAR-10 study: study.md
+  - Other results: results.md
   - Speed and memory: performance.md
   - Gotchas: gotchas.md
   - File formats and limits: formats.md

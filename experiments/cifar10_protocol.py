@@ -13,12 +13,20 @@ from bayes_avu.workflow.run_folder import write_table
 
 Row = dict[str, Any]
 
+SEEDS = (0, 1, 2)
 RESULTS = Path(__file__).parent / "results"
 # Settings were chosen on validation images with these alone. The other 12 are reported apart.
 TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
 
 # Each track's shipped recipe, which holds what cifar10_tuning.py chose. All methods get all of it.
 TRACKS = {"pretrained": "cifar10-pretrained", "scratch": "cifar10-two-cores"}
+
+
+def seeds_of(track: str, method: str) -> tuple[int, ...]:
+    """There is one ensemble, of all seeds. It and dropout cannot start from one checkpoint."""
+    if track == "pretrained" and method in ("dropout", "ensemble"):
+        return ()
+    return SEEDS[:1] if method == "ensemble" else SEEDS
 
 
 def common_parser(description: str | None) -> argparse.ArgumentParser:

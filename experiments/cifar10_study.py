@@ -12,12 +12,14 @@ from statistics import fmean
 
 import torch
 from cifar10_protocol import (
+    SEEDS,
     TRACKS,
     TUNING_CORRUPTIONS,
     Row,
     add_rows,
     common_parser,
     read_rows,
+    seeds_of,
     track_recipe,
 )
 from scipy.optimize import brentq
@@ -33,7 +35,6 @@ from bayes_avu.workflow.run_folder import Fitted, RunFolder
 from bayes_avu.workflow.runtime import choose_device
 from bayes_avu.workflow.summary import mean_score
 
-SEEDS = (0, 1, 2)
 ABLATIONS = {
     "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},
     "svi-avuc-shared-batchnorm": {"prediction.batchnorm": "shared"},
@@ -151,9 +152,8 @@ class Study:
             add_rows(self.table(label), [identity | rounded], tuple(identity), work)
 
     def run(self, name: str, seed: int) -> None:
-        left_out = self.track == "pretrained" and name in ("dropout", "ensemble")
-        repeated = name in ("ensemble", *ABLATIONS) and seed != SEEDS[0]
-        if left_out or repeated or self.is_done(name, seed):
+        wanted = SEEDS[:1] if name in ABLATIONS else seeds_of(self.track, name)
+        if seed not in wanted or self.is_done(name, seed):
             return
         started = time.process_time()
         folder = self.trained(name, seed)
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--ood", required=True, help="CIFAR-100 test images")
     parser.add_argument("--tracks", nargs="+", choices=TRACKS, default=list(TRACKS))
     parser.add_argument("--methods", nargs="+", choices=runs, default=runs)
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--seeds", nargs="+", type=int, choices=SEEDS, default=SEEDS)
     options = parser.parse_args()
     if "pretrained" in options.tracks and not options.checkpoint:
         parser.error("the pretrained track needs --checkpoint")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cifar10_protocol import RESULTS, TRACKS, Row, read_rows
+from cifar10_protocol import RESULTS, TRACKS, Row, read_rows, seeds_of
 from cifar10_targets import Track, with_interval
 from matplotlib.figure import Figure
 
@@ -72,6 +72,9 @@ def main() -> None:
     rows, ablations, sets = (
         read_rows(arguments.results / f"cifar10{part}.csv") for part in ("", "_ablations", "_sets")
     )
+    wanted = {(t, m, str(s)) for t in TRACKS for m in METHODS for s in seeds_of(t, m)}
+    if missing := sorted(wanted - {(row["track"], row["method"], row["seed"]) for row in rows}):
+        parser.error(f"the study lacks {len(missing)} rows, such as {' '.join(missing[0])}")
     tracks = [Track(name, rows + ablations) for name in TRACKS]
     print(target_table(tracks), *map(method_table, tracks), sep="\n\n")
     for track in TRACKS:

@@ -7,7 +7,7 @@ import numpy as np
 from cifar10_protocol import Row
 from scipy.stats import sem, t
 
-# Chosen on validation images: the least shift ECE with a clean ECE of at most 4%.
+# Of the SVI methods, that with the least shift ECE on validation images.
 RECOMMENDED = {"pretrained": "svi-avuts", "scratch": "svi-avuc"}
 
 
@@ -42,12 +42,13 @@ class Track:
         """Each target, its measured value, and whether it is met."""
         for column, name in (("shift_ece", "ECE"), ("shift_uce", "UCE")):
             yield f"Shift {name} ≤ 0.7 × SVI's", *self.ratio("svi-avuc", "svi", column, 0.7)
+        accurate = "Accuracy ≥ 89%; on `scratch`, within 1 point of SVI's"
         if self.name == "pretrained":
             accuracy = self.percent("svi-avuc", "accuracy")
-            yield "Accuracy ≥ 89%", with_interval(accuracy, ".2f"), accuracy.mean() >= 89
+            yield accurate, with_interval(accuracy, ".2f"), accuracy.mean() >= 89
         else:
             text, gap = self.gap("svi-avuc", "svi", "accuracy")
-            yield "Accuracy within 1 point of SVI's", text, gap >= -1
+            yield accurate, text, gap >= -1
         ece = self.percent("svi-avuc", "ece")
         yield "Clean ECE ≤ 4%", with_interval(ece), ece.mean() <= 4
         for column, name in (("error_auroc", "Shift error"), ("ood_auroc", "OOD")):
