@@ -40,6 +40,13 @@ def common_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def require_checkpoint(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, tracks: list[str]
+) -> None:
+    if "pretrained" in tracks and not options.checkpoint:
+        parser.error("the pretrained track needs --checkpoint")
+
+
 def track_recipe(options: argparse.Namespace, track: str, changes: dict[str, Any]) -> Recipe:
     keys = changes | {"data.path": options.data}
     if track == "pretrained":

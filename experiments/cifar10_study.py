@@ -19,6 +19,7 @@ from cifar10_protocol import (
     add_rows,
     common_parser,
     read_rows,
+    require_checkpoint,
     seeds_of,
     track_recipe,
 )
@@ -170,8 +171,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=runs, default=runs)
     parser.add_argument("--seeds", nargs="+", type=int, choices=SEEDS, default=SEEDS)
     options = parser.parse_args()
-    if "pretrained" in options.tracks and not options.checkpoint:
-        parser.error("the pretrained track needs --checkpoint")
+    require_checkpoint(parser, options, options.tracks)
     for track in options.tracks:
         for seed in options.seeds:
             for name in options.methods:

@@ -15,6 +15,7 @@ from cifar10_protocol import (
     add_rows,
     common_parser,
     read_rows,
+    require_checkpoint,
     track_recipe,
 )
 from shared_warmup import train_sharing_warmup
@@ -79,8 +80,7 @@ def main() -> None:
     parser.add_argument("track", choices=TRACKS)
     parser.add_argument("trials", nargs="+", help="each a quoted list of KEY=VALUE")
     options = parser.parse_args()
-    if options.track == "pretrained" and not options.checkpoint:
-        parser.error("the pretrained track needs --checkpoint")
+    require_checkpoint(parser, options, [options.track])
     for trial in options.trials:
         run_trial(options, trial)
 
