@@ -1,11 +1,11 @@
 """Bayesian image classifiers on Pyro that know when they are wrong."""
 
 from importlib import import_module
-from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
-# From a checkout's root this folder shadows the installed package, which also holds `models`.
-__path__ = extend_path(__path__, __name__)
+from bayes_avu._support import checkout
+
+checkout.use_own_folders()
 
 if TYPE_CHECKING:
     from bayes_avu import metrics
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from bayes_avu.inference.classifier import BayesianClassifier
     from bayes_avu.inference.elbo import AvUCElbo
     from bayes_avu.inference.ensemble import Ensemble
-    from bayes_avu.inference.predictive import predict
-    from bayes_avu.inference.sequential import SequentialPrediction, predict_sequential
     from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
     from bayes_avu.posthoc.temperature import Calibration, fit_avuts, fit_temperature
     from bayes_avu.posthoc.threshold import fit_threshold
+    from bayes_avu.prediction.predictive import predict
+    from bayes_avu.prediction.sequential import SequentialPrediction, predict_sequential
     from bayes_avu.storage import load, save
 
 __all__ = [
@@ -58,7 +58,7 @@ _HOMES = {
     "DeferralRule": "posthoc.deferral",
     "Ensemble": "inference.ensemble",
     "Prediction": "core.prediction",
-    "SequentialPrediction": "inference.sequential",
+    "SequentialPrediction": "prediction.sequential",
     "avuc_loss": "core.avuc",
     "expected_entropy": "core.uncertainty",
     "fit_avuts": "posthoc.temperature",
@@ -67,8 +67,8 @@ _HOMES = {
     "fit_threshold": "posthoc.threshold",
     "load": "storage",
     "mutual_information": "core.uncertainty",
-    "predict": "inference.predictive",
-    "predict_sequential": "inference.sequential",
+    "predict": "prediction.predictive",
+    "predict_sequential": "prediction.sequential",
     "predictive_entropy": "core.uncertainty",
     "save": "storage",
     "to_arviz": "analysis.arviz_export",

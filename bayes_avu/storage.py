@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayes_avu.core.files import read_tensors, write_tensors
+from bayes_avu._support.tensor_files import read_tensors, write_tensors
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier

@@ -14,8 +14,8 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from bayes_avu import AvUCElbo, BayesianClassifier, Prediction, predict
-from bayes_avu.inference.folding import FoldedNetwork, foldable_pairs
-from bayes_avu.inference.snapshot import Snapshot
+from bayes_avu.prediction.folding import FoldedNetwork, foldable_pairs
+from bayes_avu.prediction.snapshot import Snapshot
 
 
 def log_probs(model: BayesianClassifier, x: Tensor) -> None:

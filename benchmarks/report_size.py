@@ -15,12 +15,12 @@ from timing import describe_machine, seconds
 from bayes_avu import Prediction
 from bayes_avu.data.images import Images
 from bayes_avu.workflow.comparison import compare
-from bayes_avu.workflow.evaluation import read_evaluation
-from bayes_avu.workflow.gallery import write_thumbnails
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.outcome_store import read_outcomes, write_outcomes
-from bayes_avu.workflow.recipe_files import read_recipe
-from bayes_avu.workflow.run_folder import RunFolder
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe_files import read_recipe
+from bayes_avu.workflow.evaluation.job import read_evaluation
+from bayes_avu.workflow.store.gallery import write_thumbnails
+from bayes_avu.workflow.store.outcomes import read_outcomes, write_outcomes
+from bayes_avu.workflow.store.run_folder import RunFolder
 
 EXAMPLES = 10_000
 

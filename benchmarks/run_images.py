@@ -8,8 +8,8 @@ from torch import Tensor
 from bayes_avu import BayesianClassifier, load
 from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
 from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.preparation import pixels_of
-from bayes_avu.workflow.run_folder import RunFolder
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.preparation import pixels_of
 
 
 def model_and_images(

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from bayes_avu import AvUCElbo, BayesianClassifier, avuc_loss, predict
+from bayes_avu._support.runtime import autocast, choose_device
 from bayes_avu.models import bayesian_resnet20, resnet20
-from bayes_avu.workflow.runtime import autocast, choose_device
 
 THRESHOLD = 1.0
 # The fastest of 32 to 500 for the peers, on the machine in the docs.

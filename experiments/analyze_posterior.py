@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bayes_avu import BayesianClassifier, load, to_arviz
 from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.preparation import pixels_of, predict_images
-from bayes_avu.workflow.run_folder import RunFolder
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.preparation import pixels_of, predict_images
 
 POSTERIOR, PRIOR = "#332288", "#999999"
 SHOWN_IMAGES, SHOWN_CLASSES = 8, 4

@@ -7,9 +7,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from bayes_avu.workflow.recipe import Recipe
-from bayes_avu.workflow.recipe_files import parse_overrides, read_recipe
-from bayes_avu.workflow.run_folder import write_table
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import parse_overrides, read_recipe
+from bayes_avu.workflow.store.run_folder import write_table
 
 Row = dict[str, Any]
 

@@ -27,14 +27,14 @@ from scipy.optimize import brentq
 from shared_warmup import train_sharing_warmup
 
 from bayes_avu import Calibration, fit_deferral, fit_threshold, metrics
+from bayes_avu._support.runtime import choose_device
 from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.workflow.evaluation import evaluate, read_evaluation
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.outcome_store import read_outcomes
-from bayes_avu.workflow.reuse import reuse
-from bayes_avu.workflow.run_folder import Fitted, RunFolder
-from bayes_avu.workflow.runtime import choose_device
-from bayes_avu.workflow.summary import mean_score
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
+from bayes_avu.workflow.evaluation.summary import mean_score
+from bayes_avu.workflow.store.outcomes import read_outcomes
+from bayes_avu.workflow.store.run_folder import Fitted, RunFolder
+from bayes_avu.workflow.training.reuse import reuse
 
 ABLATIONS = {
     "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},

@@ -21,12 +21,12 @@ from cifar10_protocol import (
 from shared_warmup import train_sharing_warmup
 
 from bayes_avu import Prediction, fit_avuts, load, metrics
+from bayes_avu._support.runtime import choose_device
 from bayes_avu.data.corruptions import LEVELS, corrupt
 from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.preparation import pixels_of, predict_pixels, recorded_split
-from bayes_avu.workflow.recipe_files import parse_overrides
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.runtime import choose_device
+from bayes_avu.workflow.config.recipe_files import parse_overrides
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.preparation import pixels_of, predict_pixels, recorded_split
 
 DRAWS = 4
 SCORES = {"accuracy": metrics.accuracy, "ece": metrics.ece, "uce": metrics.uce}

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from bayes_avu import Calibration, Prediction, fit_avuts, fit_deferral, fit_temperature, metrics
-from bayes_avu.core.archives import read_npz
+from bayes_avu._support.archives import read_npz
 
 
 def main() -> None:

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from bayes_avu.core.files import read_tensors, write_tensors
-from bayes_avu.core.seeding import derive_seed
-from bayes_avu.workflow.checkpoint import CHECKPOINT_FORMAT
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.recipe import AvUC, Calibration, Evaluation, Prediction, Recipe
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.training import train
+from bayes_avu._support.seeding import derive_seed
+from bayes_avu._support.tensor_files import read_tensors, write_tensors
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe import AvUC, Calibration, Evaluation, Prediction, Recipe
+from bayes_avu.workflow.store.checkpoint import CHECKPOINT_FORMAT
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.job import train
 
 WITHOUT_TERM = {"svi": "svi", "svi-avuc": "svi", "vanilla": "vanilla", "vanilla-avuc": "vanilla"}
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.models.builders import CIFAR_RESNETS, Architecture, build_network
 from bayes_avu.models.pretrained import Pretrained
-
-DEFAULT_MOPED_DELTA = 0.03
 
 
 class ResNetBuilder:

@@ -8,7 +8,7 @@ import huggingface_hub
 import torchvision
 from torch import Tensor, nn
 
-from bayes_avu.core.files import read_safetensors
+from bayes_avu._support.tensor_files import read_safetensors
 
 Pretrained = str | Path | Mapping[str, Tensor]
 

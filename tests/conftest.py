@@ -1,5 +1,4 @@
-import sys
-from pathlib import Path
+import os
 
 import matplotlib
 import numpy as np
@@ -7,11 +6,10 @@ import pyro
 import pytest
 import torch
 from hypothesis import settings
+from support import ROOT, TINY, write_folder
 
-# For support.py: pytest's importlib mode puts no folder on the path.
-sys.path.append(str(Path(__file__).parent))
-
-from support import TINY, write_folder
+# The processes that tests start must run this checkout too.
+os.environ["PYTHONPATH"] = str(ROOT)
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
@@ -53,7 +51,7 @@ def photos(tmp_path_factory, shapes):
 @pytest.fixture(scope="session")
 def tiny(shapes):
     """Makes a recipe that trains in under a second."""
-    from bayes_avu.workflow.recipe_files import read_recipe
+    from bayes_avu.workflow.config.recipe_files import read_recipe
 
     return lambda **keys: read_recipe(
         None, TINY | {"data.path": str(shapes)} | {k.replace("__", "."): v for k, v in keys.items()}
@@ -64,7 +62,7 @@ def tiny(shapes):
 def all_runs(tmp_path_factory, tiny):
     """All ten methods, trained and evaluated, by run name. Tests must not change them."""
     from bayes_avu.workflow.comparison import compare
-    from bayes_avu.workflow.methods import METHODS
+    from bayes_avu.workflow.config.methods import METHODS
 
     recipe = tiny(evaluation__ood=["digits"], evaluation__limit=90)
     runs = compare(recipe, list(METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu"))

@@ -7,7 +7,7 @@ from support import ROOT
 
 import bayes_avu
 from bayes_avu.cli import main
-from bayes_avu.workflow.recipe_files import read_recipe
+from bayes_avu.workflow.config.recipe_files import read_recipe
 
 PAGES = {
     path.stem: path.read_text(encoding="utf-8")

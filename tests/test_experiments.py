@@ -9,9 +9,9 @@ import torch
 from support import CPU, ROOT, TINY_FLAGS
 
 from bayes_avu import Prediction, load
-from bayes_avu.workflow.evaluation import weights_digest
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.training import train
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.evaluation.job import weights_digest
+from bayes_avu.workflow.training.job import train
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ from support import CPU, FIXTURES
 from torch import nn
 
 from bayes_avu import load, predict
-from bayes_avu.workflow.evaluation import evaluate, read_evaluation
-from bayes_avu.workflow.recipe_files import read_recipe
+from bayes_avu.workflow.config.recipe_files import read_recipe
+from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.report.results import gather
-from bayes_avu.workflow.reuse import reuse
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.training import train
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.job import train
+from bayes_avu.workflow.training.reuse import reuse
 
 
 @pytest.fixture

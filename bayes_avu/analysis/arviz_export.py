@@ -8,14 +8,14 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from bayes_avu._support.seeding import derive_seed, seeded_generator
 from bayes_avu.core.checks import check_count
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.core.seeding import derive_seed, seeded_generator
 from bayes_avu.core.uncertainty import log_probabilities
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.selection import Selection, select_names
-from bayes_avu.inference.snapshot import posterior_checksum
 from bayes_avu.inference.weights import seeded_draw
+from bayes_avu.prediction.snapshot import posterior_checksum
 
 DEFAULT_MAX_WEIGHTS = 10_000
 

@@ -17,8 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from bayes_avu import metrics
 from bayes_avu.analysis.palette import line_styles
 from bayes_avu.core.checks import check_choice
+from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import Uncertainty
 
 __all__ = [
     "accuracy_vs_confidence",

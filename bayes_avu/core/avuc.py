@@ -1,22 +1,16 @@
 """The accuracy-versus-uncertainty calibration (AvUC) loss and its variants."""
 
 import math
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from bayes_avu._support.ranks import max_across_ranks, sum_across_ranks
 from bayes_avu.core import checks
 from bayes_avu.core.avuc_fused import TINY_SUM, FusedAvUC
-from bayes_avu.core.ranks import max_across_ranks, sum_across_ranks
-from bayes_avu.core.uncertainty import (
-    Uncertainty,
-    log_mean_probabilities,
-    log_probabilities,
-    uncertainty_of,
-)
-
-Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
+from bayes_avu.core.choices import Uncertainty, Variant
+from bayes_avu.core.uncertainty import log_mean_probabilities, log_probabilities, uncertainty_of
 
 AREA_THRESHOLDS = 21
 GATE_SOFTNESS = 0.5

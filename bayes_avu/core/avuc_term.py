@@ -7,13 +7,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from bayes_avu.core.avuc import BatchScores, Variant, avuc_from_scores
+from bayes_avu._support.ranks import sum_across_ranks
+from bayes_avu.core.avuc import BatchScores, avuc_from_scores
 from bayes_avu.core.checks import check_choice
-from bayes_avu.core.ranks import sum_across_ranks
+from bayes_avu.core.choices import DEFAULT_WARMUP_PASSES, Variant
 
-DEFAULT_BETA = 1.0
-DEFAULT_VARIANT: Variant = "balanced"
-DEFAULT_WARMUP_PASSES = 2
 MIN_DEFAULT_WARMUP_STEPS = 50
 # About the last 20 batches: the model improves quickly, so older ones describe another model.
 _MEMORY = 0.95

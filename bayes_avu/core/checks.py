@@ -6,9 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-
-class NonFiniteError(ValueError):
-    """Numbers that must be finite are NaN or infinite."""
+from bayes_avu.errors import NonFiniteError
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:

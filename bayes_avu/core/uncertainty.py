@@ -1,14 +1,13 @@
 """Entropies of Monte Carlo predictions, in nats, finite in value and gradient at saturation."""
 
 import math
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from bayes_avu.core.checks import check_choice
-
-Uncertainty = Literal["entropy", "mutual_information"]
+from bayes_avu.core.choices import Uncertainty
 
 # exp() of this is exactly 0, yet 0 × this is 0 where 0 × −inf would be NaN.
 _LOG_ZERO = -1e30

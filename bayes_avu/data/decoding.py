@@ -5,13 +5,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from bayes_avu.errors import UnreadableImageError
+
 MAX_PIXELS = 80_000_000
 # Formats that Pillow decodes itself. Others, such as EPS, would start another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-
-
-class UnreadableImageError(ValueError):
-    """An image file is damaged, of an unknown format, or too large."""
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

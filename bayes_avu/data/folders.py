@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bayes_avu.data.images import Images, SkippedImageWarning, Source
+from bayes_avu.data.images import Images, Source
+from bayes_avu.errors import SkippedImageWarning
 
 # With formats that cannot be decoded, such as HEIC, so that they are reported and not overlooked.
 IMAGE_SUFFIXES = frozenset(

@@ -13,8 +13,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bayes_avu.core.progress import progress_bar
-from bayes_avu.data.decoding import UnreadableImageError, decode, to_square
+from bayes_avu._support.progress import progress_bar
+from bayes_avu.data.decoding import decode, to_square
+from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
 
 IN_MEMORY_BYTES = 2**31
 _DECODED_AT_ONCE = 256
@@ -22,10 +23,6 @@ _DECODED_AT_ONCE = 256
 _LEAST_BYTES_FOR_THREADS = 16_384
 
 Indices = Sequence[int] | np.ndarray
-
-
-class SkippedImageWarning(UserWarning):
-    """An image was left out."""
 
 
 def _try_decode(path: Path, channels: int, side: int) -> np.ndarray | UnreadableImageError:

@@ -1,6 +1,5 @@
 """From what a user types after `--data` or `--ood` to images."""
 
-from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +10,9 @@ from torchvision import datasets
 from bayes_avu.data.arrays import read_arrays, read_unlabelled_arrays
 from bayes_avu.data.folders import read_folder, read_unlabelled_folder
 from bayes_avu.data.images import Images, Source
+from bayes_avu.data.names import DOWNLOAD_FOLDER, NAMED_SOURCES, TORCHVISION_SOURCES, locate
 
-DOWNLOAD_FOLDER = "~/.cache/bayes-avu"
 SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
-
-_TORCHVISION = {
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-    "svhn": "SVHN",
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-}
-NAMED_SOURCES = (*_TORCHVISION, "fashion-mnist-sample", "digits")
 
 
 def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
@@ -31,7 +21,7 @@ def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / ".lock"):  # Under torchrun, every process comes here at once.
-            dataset = getattr(datasets, _TORCHVISION[name])(root, download=True, **which)
+            dataset = getattr(datasets, TORCHVISION_SOURCES[name])(root, download=True, **which)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot download {name} to {root}: {error}") from error
     pixels = dataset.data if isinstance(dataset.data, np.ndarray) else dataset.data.numpy()
@@ -49,24 +39,10 @@ def _digits() -> Source:
     return Source({"train": Images.from_pixels("train", pixels, digits.target)}, list("0123456789"))
 
 
-def locate(data: str) -> str:
-    """An absolute path, or the name of a known data set. A path that exists wins over a name."""
-    path = Path(data).expanduser()
-    if data and path.exists():
-        return str(path.resolve())
-    if data.lower() in NAMED_SOURCES:
-        return data.lower()
-    near = get_close_matches(data.lower(), NAMED_SOURCES, 1)
-    raise ValueError(
-        f"{data!r} is no folder, no .npz file, and none of {', '.join(NAMED_SOURCES)}"
-        + (f". Did you mean {near[0]}?" if near else "")
-    )
-
-
 def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
     """Labelled images from a folder, an `.npz` file or a data set's name."""
     data = locate(data)
-    if data in _TORCHVISION:
+    if data in TORCHVISION_SOURCES:
         train, class_names = _download(data, "train", download_folder)
         test, _ = _download(data, "test", download_folder)
         return Source({"train": train, "test": test}, class_names)
@@ -79,7 +55,7 @@ def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
 def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
     """The test images of any source, or all of them if it has no test split, without labels."""
     data = locate(data)
-    if data in _TORCHVISION:
+    if data in TORCHVISION_SOURCES:
         images, _ = _download(data, "test", download_folder)
     elif data in NAMED_SOURCES:
         _, images = open_source(data).splits.popitem()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayes_avu.core.seeding import derive_seed
+from bayes_avu._support.seeding import derive_seed
 from bayes_avu.data.images import Images
 
 

@@ -11,10 +11,11 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core import checks
+from bayes_avu.core.choices import DEFAULT_INIT_SCALE, DEFAULT_KL_WEIGHT, DEFAULT_PRIOR_SCALE
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.inference.base import Classifier
-from bayes_avu.inference.batchnorm import batch_norm_layers
 from bayes_avu.inference.pyro_internals import announce_parameters
 from bayes_avu.inference.reference import ReferenceInputs
 from bayes_avu.inference.selection import Selection, bayesian_names
@@ -25,9 +26,6 @@ from bayes_avu.inference.weights import (
     scale_from_raw,
 )
 
-DEFAULT_KL_WEIGHT = 0.1
-DEFAULT_PRIOR_SCALE = 1.0
-DEFAULT_INIT_SCALE = 0.01
 LABEL_SITE = "obs"
 
 

@@ -8,10 +8,11 @@ from pyro.distributions.util import is_identically_zero
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
-from bayes_avu.core.avuc import Variant, score_batch
-from bayes_avu.core.avuc_term import DEFAULT_BETA, DEFAULT_VARIANT, AvUCTerm
-from bayes_avu.core.checks import NonFiniteError
-from bayes_avu.core.uncertainty import Uncertainty, check_uncertainty
+from bayes_avu.core.avuc import score_batch
+from bayes_avu.core.avuc_term import AvUCTerm
+from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
+from bayes_avu.core.uncertainty import check_uncertainty
+from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference import label_site
 from bayes_avu.inference.pyro_internals import (
     ParticleElbo,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from bayes_avu.core.seeding import seeded_generator
+from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.uncertainty import at_least_float32
 
 # Keeps ln(scale) finite however far an optimiser pushes the raw value.

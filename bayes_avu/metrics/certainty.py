@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core.avuc import AREA_THRESHOLDS
+from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.outcomes import require_labels
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import Uncertainty
 
 
 class AvUCurve(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from sklearn.metrics import auc, average_precision_score, roc_curve
 from torch import Tensor
 
+from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import Uncertainty
 
 
 class DetectionScores(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
+from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import Uncertainty
 
 
 class RiskCoverage(NamedTuple):

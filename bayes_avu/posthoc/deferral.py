@@ -8,16 +8,13 @@ import numpy as np
 from scipy.stats import beta
 from torch import Tensor
 
+from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Prediction, Scored
-from bayes_avu.core.uncertainty import Uncertainty
+from bayes_avu.errors import DeferralWarning
 
 CANDIDATES = 20
 DEFER_ALL = -1.0
 ACCEPT_ALL = float(np.finfo(np.float32).max)
-
-
-class DeferralWarning(UserWarning):
-    """The risk that was asked for could not be certified."""
 
 
 @dataclass(frozen=True)

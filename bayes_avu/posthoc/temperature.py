@@ -5,7 +5,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -13,21 +13,17 @@ from scipy.optimize import minimize_scalar
 from bayes_avu import metrics
 from bayes_avu.core.avuc import BatchScores, avuc_from_scores
 from bayes_avu.core.checks import check_choice
+from bayes_avu.core.choices import Objective, Uncertainty
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.core.uncertainty import Uncertainty
+from bayes_avu.errors import TemperatureBoundWarning
 from bayes_avu.metrics.certainty import require_both_outcomes
 from bayes_avu.posthoc.threshold import fit_threshold
 
-Objective = Literal["paper", "counts", "balanced"]
 Bounds = tuple[float, float]
 
 DEFAULT_BOUNDS: Bounds = (0.05, 20.0)
 # Hard counts and hard gates make the AvU objectives jagged; a grid finds the right valley first.
 _GRID_POINTS = 41
-
-
-class TemperatureBoundWarning(UserWarning):
-    """The best temperature lay at an end of the range that was searched."""
 
 
 @dataclass(frozen=True)

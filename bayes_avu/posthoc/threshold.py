@@ -1,7 +1,7 @@
 """The uncertainty that separates certain from uncertain examples."""
 
+from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import Uncertainty
 from bayes_avu.metrics.certainty import midpoint_threshold
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from bayes_avu.workflow.evaluation import evaluate
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.recipe import Recipe
-from bayes_avu.workflow.recipe_files import changed
-from bayes_avu.workflow.training import train
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.evaluation.job import evaluate
+from bayes_avu.workflow.training.job import train
 
 
 def compare(recipe: Recipe, methods: Sequence[str], out: Path, device: torch.device) -> list[Path]:

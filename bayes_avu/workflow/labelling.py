@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bayes_avu.core.files import replacing
-from bayes_avu.core.progress import progress_bar
+from bayes_avu._support.files import replacing
+from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.runtime import autocast
+from bayes_avu._support.spreadsheet import as_text
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import as_tensor, decode_many
 from bayes_avu.inference.base import Classifier
-from bayes_avu.inference.sequential import predict_sequential
+from bayes_avu.prediction.sequential import predict_sequential
 from bayes_avu.storage import load
-from bayes_avu.workflow.preparation import IMAGES_PER_BATCH, predict_pixels
-from bayes_avu.workflow.recipe import Recipe
-from bayes_avu.workflow.recipe_files import changed
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.runtime import autocast
-from bayes_avu.workflow.spreadsheet import as_text
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.preparation import IMAGES_PER_BATCH, predict_pixels
 
 COLUMNS = ("path", "label", "confidence", "entropy", "mutual_information", "decision")
 

@@ -9,9 +9,9 @@ from PIL import Image
 from support import write_folder
 
 from bayes_avu.data import images as images_module
-from bayes_avu.data.decoding import UnreadableImageError, decode
-from bayes_avu.data.images import SkippedImageWarning
+from bayes_avu.data.decoding import decode
 from bayes_avu.data.sources import open_foreign, open_source
+from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
 GREY = COLOUR[..., 0]

@@ -8,7 +8,7 @@ from scipy.stats import binom, entropy
 from support import calibrated
 
 from bayes_avu import Prediction, fit_deferral, fit_temperature
-from bayes_avu.posthoc.deferral import DeferralWarning
+from bayes_avu.errors import DeferralWarning
 
 
 def simulated(random, count, error_rate):

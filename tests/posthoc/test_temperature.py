@@ -3,7 +3,7 @@ import torch
 from support import calibrated
 
 from bayes_avu import Prediction, fit_avuts, fit_temperature, fit_threshold, metrics
-from bayes_avu.posthoc.temperature import TemperatureBoundWarning
+from bayes_avu.errors import TemperatureBoundWarning
 
 
 def scaled(prediction, factor):

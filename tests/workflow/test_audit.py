@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support import calibrated, cli
 
-from bayes_avu.workflow.audit import audit
-from bayes_avu.workflow.recipe import Calibration
+from bayes_avu.workflow.config.recipe import Calibration
+from bayes_avu.workflow.report.audit import audit
 
 SOURCE = calibrated(3000, spread=6)
 LOGITS, LABELS = 2 * SOURCE.logits[0].numpy(), SOURCE.labels.numpy()

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 from support import CPU, TINY_FLAGS
 
-from bayes_avu.workflow.evaluation import evaluate, read_evaluation
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.training import train
+from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.job import train
 
 WORKER = Path(__file__).with_name("two_ranks.py")
 worker = runpy.run_path(str(WORKER))

@@ -7,10 +7,10 @@ import torch
 from support import CPU
 
 from bayes_avu import load, metrics, predict
-from bayes_avu.workflow import evaluation
-from bayes_avu.workflow.evaluation import evaluate, read_evaluation
-from bayes_avu.workflow.reuse import reuse
-from bayes_avu.workflow.run_folder import RunFolder
+from bayes_avu.workflow.evaluation import job as evaluation
+from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.reuse import reuse
 
 
 @pytest.fixture

@@ -4,10 +4,15 @@ import pytest
 from support import ROOT
 
 from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.optimization import learning_rate
-from bayes_avu.workflow.preparation import resolved
-from bayes_avu.workflow.recipe import Recipe
-from bayes_avu.workflow.recipe_files import as_toml, parse_overrides, read_recipe, shipped_recipes
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import (
+    as_toml,
+    parse_overrides,
+    read_recipe,
+    shipped_recipes,
+)
+from bayes_avu.workflow.training.optimization import learning_rate
+from bayes_avu.workflow.training.preparation import resolved
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

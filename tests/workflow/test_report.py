@@ -5,13 +5,13 @@ import pytest
 from support import CPU, calibrated
 
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
-from bayes_avu.workflow.evaluation import evaluate
-from bayes_avu.workflow.methods import METHODS
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.evaluation.job import evaluate
 from bayes_avu.workflow.report import bootstrap, verdict
 from bayes_avu.workflow.report.page import write_report
 from bayes_avu.workflow.report.results import MethodResults, Origin, gather
 from bayes_avu.workflow.report.rows import row_of
-from bayes_avu.workflow.run_folder import Fitted
+from bayes_avu.workflow.store.run_folder import Fitted
 
 
 class Page(HTMLParser):

@@ -11,11 +11,11 @@ import pytest
 from support import CPU, TINY_FLAGS, cli
 
 from bayes_avu import load
-from bayes_avu.core import files
-from bayes_avu.workflow.evaluation import weights_digest
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.trainer import Trainer
-from bayes_avu.workflow.training import train
+from bayes_avu._support import files
+from bayes_avu.workflow.evaluation.job import weights_digest
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.job import train
+from bayes_avu.workflow.training.trainer import Trainer
 
 
 def outcome(run):

@@ -9,14 +9,15 @@ from support import CPU
 
 from bayes_avu import load
 from bayes_avu.data import images as images_module
+from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
-from bayes_avu.workflow import lifecycle
-from bayes_avu.workflow.calibrating import CalibrationWarning, fit_method
-from bayes_avu.workflow.evaluation import weights_digest
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.reuse import reuse
-from bayes_avu.workflow.run_folder import RunFolder
-from bayes_avu.workflow.training import train
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.evaluation.job import weights_digest
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training import lifecycle
+from bayes_avu.workflow.training.calibrating import fit_method
+from bayes_avu.workflow.training.job import train
+from bayes_avu.workflow.training.reuse import reuse
 
 
 def weights(run):

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from bayes_avu._support.ranks import rank, sum_across_ranks, world_size
+from bayes_avu._support.runtime import running_on
 from bayes_avu.cli import main
-from bayes_avu.core.ranks import rank, sum_across_ranks, world_size
-from bayes_avu.workflow.objectives import new_model, new_objective
-from bayes_avu.workflow.recipe_files import read_recipe
-from bayes_avu.workflow.runtime import running_on
-from bayes_avu.workflow.trainer import distributed
+from bayes_avu.workflow.config.recipe_files import read_recipe
+from bayes_avu.workflow.training.objectives import new_model, new_objective
+from bayes_avu.workflow.training.trainer import distributed
 
 CASES = [
     ("svi-avuc", "balanced", 16),

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.checks import check_choice
-from bayes_avu.core.seeding import seeded_generator
 from bayes_avu.data.corruptions import blur, digital, noise, weather
 from bayes_avu.data.corruptions.filters import Canvas
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.outcomes import Outcomes, require_labels
-from bayes_avu.core.seeding import seeded_generator
 from bayes_avu.metrics.calibration import assign_bins, normalised_entropy
 from bayes_avu.metrics.scores import accuracy
 

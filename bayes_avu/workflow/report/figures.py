@@ -14,8 +14,8 @@ from PIL import Image
 from bayes_avu import metrics
 from bayes_avu.analysis import plots
 from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.workflow.evaluation.scoring import decisions
 from bayes_avu.workflow.report.results import MethodResults
-from bayes_avu.workflow.scoring import decisions
 
 _DOTS_PER_INCH = 150
 _FEWEST_ACCEPTED = 10

@@ -6,14 +6,14 @@ from typing import Any
 import jinja2
 from PIL import Image
 
+from bayes_avu._support.files import write_bytes
 from bayes_avu.analysis.palette import line_styles
-from bayes_avu.core.files import write_bytes
 from bayes_avu.core.outcomes import require_labels
-from bayes_avu.workflow.gallery import least_certain, most_confident_mistakes
 from bayes_avu.workflow.report import figures, verdict
 from bayes_avu.workflow.report.bootstrap import RESAMPLES
 from bayes_avu.workflow.report.results import MethodResults
 from bayes_avu.workflow.report.rows import row_of
+from bayes_avu.workflow.store.gallery import least_certain, most_confident_mistakes
 
 # Lossless pictures of 20 examples for every one of many methods would make the page too large.
 _MOST_GALLERIES = 4

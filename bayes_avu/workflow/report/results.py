@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.workflow.evaluation import read_evaluation
-from bayes_avu.workflow.gallery import read_thumbnails
-from bayes_avu.workflow.methods import METHODS
-from bayes_avu.workflow.outcome_store import read_outcomes
-from bayes_avu.workflow.recipe_files import as_toml
-from bayes_avu.workflow.run_folder import Fitted, RunFolder, RunRecord
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe_files import as_toml
+from bayes_avu.workflow.evaluation.job import read_evaluation
+from bayes_avu.workflow.store.gallery import read_thumbnails
+from bayes_avu.workflow.store.outcomes import read_outcomes
+from bayes_avu.workflow.store.run_folder import Fitted, RunFolder, RunRecord
 
 
 @dataclass(eq=False)

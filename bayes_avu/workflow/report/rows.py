@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from bayes_avu.workflow.evaluation.scoring import Decisions, decisions
 from bayes_avu.workflow.report import bootstrap
 from bayes_avu.workflow.report.bootstrap import Estimate
 from bayes_avu.workflow.report.results import MethodResults
-from bayes_avu.workflow.scoring import Decisions, decisions
 
 
 @dataclass(eq=False)

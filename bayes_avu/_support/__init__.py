@@ -1,0 +1,1 @@
+"""Plumbing: files, progress, ranks, seeding, devices and torch's private names."""

@@ -1,0 +1,47 @@
+"""Versioned safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from bayes_avu._support.files import stamp, unstamp, write_bytes
+
+_HEADER_KEY = "bayes_avu"
+
+
+def write_tensors(
+    path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+) -> None:
+    # safetensors refuses tensors that share memory or are channels-last.
+    plain = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    metadata = {_HEADER_KEY: json.dumps(stamp(kind, version, header))}
+    write_bytes(path, safetensors.torch.save(plain, metadata))
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and metadata of any safetensors file."""
+    if not path.is_file():
+        raise FileNotFoundError(f"no such file: {path}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). Pickled files such as .pt and "
+            ".pth are never opened"
+        ) from error
+
+
+def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, metadata = read_safetensors(path)
+    return tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}"))

@@ -1,0 +1,29 @@
+"""The package's own errors and warnings. Other bad input raises a plain `ValueError`."""
+
+
+class NonFiniteError(ValueError):
+    """Numbers that must be finite are NaN or infinite."""
+
+
+class UnreadableImageError(ValueError):
+    """An image file is damaged, of an unknown format, or too large."""
+
+
+class SkippedImageWarning(UserWarning):
+    """An image was left out."""
+
+
+class SharedStatisticsWarning(UserWarning):
+    """There are no reference inputs, so all draws share BatchNorm's running statistics."""
+
+
+class TemperatureBoundWarning(UserWarning):
+    """The best temperature lay at an end of the range that was searched."""
+
+
+class DeferralWarning(UserWarning):
+    """The risk that was asked for could not be certified."""
+
+
+class CalibrationWarning(UserWarning):
+    """A method's calibration or deferral rule is not what was asked for."""

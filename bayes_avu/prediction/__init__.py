@@ -1,0 +1,1 @@
+"""From a model to logits: draws, BatchNorm statistics, fast paths and sequential stopping."""

@@ -1,0 +1,180 @@
+"""Every setting of a run, with its default and its limits."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from bayes_avu.core.choices import (
+    DEFAULT_BETA,
+    DEFAULT_DRAWS,
+    DEFAULT_INIT_SCALE,
+    DEFAULT_KL_WEIGHT,
+    DEFAULT_MEMORY_MB,
+    DEFAULT_MOPED_DELTA,
+    DEFAULT_PRIOR_SCALE,
+    DEFAULT_VARIANT,
+    BatchNormMode,
+    Objective,
+    Uncertainty,
+    Variant,
+)
+from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS
+from bayes_avu.data.names import DOWNLOAD_FOLDER
+from bayes_avu.models.builders import ARCHITECTURES
+from bayes_avu.workflow.config.methods import METHODS
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Precision = Literal["fp32", "bf16"]
+
+DEFAULT_MAX_RISK = 0.05
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Data(Section):
+    path: str | None = None
+    validation: Share = 0.1
+    test: Share = 0.2
+    cut_from: Literal["train", "val", "test"] = "train"
+    split_seed: int = 0
+    train_limit: Count | None = None
+    size: Annotated[int, Field(ge=8, le=1024)] | None = None
+    channels: Literal[1, 3] | None = None
+    skip_unreadable: bool = False
+    download_folder: str = DOWNLOAD_FOLDER
+
+
+class Model(Section):
+    name: Literal[ARCHITECTURES] = "resnet20"  # type: ignore[valid-type]
+    pretrained: str | None = None
+    dropout: Share = 0.1
+    ensemble_size: Annotated[int, Field(ge=2)] = 3
+
+
+class Posterior(Section):
+    prior_scale: Positive = DEFAULT_PRIOR_SCALE
+    init_scale: Positive = DEFAULT_INIT_SCALE
+    moped_delta: Positive = DEFAULT_MOPED_DELTA
+    kl_weight: NonNegative = DEFAULT_KL_WEIGHT
+    select: list[str] | None = None
+    particles: Count = 1
+
+
+class AvUC(Section):
+    beta: NonNegative = DEFAULT_BETA
+    variant: Variant = DEFAULT_VARIANT
+    uncertainty: Uncertainty = "entropy"
+    threshold: NonNegative | None = None
+    warmup_epochs: NonNegative | None = None
+    ramp_epochs: NonNegative = 0
+    refit_epochs: NonNegative = 0
+
+
+class Augmentation(Section):
+    crop: bool = True
+    flip: bool = True
+    heavy_share: Annotated[float, Field(ge=0, le=1)] = 0
+
+
+class Training(Section):
+    epochs: Annotated[int, Field(ge=0)] = 30
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Positive | None = None
+    head_factor: Positive | None = None
+    freeze_batchnorm: bool = False
+    weight_decay: NonNegative = 0
+    schedule: Literal["one-cycle", "steps"] = "one-cycle"
+    milestones: list[Count] = []
+    factors: list[Positive] = []
+    precision: Precision = "fp32"
+
+    @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        if len(self.milestones) != len(self.factors) or self.milestones != sorted(self.milestones):
+            raise ValueError("milestones must rise, and have one of factors each")
+        if self.milestones and self.schedule != "steps":
+            raise ValueError('milestones need schedule = "steps"')
+        return self
+
+
+class Prediction(Section):
+    draws: Annotated[int, Field(ge=2)] = DEFAULT_DRAWS
+    batchnorm: BatchNormMode = "per_draw"
+    antithetic: bool = False
+    max_memory_mb: Count = DEFAULT_MEMORY_MB
+
+    def options(self) -> dict[str, Any]:
+        """As keyword arguments of `predict`, without the number of draws."""
+        return self.model_dump(exclude={"draws"})
+
+
+class Calibration(Section):
+    objective: Objective = "balanced"
+    uncertainty: Uncertainty = "entropy"
+    max_risk: Share = DEFAULT_MAX_RISK
+    review_budget: Share | None = None
+    confidence: Share = 0.95
+
+
+class Evaluation(Section):
+    limit: Count | None = None
+    shift_limit: Count = 500
+    corruptions: list[Literal[CORRUPTIONS]] = list(CORRUPTIONS)  # type: ignore[valid-type]
+    levels: list[Literal[1, 2, 3, 4, 5]] = list(LEVELS)  # type: ignore[arg-type]
+    corrupted_data: str | None = None
+    ood: list[str] = []
+    precision: Precision = "fp32"
+
+
+class Recipe(Section):
+    """`docs/recipes.md` explains each key."""
+
+    format_version: Literal[1] = 1
+    method: Literal[tuple(METHODS)] = "svi-avuc"  # type: ignore[valid-type]
+    seed: int = 0
+    data: Data = Data()
+    model: Model = Model()
+    posterior: Posterior = Posterior()
+    avuc: AvUC = AvUC()
+    augmentation: Augmentation = Augmentation()
+    training: Training = Training()
+    prediction: Prediction = Prediction()
+    calibration: Calibration = Calibration()
+    evaluation: Evaluation = Evaluation()
+
+    @model_validator(mode="after")
+    def _check_draws(self) -> Self:
+        method = METHODS[self.method]
+        several_particles = method.bayesian and self.posterior.particles > 1
+        if method.avuc and self.avuc.uncertainty == "mutual_information" and not several_particles:
+            raise ValueError("avuc.uncertainty needs svi-avuc and posterior.particles ≥ 2")
+        one_draw = method.trained_as.startswith("vanilla")
+        if one_draw and self.calibration.uncertainty == "mutual_information":
+            raise ValueError(f"{self.method} makes one draw, so it has no mutual information")
+        return self
+
+    @model_validator(mode="after")
+    def _check_frozen_statistics(self) -> Self:
+        usable = self.model.pretrained and self.prediction.batchnorm == "shared"
+        if self.training.freeze_batchnorm and not usable:
+            raise ValueError(
+                "training.freeze_batchnorm needs model.pretrained and "
+                'prediction.batchnorm = "shared"'
+            )
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """Every value, under its dotted key."""
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump().items():
+            section = value if isinstance(value, dict) else None
+            flat |= (
+                {name: value} if section is None else {f"{name}.{k}": section[k] for k in section}
+            )
+        return flat

@@ -1,0 +1,1 @@
+"""Scoring a run on clean, shifted and foreign data."""

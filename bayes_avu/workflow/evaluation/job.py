@@ -1,0 +1,151 @@
+"""Evaluating a run on clean, shifted and foreign data, one stored set at a time."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bayes_avu._support import files
+from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.ranks import rank, world_size
+from bayes_avu._support.runtime import autocast, wait_for_all_ranks
+from bayes_avu._support.seeding import derive_seed
+from bayes_avu._support.spreadsheet import as_text
+from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.storage import load
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.evaluation.scoring import scores_of
+from bayes_avu.workflow.evaluation.sets import EvaluationSet, evaluation_sets
+from bayes_avu.workflow.store.gallery import write_thumbnails
+from bayes_avu.workflow.store.outcomes import read_outcomes, write_outcomes
+from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord, current_versions, write_table
+from bayes_avu.workflow.training.preparation import predict_pixels, with_locations
+
+EVALUATION_FORMAT = ("evaluation", 1)
+TIDY_COLUMNS = ("method", "seed", "kind", "set", "level", "examples", "metric", "value")
+
+_ADJUSTABLE = ("evaluation.", "prediction.", "data.path", "data.skip_", "data.download_")
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for _, tensor in sorted(model.state_dict().items()):
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _outcome_file(data: EvaluationSet, weights: str, record: RunRecord, recipe: Recipe) -> str:
+    temperatures = {name: fit.calibration.temperature for name, fit in record.fitted.items()}
+    drawing = (recipe.prediction.draws, recipe.prediction.batchnorm, recipe.evaluation.precision)
+    mirrored = ["antithetic"] * recipe.prediction.antithetic
+    generated = data.kind == "shift" and recipe.evaluation.corrupted_data is None
+    key = derive_seed(weights, str(temperatures), *drawing, data.fingerprint, generated, *mirrored)
+    name = f"{data.name}-{data.level}" if data.kind == "shift" else data.kind
+    return f"outcomes/{name}-{key:014x}.safetensors"
+
+
+def _take_from_reused_runs(folder: RunFolder, record: RunRecord, file: str) -> None:
+    for parent in record.reused:
+        if not (folder.path / file).exists() and (stored := Path(parent, file)).exists():
+            files.write_bytes(folder.path / file, stored.read_bytes())
+
+
+def _write_results(
+    folder: RunFolder, record: RunRecord, recipe: Recipe, weights: str, sets: list[dict[str, Any]]
+) -> None:
+    clean = read_outcomes(folder.path / sets[0]["outcomes"])
+    rows = []
+    for entry in sets:
+        by_method = read_outcomes(folder.path / entry["outcomes"])
+        entry["scores"] = {
+            method: scores_of(by_method[method], fit, None if entry is sets[0] else clean[method])
+            for method, fit in record.fitted.items()
+        }
+        place = (
+            recipe.seed,
+            entry["kind"],
+            as_text(entry["set"]),
+            entry["level"],
+            entry["examples"],
+        )
+        rows += [
+            dict(zip(TIDY_COLUMNS, (method, *place, metric, value), strict=True))
+            for method, scores in entry["scores"].items()
+            for metric, value in scores.items()
+        ]
+    write_table(folder.path / "evaluation.csv", rows, TIDY_COLUMNS)
+    content = {
+        "method": recipe.method,
+        "weights": weights,
+        "corruptions": "published" if recipe.evaluation.corrupted_data else "generated",
+        "prediction": recipe.prediction.model_dump(),
+        "evaluation": recipe.evaluation.model_dump(),
+        "versions": current_versions(),
+        "fitted": {method: asdict(fit) for method, fit in record.fitted.items()},
+        "sets": sets,
+    }
+    files.write_json(folder.evaluation_file, *EVALUATION_FORMAT, content)
+
+
+def read_evaluation(folder: RunFolder) -> dict[str, Any]:
+    if not folder.evaluation_file.exists():
+        raise ValueError(
+            f"{folder.path} is not evaluated yet; run: bayes-avu evaluate {folder.path}"
+        )
+    return files.read_json(folder.evaluation_file, *EVALUATION_FORMAT)
+
+
+def evaluate(
+    run: str | Path, device: torch.device, overrides: Mapping[str, Any] | None = None
+) -> None:
+    """Write `evaluation.json` and `evaluation.csv`, for every method that shares the run's weights.
+
+    Sets that are already stored are not predicted again. Ranks take turns with the others.
+    """
+    folder, overrides = RunFolder(run), overrides or {}
+    record = folder.read_finished_record()
+    recipe = with_locations(changed(record.recipe, overrides))
+    if fixed := [key for key in overrides if not key.startswith(_ADJUSTABLE)]:
+        raise ValueError(f"{fixed[0]} was settled in training; change it with train --from")
+    with folder.locked():
+        test, sets = evaluation_sets(folder, record, recipe)
+        model = load(folder.model_file).to(device)
+        weights = weights_digest(model)
+        names = [_outcome_file(data, weights, record, recipe) for data in sets]
+        # Two foreign sources may hold the same images, and so share a file.
+        own = list(dict(zip(names, sets, strict=True)).items())[rank() :: world_size()]
+        for name, _ in own:
+            _take_from_reused_runs(folder, record, name)
+        pending = [(name, data) for name, data in own if not (folder.path / name).exists()]
+
+        total = sum(data.size for _, data in own)
+        done = total - sum(data.size for _, data in pending)
+        with progress_bar(f"Evaluating {recipe.method}", total, "image", done) as bar:
+            for name, data in pending:
+                parts: dict[str, list[Outcomes]] = {method: [] for method in record.fitted}
+                for pixels, labels in data.batches():
+                    with autocast(device, recipe.evaluation.precision):
+                        raw = Prediction(predict_pixels(model, pixels, recipe).logits, labels)
+                    for method, fit in record.fitted.items():
+                        parts[method].append(fit.calibration.apply(raw).outcomes)
+                    bar.update(len(pixels))
+                joined = {method: Outcomes.concatenate(each) for method, each in parts.items()}
+                write_outcomes(folder.path / name, joined)
+
+        wait_for_all_ranks()
+        if rank() == 0:
+            clean, shape = read_outcomes(folder.path / names[0]), record.preprocessing
+            write_thumbnails(
+                folder.thumbnails_file, test, clean.values(), shape.channels, shape.size
+            )
+            entries = [
+                {"kind": s.kind, "set": s.name, "level": s.level, "examples": s.size, "outcomes": n}
+                for s, n in zip(sets, names, strict=True)
+            ]
+            _write_results(folder, record, recipe, weights, entries)
+        wait_for_all_ranks()

@@ -1,0 +1,1 @@
+"""From a recipe to a trained, calibrated model."""

@@ -1,0 +1,127 @@
+"""The model of each method, and its loss for one batch."""
+
+import warnings
+from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from bayes_avu._support.ranks import world_size
+from bayes_avu._support.seeding import seeded_globally
+from bayes_avu._support.torch_internals import batch_norm_layers
+from bayes_avu.core.avuc import score_batch
+from bayes_avu.core.avuc_term import AvUCTerm
+from bayes_avu.core.checks import check_logit_values
+from bayes_avu.core.choices import DEFAULT_WARMUP_PASSES
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.inference.elbo import AvUCElbo
+from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.models.builders import Architecture, build_network
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.training.joined_batchnorm import JoinedBatchNorm
+
+
+def new_model(recipe: Recipe, num_classes: int, dataset_size: int) -> Classifier:
+    """With one seed, all methods start from the same weights."""
+    method, pretrained = METHODS[recipe.method], recipe.model.pretrained
+    dropout = recipe.model.dropout if recipe.method == "dropout" else 0.0
+    assert recipe.data.channels is not None
+    architecture = Architecture(recipe.model.name, num_classes, recipe.data.channels, dropout)
+    nets = []
+    for member in range(recipe.model.ensemble_size if recipe.method == "ensemble" else 1):
+        with seeded_globally(torch.device("cpu"), recipe.seed, member, "start"):
+            nets.append(build_network(architecture, pretrained))
+    if not method.bayesian:
+        return Ensemble(nets, dropout=bool(dropout))
+    settings = recipe.posterior.model_dump(exclude={"particles"})
+    settings["moped_delta"] = settings["moped_delta"] if pretrained else None
+    return BayesianClassifier(nets[0], dataset_size=dataset_size, **settings)
+
+
+class Objective(nn.Module, ABC):
+    """The loss for each example. One forward pass computes all of it, as DDP requires.
+
+    Attributes:
+        terms: The last loss's `nll`, weighted `kl` and weighted `avuc`, for each example.
+        stateful: What holds the threshold and the warm-up's progress.
+    """
+
+    terms: list[float]
+    stateful: AvUCElbo | AvUCTerm
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        with JoinedBatchNorm() if world_size() > 1 else nullcontext():
+            return self.loss(x, y)
+
+    @abstractmethod
+    def loss(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @property
+    def threshold(self) -> float | None:
+        return self.stateful.state_dict()["threshold"]
+
+
+class _Variational(Objective):
+    def __init__(self, bnn: BayesianClassifier, elbo: AvUCElbo) -> None:
+        super().__init__()
+        self.bnn, self.elbo, self.stateful = bnn, elbo, elbo
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        loss = self.elbo.differentiable_loss(self.bnn.model, self.bnn.guide, x, y)
+        assert self.elbo.terms is not None
+        self.terms = [term / self.bnn.dataset_size for term in self.elbo.terms]
+        return loss / self.bnn.dataset_size
+
+
+class _CrossEntropy(Objective):
+    def __init__(self, net: nn.Module, term: AvUCTerm) -> None:
+        super().__init__()
+        self.net, self.term, self.stateful = net, term, term
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        logits = self.net(x)
+        check_logit_values(logits)
+        nll, avuc = cross_entropy(logits, y), logits.new_zeros(())
+        if self.term.beta:
+            scores = score_batch(logits, y, "entropy")
+            avuc = self.term.weight * self.term.loss(scores, across_ranks=True)
+            self.term.advance(scores, data_share=0)  # Recipes count the warm-up in steps.
+        self.terms = [nll.item(), 0.0, avuc.item()]
+        return nll + avuc
+
+
+def new_objective(
+    model: Classifier, member: int, recipe: Recipe, steps_per_epoch: int
+) -> Objective:
+    for layer in batch_norm_layers(model).values():
+        layer.train(not recipe.training.freeze_batchnorm)
+    avuc = recipe.avuc
+    warmup = avuc.warmup_epochs
+    if warmup is None:
+        learned = avuc.threshold is None
+        warmup = min(DEFAULT_WARMUP_PASSES, recipe.training.epochs / 3) if learned else 0
+    if METHODS[recipe.method].avuc and 0 < recipe.training.epochs <= warmup:
+        warnings.warn(
+            f"the AvUC term never applies: avuc.warmup_epochs is {warmup:g}, and training.epochs "
+            f"only {recipe.training.epochs}",
+            stacklevel=2,
+        )
+    settings: dict[str, Any] = {
+        "beta": avuc.beta if METHODS[recipe.method].avuc else 0.0,
+        "threshold": avuc.threshold if METHODS[recipe.method].avuc else None,
+        "variant": avuc.variant,
+        "warmup_steps": round(warmup * steps_per_epoch),
+        "ramp_steps": round(avuc.ramp_epochs * steps_per_epoch),
+        "refit_steps": round(avuc.refit_epochs * steps_per_epoch),
+    }
+    if isinstance(model, Ensemble):
+        return _CrossEntropy(model.members[member], AvUCTerm(**settings))
+    assert isinstance(model, BayesianClassifier)
+    uncertainty = avuc.uncertainty if settings["beta"] else "entropy"
+    elbo = AvUCElbo(**settings, uncertainty=uncertainty, num_particles=recipe.posterior.particles)
+    return _Variational(model, elbo)

@@ -1,0 +1,44 @@
+"""The optimiser and its learning rate."""
+
+import math
+from bisect import bisect_right
+
+import torch
+from torch import nn
+
+from bayes_avu.workflow.config.recipe import Training
+
+_RISING_SHARE = 0.3
+_STARTING_FACTOR = 1 / 25
+_SGD_MOMENTUM = 0.9
+_HEADS = ("linear", "fc")
+
+
+def new_optimizer(module: nn.Module, training: Training) -> torch.optim.Optimizer:
+    """Weight decay spares the posterior scales: it would pull them towards softplus(0) = 0.69."""
+    body, head, scales = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
+    for name, parameter in module.named_parameters():
+        layer = name.split(".")[-2]
+        (scales if layer == "raw_scales" else head if layer in _HEADS else body).append(parameter)
+    groups: list[dict] = [
+        {"params": body, "weight_decay": training.weight_decay, "factor": 1.0},
+        {"params": head, "weight_decay": training.weight_decay, "factor": training.head_factor},
+        {"params": scales, "factor": 1.0},
+    ]
+    if training.optimizer == "adam":
+        return torch.optim.Adam(groups, foreach=True)
+    return torch.optim.SGD(groups, momentum=_SGD_MOMENTUM, foreach=True)
+
+
+def learning_rate(training: Training, step: int, steps_per_epoch: int) -> float:
+    """A function of the step alone, so that a resumed run needs no scheduler state."""
+    assert training.learning_rate is not None
+    if training.schedule == "steps":
+        passed = bisect_right(training.milestones, step // steps_per_epoch)
+        return training.learning_rate * [1.0, *training.factors][passed]
+    done = step / (training.epochs * steps_per_epoch)
+    if done < _RISING_SHARE:
+        rise = (1 - math.cos(math.pi * done / _RISING_SHARE)) / 2
+        return training.learning_rate * (_STARTING_FACTOR + (1 - _STARTING_FACTOR) * rise)
+    fall = (done - _RISING_SHARE) / (1 - _RISING_SHARE)
+    return training.learning_rate * (1 + math.cos(math.pi * fall)) / 2

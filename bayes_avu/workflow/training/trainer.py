@@ -1,0 +1,162 @@
+"""The training loop, for every method."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from bayes_avu import metrics
+from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.ranks import rank, sum_across_ranks, world_size
+from bayes_avu._support.runtime import autocast, wait_for_all_ranks
+from bayes_avu._support.seeding import seeded_globally
+from bayes_avu.data.images import Images
+from bayes_avu.errors import NonFiniteError
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.store import checkpoint
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.batching import TrainingBatches
+from bayes_avu.workflow.training.objectives import Objective, new_objective
+from bayes_avu.workflow.training.optimization import learning_rate, new_optimizer
+from bayes_avu.workflow.training.preparation import predict_images
+
+CHECKPOINT_SECONDS = 60.0
+# Scores after each epoch only draw the training curves, and should cost little beside it.
+_MONITORED_IMAGES, _MONITORED_DRAWS = 1000, 2
+
+
+def distributed(objective: Objective) -> nn.Module:
+    return DistributedDataParallel(objective) if world_size() > 1 else objective
+
+
+@dataclass
+class Trainer:
+    """Trains `model` from the folder's checkpoint, if there is one, to the recipe's last epoch.
+
+    With `pause_after`, it stops once the network in training has had that many epochs.
+    """
+
+    model: Classifier
+    recipe: Recipe
+    batches: TrainingBatches
+    validation: Images
+    folder: RunFolder
+    device: torch.device
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    pause_after: int | None = None
+
+    def train(self) -> list[dict]:
+        """Returns a row of metrics for each epoch."""
+        self.progress, optimizer_state = checkpoint.Progress(), dict[int, dict[str, Tensor]]()
+        if self.folder.checkpoint_file.exists():
+            self.progress, optimizer_state = checkpoint.read_checkpoint(
+                self.folder.checkpoint_file, self.model
+            )
+        self.model.to(self.device)
+        wait_for_all_ranks()
+        members = len(self.model.members) if isinstance(self.model, Ensemble) else 1
+        steps = self.recipe.training.epochs * self.batches.steps_per_epoch
+        done = self.progress.member * steps + self.progress.step
+        with progress_bar(f"Training {self.recipe.method}", members * steps, "step", done) as bar:
+            self.bar = bar
+            for member in range(self.progress.member, members):
+                self._train_member(member, optimizer_state)
+                if self.pause_after is not None:
+                    break
+                self.progress = checkpoint.Progress(member + 1, history=self.progress.history)
+                optimizer_state = {}
+        return self.progress.history
+
+    def _train_member(self, member: int, optimizer_state: dict[int, dict[str, Tensor]]) -> None:
+        per_epoch = self.batches.steps_per_epoch
+        self.objective = new_objective(self.model, member, self.recipe, per_epoch)
+        self.optimizer = new_optimizer(self.objective, self.recipe.training)
+        if self.progress.avuc_state is not None:
+            self.objective.stateful.load_state_dict(self.progress.avuc_state)
+            checkpoint.restore_optimizer(self.optimizer, optimizer_state)
+        self.loss_of, self.saved_at = distributed(self.objective), time.monotonic()
+        try:
+            for epoch in range(self.progress.step // per_epoch, self.recipe.training.epochs):
+                if self.pause_after is not None and epoch >= self.pause_after:
+                    break
+                self._train_epoch(epoch)
+        except NonFiniteError as error:
+            kept = "The last good checkpoint is kept. " * self.folder.checkpoint_file.exists()
+            cause = str(error).partition("\n")[0]  # Pyro appends a table of every site.
+            raise NonFiniteError(
+                f"training diverged at step {self.progress.step + 1}: {cause}. {kept}"
+                "Try a lower training.learning_rate, with another --out"
+            ) from error
+
+    def _train_epoch(self, epoch: int) -> None:
+        progress, per_epoch = self.progress, self.batches.steps_per_epoch
+        clock = time.monotonic()
+        for x, y in self.batches.epoch(progress.member, epoch, progress.step % per_epoch):
+            self._step(x.to(self.device), y.to(self.device))
+            progress.seconds += time.monotonic() - clock
+            clock = time.monotonic()
+            if progress.step % per_epoch and clock - self.saved_at >= self.checkpoint_seconds:
+                self._save()
+        if rank() == 0:
+            progress.history.append(self._epoch_metrics(epoch))
+        progress.sums, progress.seconds = [0.0] * 3, 0.0
+        self._save()
+
+    def _step(self, x: Tensor, y: Tensor) -> None:
+        progress, training = self.progress, self.recipe.training
+        rate = learning_rate(training, progress.step, self.batches.steps_per_epoch)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["factor"]
+        self.optimizer.zero_grad()
+        # Every rank draws the same weights, so the step is that of one process on the whole batch.
+        seeding = seeded_globally(self.device, self.recipe.seed, progress.member, progress.step)
+        with seeding, autocast(self.device, training.precision):
+            loss = self.loss_of(x, y)
+        share = len(x) / self.batches.batch_size
+        (loss * (share * world_size())).backward()
+        terms = sum_across_ranks(share * loss.new_tensor(self.objective.terms)).tolist()
+        if not math.isfinite(sum(terms)):
+            raise NonFiniteError("the loss is not finite")
+        self.optimizer.step()
+        progress.step += 1
+        progress.sums = [total + term for total, term in zip(progress.sums, terms, strict=True)]
+        self.bar.update()
+
+    def _epoch_metrics(self, epoch: int) -> dict:
+        model = self.model
+        if isinstance(model, Ensemble):
+            model = Ensemble([model.members[self.progress.member]], dropout=model.dropout)
+            model.preprocessing = self.model.preprocessing
+        brief = changed(self.recipe, {"prediction.draws": _MONITORED_DRAWS})
+        prediction = predict_images(model, [self.validation.sample(_MONITORED_IMAGES)], brief)
+        nll, kl, avuc = (total / self.batches.steps_per_epoch for total in self.progress.sums)
+        self.bar.set_postfix(epoch=epoch + 1, val_accuracy=metrics.accuracy(prediction))
+        return {
+            "member": self.progress.member,
+            "epoch": epoch + 1,
+            "nll": nll,
+            "kl": kl,
+            "avuc": avuc,
+            "threshold": self.objective.threshold,
+            "learning_rate": self.optimizer.param_groups[0]["lr"],
+            "val_accuracy": metrics.accuracy(prediction),
+            "val_nll": metrics.nll(prediction),
+            "val_ece": metrics.ece(prediction),
+            "val_uce": metrics.uce(prediction),
+            "seconds": round(self.progress.seconds, 2),
+        }
+
+    def _save(self) -> None:
+        if rank() == 0:
+            self.progress.avuc_state = self.objective.stateful.state_dict()
+            checkpoint.write_checkpoint(
+                self.folder.checkpoint_file, self.model, self.optimizer, self.progress
+            )
+            self.folder.write_history(self.progress.history)
+        self.saved_at = time.monotonic()
