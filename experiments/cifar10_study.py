@@ -32,8 +32,9 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.evaluation.summary import mean_score
+from bayes_avu.workflow.store.fitted import Fitted
 from bayes_avu.workflow.store.outcomes import read_outcomes
-from bayes_avu.workflow.store.run_folder import Fitted, RunFolder
+from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.training.reuse import reuse
 
 ABLATIONS = {

@@ -12,7 +12,13 @@ from filelock import FileLock
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu._support.tensor_files import read_tensors, write_tensors
 from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.config.recipe import AvUC, Calibration, Evaluation, Prediction, Recipe
+from bayes_avu.workflow.config.recipe import (
+    AvUCSettings,
+    CalibrationSettings,
+    EvaluationSettings,
+    PredictionSettings,
+    Recipe,
+)
 from bayes_avu.workflow.store.checkpoint import CHECKPOINT_FORMAT
 from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.training.job import train
@@ -28,8 +34,8 @@ def _shared_epochs(recipe: Recipe) -> int:
 
 
 def _warmup_checkpoint(recipe: Recipe, epochs: int, store: Path, device: torch.device) -> Path:
-    unused = {"avuc": AvUC(), "prediction": Prediction()}
-    unused |= {"calibration": Calibration(), "evaluation": Evaluation()}
+    unused = {"avuc": AvUCSettings(), "prediction": PredictionSettings()}
+    unused |= {"calibration": CalibrationSettings(), "evaluation": EvaluationSettings()}
     plain = recipe.model_copy(update=unused | {"method": WITHOUT_TERM[recipe.method]})
     name = f"{plain.method}-{derive_seed(plain.model_dump_json(), epochs):014x}"
     with FileLock(store / f"{name}.lock"):

@@ -1,4 +1,6 @@
 import os
+import runpy
+import sys
 
 import matplotlib
 import numpy as np
@@ -67,3 +69,14 @@ def all_runs(tmp_path_factory, tiny):
     recipe = tiny(evaluation__ood=["digits"], evaluation__limit=90)
     runs = compare(recipe, list(METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu"))
     return {run.name: run for run in runs}
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "experiments" / name), run_name="__main__")
+
+    return run

@@ -3,21 +3,24 @@
 from torch import nn
 
 from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.posthoc.temperature import Calibration
 
 
 class Classifier(nn.Module):
-    """A model, with what `save` stores beside its weights. `predict` applies none of these.
+    """A model, with what `save` stores beside its weights.
 
     Attributes:
-        calibration: Its fitted temperature.
+        sampling: How its draws are made. These are the defaults of `predict`.
+        calibration: Its fitted temperature. `predict` does not apply it.
         deferral: Its deferral rule, for calibrated predictions.
         class_names: One name for each logit.
         preprocessing: How images become its inputs.
     """
 
-    calibration: Calibration | None = None
+    sampling: Sampling = Sampling()
+    calibration: Calibrator | None = None
     deferral: DeferralRule | None = None
     class_names: list[str] | None = None
     preprocessing: Preprocessing | None = None

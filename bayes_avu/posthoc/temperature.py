@@ -48,6 +48,13 @@ class Calibration:
         if not 0 < self.temperature < math.inf:
             raise ValueError(f"temperature must be positive and finite; got {self.temperature}")
 
+    @property
+    def fingerprint(self) -> float:
+        return self.temperature
+
+    def describe(self, digits: int = 2) -> str:
+        return f"{self.temperature:.{digits}f}"
+
     def apply(self, prediction: Prediction) -> Prediction:
         """A new prediction, at this temperature."""
         return Prediction(

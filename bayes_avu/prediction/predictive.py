@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from bayes_avu.core import checks
-from bayes_avu.core.choices import DEFAULT_DRAWS, DEFAULT_MEMORY_MB, BatchNormMode
+from bayes_avu.core.choices import BatchNormMode
 from bayes_avu.core.prediction import DrawOrigin, Prediction
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.prediction.ensemble_sampler import EnsembleSampler
@@ -37,33 +39,31 @@ class Sampler(Protocol):
 
 def make_sampler(
     model: Model,
-    num_samples: int,
-    seed: int,
     *,
     guide: Callable[..., Any] | None = None,
     obs_site: str | None = None,
-    batchnorm: BatchNormMode = "per_draw",
-    max_memory_mb: int = DEFAULT_MEMORY_MB,
     fast: bool = True,
-    antithetic: bool = False,
+    **given: Any,
 ) -> Sampler:
-    checks.check_count("num_samples", num_samples)
-    checks.check_count("max_memory_mb", max_memory_mb)
-    memory = int(max_memory_mb) * 2**20
+    """`given` are fields of `Sampling`. Those left out or `None` are the model's own."""
     owner = getattr(model, "__self__", None)
     if isinstance(owner, BayesianClassifier) and guide == owner.guide:
         model, guide = owner, None
+    sampling = (model.sampling if isinstance(model, Classifier) else Sampling()).but(**given)
+    num_samples, seed, memory = sampling.num_samples, sampling.seed, sampling.max_memory_mb * 2**20
     if guide is not None:
         assert callable(model)
         return PyroSampler(model, guide, num_samples, seed, obs_site)
     if isinstance(model, BayesianClassifier):
-        return PosteriorSampler(model, num_samples, seed, memory, batchnorm, fast, antithetic)
+        return PosteriorSampler(
+            model, num_samples, seed, int(memory), sampling.batchnorm, fast, sampling.antithetic
+        )
     if isinstance(model, list | tuple | nn.ModuleList):
         model = Ensemble(model)
     elif not isinstance(model, nn.Module):
         raise ValueError("predict needs a network, a list of them, or a Pyro model with guide=")
     ensemble = model if isinstance(model, Ensemble) else Ensemble([model])
-    return EnsembleSampler(ensemble, num_samples, seed, memory)
+    return EnsembleSampler(ensemble, num_samples, seed, int(memory))
 
 
 def _is_inputs_and_labels(data: Data) -> bool:
@@ -108,19 +108,22 @@ def predict(
     model: Model,
     data: Data,
     *,
-    num_samples: int = DEFAULT_DRAWS,
-    seed: int = 0,
+    num_samples: int | None = None,
+    seed: int | None = None,
     guide: Callable[..., Any] | None = None,
     obs_site: str | None = None,
-    batchnorm: BatchNormMode = "per_draw",
-    max_memory_mb: int = DEFAULT_MEMORY_MB,
+    batchnorm: BatchNormMode | None = None,
+    max_memory_mb: int | None = None,
     fast: bool = True,
-    antithetic: bool = False,
+    antithetic: bool | None = None,
 ) -> Prediction:
     """Uncalibrated logits of each draw, for each example.
 
     Draw s has the same weights for every example and in every call with the same seed. The
     model's buffers and mode, and the global random state, are left as they were.
+
+    Arguments left at `None` come from `model.sampling`, which a model file stores. For a new model
+    that means 32 draws, seed 0, `per_draw`, 2,048 MB and no mirrored pairs.
 
     Args:
         model: A `BayesianClassifier`; an ordinary network, a list of them or an `Ensemble`; or a
@@ -141,8 +144,8 @@ def predict(
     """
     sampler = make_sampler(
         model,
-        num_samples,
-        seed,
+        num_samples=num_samples,
+        seed=seed,
         guide=guide,
         obs_site=obs_site,
         batchnorm=batchnorm,

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.choices import Uncertainty
+from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.uncertainty import (
     check_uncertainty,
     entropy_of,
     log_mean_probabilities,
     log_probabilities,
 )
+from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.posthoc.temperature import Calibration
 from bayes_avu.prediction.predictive import Data, Model, Sampler, batches, make_sampler
 
 DEFAULT_MOST_DRAWS = 128
@@ -100,7 +101,7 @@ def _assess(
 def _settle(
     sampler: Sampler,
     x: Tensor,
-    temperature: float,
+    calibration: Calibrator | None,
     threshold: float,
     uncertainty: str,
     standard_errors: float,
@@ -112,7 +113,9 @@ def _settle(
         if logits.ndim != 3:
             raise ValueError(f"sequential stopping needs one answer an input; got {logits.shape}")
         check_logit_values(logits)
-        log_probs = torch.cat([log_probs, log_probabilities(logits / temperature)])
+        if calibration is not None:
+            logits = calibration.apply(Prediction(logits)).logits
+        log_probs = torch.cat([log_probs, log_probabilities(logits)])
         answers, settled = _assess(
             log_probs, threshold, uncertainty, sampler.num_draws, standard_errors
         )
@@ -130,11 +133,11 @@ def predict_sequential(
     data: Data,
     *,
     threshold: float | DeferralRule,
-    calibration: Calibration | None = None,
+    calibration: Calibrator | None = None,
     uncertainty: Uncertainty = "entropy",
     max_samples: int = DEFAULT_MOST_DRAWS,
     standard_errors: float = DEFAULT_STANDARD_ERRORS,
-    seed: int = 0,
+    seed: int | None = None,
     **options: Any,
 ) -> SequentialPrediction:
     """Decide each input from as few draws as settle it.
@@ -157,12 +160,11 @@ def predict_sequential(
         uncertainty, threshold = threshold.uncertainty, threshold.threshold
     if math.isnan(threshold) or not standard_errors > 0:
         raise ValueError("threshold must be a number, and standard_errors must be positive")
-    sampler = make_sampler(model, max_samples, seed, **options)
+    sampler = make_sampler(model, num_samples=max_samples, seed=seed, **options)
     check_uncertainty(uncertainty, sampler.num_draws)
-    temperature = 1.0 if calibration is None else calibration.temperature
     with torch.random.fork_rng([]):
         parts = [
-            _settle(sampler, x, temperature, threshold, uncertainty, standard_errors)
+            _settle(sampler, x, calibration, threshold, uncertainty, standard_errors)
             for x, _ in batches(data)
         ]
     return SequentialPrediction(**{n: torch.cat([part[n] for part in parts]) for n in parts[0]})

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import calibrated, cli
 
-from bayes_avu.workflow.config.recipe import Calibration
+from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.report.audit import audit
 
 SOURCE = calibrated(3000, spread=6)
@@ -25,7 +25,7 @@ LOGITS, LABELS = 2 * SOURCE.logits[0].numpy(), SOURCE.labels.numpy()
 )
 def test_each_layout_finds_the_temperature(tmp_path, arrays):
     np.savez(tmp_path / "own.npz", **arrays)
-    results, (clean,) = audit(tmp_path / "own.npz", Calibration())
+    results, (clean,) = audit(tmp_path / "own.npz", CalibrationSettings())
     assert results[1].fitted.calibration.temperature == pytest.approx(2, rel=0.12)
     assert clean["scores"]["temp-scaling"]["ece"] < clean["scores"]["uncalibrated"]["ece"] / 2
 

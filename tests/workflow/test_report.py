@@ -11,7 +11,7 @@ from bayes_avu.workflow.report import bootstrap, verdict
 from bayes_avu.workflow.report.page import write_report
 from bayes_avu.workflow.report.results import MethodResults, Origin, gather
 from bayes_avu.workflow.report.rows import row_of
-from bayes_avu.workflow.store.run_folder import Fitted
+from bayes_avu.workflow.store.fitted import Fitted
 
 
 class Page(HTMLParser):

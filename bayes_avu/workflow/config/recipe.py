@@ -36,7 +36,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class Data(Section):
+class DataSettings(Section):
     path: str | None = None
     validation: Share = 0.1
     test: Share = 0.2
@@ -49,14 +49,14 @@ class Data(Section):
     download_folder: str = DOWNLOAD_FOLDER
 
 
-class Model(Section):
+class ModelSettings(Section):
     name: Literal[ARCHITECTURES] = "resnet20"  # type: ignore[valid-type]
     pretrained: str | None = None
     dropout: Share = 0.1
     ensemble_size: Annotated[int, Field(ge=2)] = 3
 
 
-class Posterior(Section):
+class PosteriorSettings(Section):
     prior_scale: Positive = DEFAULT_PRIOR_SCALE
     init_scale: Positive = DEFAULT_INIT_SCALE
     moped_delta: Positive = DEFAULT_MOPED_DELTA
@@ -65,7 +65,7 @@ class Posterior(Section):
     particles: Count = 1
 
 
-class AvUC(Section):
+class AvUCSettings(Section):
     beta: NonNegative = DEFAULT_BETA
     variant: Variant = DEFAULT_VARIANT
     uncertainty: Uncertainty = "entropy"
@@ -75,13 +75,13 @@ class AvUC(Section):
     refit_epochs: NonNegative = 0
 
 
-class Augmentation(Section):
+class AugmentationSettings(Section):
     crop: bool = True
     flip: bool = True
     heavy_share: Annotated[float, Field(ge=0, le=1)] = 0
 
 
-class Training(Section):
+class TrainingSettings(Section):
     epochs: Annotated[int, Field(ge=0)] = 30
     batch_size: Annotated[int, Field(ge=2)] = 128
     optimizer: Literal["adam", "sgd"] = "adam"
@@ -103,7 +103,7 @@ class Training(Section):
         return self
 
 
-class Prediction(Section):
+class PredictionSettings(Section):
     draws: Annotated[int, Field(ge=2)] = DEFAULT_DRAWS
     batchnorm: BatchNormMode = "per_draw"
     antithetic: bool = False
@@ -114,7 +114,7 @@ class Prediction(Section):
         return self.model_dump(exclude={"draws"})
 
 
-class Calibration(Section):
+class CalibrationSettings(Section):
     objective: Objective = "balanced"
     uncertainty: Uncertainty = "entropy"
     max_risk: Share = DEFAULT_MAX_RISK
@@ -122,7 +122,7 @@ class Calibration(Section):
     confidence: Share = 0.95
 
 
-class Evaluation(Section):
+class EvaluationSettings(Section):
     limit: Count | None = None
     shift_limit: Count = 500
     corruptions: list[Literal[CORRUPTIONS]] = list(CORRUPTIONS)  # type: ignore[valid-type]
@@ -138,15 +138,15 @@ class Recipe(Section):
     format_version: Literal[1] = 1
     method: Literal[tuple(METHODS)] = "svi-avuc"  # type: ignore[valid-type]
     seed: int = 0
-    data: Data = Data()
-    model: Model = Model()
-    posterior: Posterior = Posterior()
-    avuc: AvUC = AvUC()
-    augmentation: Augmentation = Augmentation()
-    training: Training = Training()
-    prediction: Prediction = Prediction()
-    calibration: Calibration = Calibration()
-    evaluation: Evaluation = Evaluation()
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    posterior: PosteriorSettings = PosteriorSettings()
+    avuc: AvUCSettings = AvUCSettings()
+    augmentation: AugmentationSettings = AugmentationSettings()
+    training: TrainingSettings = TrainingSettings()
+    prediction: PredictionSettings = PredictionSettings()
+    calibration: CalibrationSettings = CalibrationSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
 
     @model_validator(mode="after")
     def _check_draws(self) -> Self:

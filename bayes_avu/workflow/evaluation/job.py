@@ -14,6 +14,7 @@ from bayes_avu._support.ranks import rank, world_size
 from bayes_avu._support.runtime import autocast, wait_for_all_ranks
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu._support.spreadsheet import as_text
+from bayes_avu._support.versions import current_versions
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.storage import load
@@ -23,7 +24,7 @@ from bayes_avu.workflow.evaluation.scoring import scores_of
 from bayes_avu.workflow.evaluation.sets import EvaluationSet, evaluation_sets
 from bayes_avu.workflow.store.gallery import write_thumbnails
 from bayes_avu.workflow.store.outcomes import read_outcomes, write_outcomes
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord, current_versions, write_table
+from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord, write_table
 from bayes_avu.workflow.training.preparation import predict_pixels, with_locations
 
 EVALUATION_FORMAT = ("evaluation", 1)

@@ -7,21 +7,21 @@ from bayes_avu import metrics
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.workflow.store.run_folder import Fitted
+from bayes_avu.workflow.store.fitted import Fitted
 
 
-class Decisions(NamedTuple):
+class RuleEffect(NamedTuple):
     """What a deferral rule does with a set. `risk` is `None` with no labels or nothing accepted."""
 
     deferred: float
     risk: float | None
 
 
-def decisions(rule: DeferralRule, outcomes: Outcomes) -> Decisions:
+def decisions(rule: DeferralRule, outcomes: Outcomes) -> RuleEffect:
     accepted, risk = rule.accept(outcomes), None
     if outcomes.labels is not None and accepted.any():
         risk = (~outcomes.correct[accepted]).double().mean().item()
-    return Decisions(1 - accepted.double().mean().item(), risk)
+    return RuleEffect(1 - accepted.double().mean().item(), risk)
 
 
 def _labelled_scores(outcomes: Outcomes, fitted: Fitted) -> dict[str, float]:

@@ -8,11 +8,11 @@ import torch
 
 from bayes_avu._support.archives import describe, read_npz
 from bayes_avu._support.seeding import seeded_generator
+from bayes_avu._support.versions import current_versions
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.workflow.config import recipe
+from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation.scoring import scores_of
 from bayes_avu.workflow.report.results import MethodResults, Origin
-from bayes_avu.workflow.store.run_folder import current_versions
 from bayes_avu.workflow.training.calibrating import fit_method
 
 _POSTHOC = {"uncalibrated": None, "temp-scaling": "nll", "avuts": "avuts"}
@@ -79,7 +79,7 @@ def _splits(arrays: dict[str, np.ndarray]) -> tuple[dict[str, Prediction], torch
     return found, places
 
 
-def audit(path: Path, settings: recipe.Calibration) -> tuple[list[MethodResults], list[dict]]:
+def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults], list[dict]]:
     """The results for the report, and the scores in the shape of `evaluation.json`'s sets."""
     arrays = read_npz(path)
     try:

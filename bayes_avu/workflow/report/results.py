@@ -13,9 +13,10 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import as_toml
 from bayes_avu.workflow.evaluation.job import read_evaluation
+from bayes_avu.workflow.store.fitted import Fitted
 from bayes_avu.workflow.store.gallery import read_thumbnails
 from bayes_avu.workflow.store.outcomes import read_outcomes
-from bayes_avu.workflow.store.run_folder import Fitted, RunFolder, RunRecord
+from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class MethodResults:
     Attributes:
         label: The method's name, and in brackets its run if several have this method.
         shifted: By corruption and level.
+        own_shifts: The user's labelled shifted sets, by name.
     """
 
     label: str
@@ -49,6 +51,7 @@ class MethodResults:
     clean: Outcomes
     shifted: dict[tuple[str, int], Outcomes] = field(default_factory=dict)
     foreign: dict[str, Outcomes] = field(default_factory=dict)
+    own_shifts: dict[str, Outcomes] = field(default_factory=dict)
 
     @cached_property
     def all_shifted(self) -> Outcomes | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayes_avu.workflow.evaluation.scoring import Decisions, decisions
+from bayes_avu.workflow.evaluation.scoring import RuleEffect, decisions
 from bayes_avu.workflow.report import bootstrap
 from bayes_avu.workflow.report.bootstrap import Estimate
 from bayes_avu.workflow.report.results import MethodResults
@@ -15,7 +15,7 @@ class Row:
     shift: dict[str, Estimate]
     error_auroc: Estimate | None
     ood_auroc: Estimate | None
-    decisions: dict[str, Decisions | None]
+    decisions: dict[str, RuleEffect | None]
 
     @property
     def label(self) -> str:

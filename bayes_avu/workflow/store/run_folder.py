@@ -1,11 +1,9 @@
 """A run's folder, and the files in it."""
 
 import csv
-import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +12,16 @@ import filelock
 from bayes_avu._support import files
 from bayes_avu._support.ranks import rank
 from bayes_avu._support.tensor_files import read_tensors, write_tensors
+from bayes_avu._support.versions import current_versions
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.posthoc.temperature import Calibration
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import as_toml, validated
+from bayes_avu.workflow.store.fitted import Fitted
 
 RUN_FORMAT = ("run", 1)
 SPLITS_FORMAT = ("splits", 1)
 VALIDATION_FORMAT = ("validation logits", 1)
-
-_LIBRARIES = ("bayes-avu", "torch", "torchvision", "pyro-ppl", "numpy")
-
-
-def current_versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
 
 
 def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
@@ -37,20 +29,6 @@ def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows(rows)
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """What one method fitted on the validation data, and the warnings that this gave."""
-
-    calibration: Calibration
-    deferral: DeferralRule
-    notes: list[str]
-
-    @classmethod
-    def from_dict(cls, content: Mapping[str, Any]) -> "Fitted":
-        calibration, deferral = content["calibration"], content["deferral"]
-        return cls(Calibration(**calibration), DeferralRule(**deferral), content["notes"])
 
 
 @dataclass

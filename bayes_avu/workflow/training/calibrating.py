@@ -9,12 +9,12 @@ from bayes_avu.metrics.certainty import require_both_outcomes
 from bayes_avu.posthoc.deferral import fit_deferral
 from bayes_avu.posthoc.temperature import Calibration, fit_avuts, fit_temperature
 from bayes_avu.posthoc.threshold import fit_threshold
-from bayes_avu.workflow.config import recipe
-from bayes_avu.workflow.store.run_folder import Fitted
+from bayes_avu.workflow.config.recipe import CalibrationSettings
+from bayes_avu.workflow.store.fitted import Fitted
 
 
 def _calibration(
-    data: Prediction, posthoc: str | None, settings: recipe.Calibration
+    data: Prediction, posthoc: str | None, settings: CalibrationSettings
 ) -> Calibration:
     uncertainty = settings.uncertainty
     try:
@@ -36,7 +36,7 @@ def fit_method(
     for_calibration: Prediction,
     for_deferral: Prediction,
     posthoc: str | None,
-    settings: recipe.Calibration,
+    settings: CalibrationSettings,
 ) -> Fitted:
     """Warnings are kept as notes, for the report."""
     with warnings.catch_warnings(record=True) as caught:

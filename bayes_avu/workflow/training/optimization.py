@@ -6,7 +6,7 @@ from bisect import bisect_right
 import torch
 from torch import nn
 
-from bayes_avu.workflow.config.recipe import Training
+from bayes_avu.workflow.config.recipe import TrainingSettings
 
 _RISING_SHARE = 0.3
 _STARTING_FACTOR = 1 / 25
@@ -14,7 +14,7 @@ _SGD_MOMENTUM = 0.9
 _HEADS = ("linear", "fc")
 
 
-def new_optimizer(module: nn.Module, training: Training) -> torch.optim.Optimizer:
+def new_optimizer(module: nn.Module, training: TrainingSettings) -> torch.optim.Optimizer:
     """Weight decay spares the posterior scales: it would pull them towards softplus(0) = 0.69."""
     body, head, scales = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
     for name, parameter in module.named_parameters():
@@ -30,7 +30,7 @@ def new_optimizer(module: nn.Module, training: Training) -> torch.optim.Optimize
     return torch.optim.SGD(groups, momentum=_SGD_MOMENTUM, foreach=True)
 
 
-def learning_rate(training: Training, step: int, steps_per_epoch: int) -> float:
+def learning_rate(training: TrainingSettings, step: int, steps_per_epoch: int) -> float:
     """A function of the step alone, so that a resumed run needs no scheduler state."""
     assert training.learning_rate is not None
     if training.schedule == "steps":

@@ -1,0 +1,22 @@
+"""What one method fitted on the validation data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bayes_avu.posthoc.calibrator import Calibrator, calibrator_from
+from bayes_avu.posthoc.deferral import DeferralRule
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What one method fitted on the validation data, and the warnings that this gave."""
+
+    calibration: Calibrator
+    deferral: DeferralRule
+    notes: list[str]
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> "Fitted":
+        calibration, deferral = content["calibration"], content["deferral"]
+        return cls(calibrator_from(calibration), DeferralRule(**deferral), content["notes"])
