@@ -27,3 +27,15 @@ class DeferralWarning(UserWarning):
 
 class CalibrationWarning(UserWarning):
     """A method's calibration or deferral rule is not what was asked for."""
+
+
+class DriftWarning(UserWarning):
+    """The inputs no longer look like the validation data, so the risk guarantee is void."""
+
+
+class DataWarning(UserWarning):
+    """The images can be used, but something about them will spoil the results."""
+
+
+class UnsupportedNetworkError(ValueError):
+    """The network does something that would make a result silently wrong."""

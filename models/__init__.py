@@ -1,31 +1,36 @@
 """Bayesian ResNets, and their deterministic twins."""
 
-from bayes_avu.models.builders import ARCHITECTURES, Architecture, build_network
-from bayes_avu.models.cifar import CifarResNet
-from bayes_avu.models.named import (
-    bayesian_resnet8,
-    bayesian_resnet18,
-    bayesian_resnet20,
-    bayesian_resnet32,
-    bayesian_resnet34,
-    bayesian_resnet44,
-    bayesian_resnet50,
-    bayesian_resnet56,
-    bayesian_resnet101,
-    bayesian_resnet110,
-    bayesian_resnet152,
-    resnet8,
-    resnet18,
-    resnet20,
-    resnet32,
-    resnet34,
-    resnet44,
-    resnet50,
-    resnet56,
-    resnet101,
-    resnet110,
-    resnet152,
-)
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bayes_avu.models.backbones import ARCHITECTURES
+    from bayes_avu.models.builders import Architecture, build_network
+    from bayes_avu.models.cifar import CifarResNet
+    from bayes_avu.models.named import (
+        bayesian_resnet8,
+        bayesian_resnet18,
+        bayesian_resnet20,
+        bayesian_resnet32,
+        bayesian_resnet34,
+        bayesian_resnet44,
+        bayesian_resnet50,
+        bayesian_resnet56,
+        bayesian_resnet101,
+        bayesian_resnet110,
+        bayesian_resnet152,
+        resnet8,
+        resnet18,
+        resnet20,
+        resnet32,
+        resnet34,
+        resnet44,
+        resnet50,
+        resnet56,
+        resnet101,
+        resnet110,
+        resnet152,
+    )
 
 __all__ = [
     "ARCHITECTURES",
@@ -55,3 +60,21 @@ __all__ = [
     "resnet110",
     "resnet152",
 ]
+
+# Names load on first use, so that a recipe is checked without waiting for torch.
+_HOMES = {
+    "ARCHITECTURES": "backbones",
+    "Architecture": "builders",
+    "CifarResNet": "cifar",
+    "build_network": "builders",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'named')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

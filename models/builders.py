@@ -1,18 +1,14 @@
 """From the description of a network to the network."""
 
 from dataclasses import dataclass
+from pkgutil import resolve_name
 
 import torch
-import torchvision
 from torch import nn
 
-from bayes_avu.core.checks import check_choice, check_count
-from bayes_avu.models.cifar import CifarResNet
+from bayes_avu.core.checks import check_count
+from bayes_avu.models.backbones import find_backbone
 from bayes_avu.models.pretrained import Pretrained, load_pretrained
-
-CIFAR_RESNETS = ("resnet8", "resnet20", "resnet32", "resnet44", "resnet56", "resnet110")
-IMAGENET_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-ARCHITECTURES = CIFAR_RESNETS + IMAGENET_RESNETS
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Architecture:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        check_choice("the model", self.name, ARCHITECTURES)
+        find_backbone(self.name)
         check_count("in_channels", self.in_channels)
         if self.num_classes < 2:
             raise ValueError(f"num_classes must be at least 2; got {self.num_classes}")
@@ -33,30 +29,18 @@ class Architecture:
     @property
     def head(self) -> str:
         """The name of the last layer."""
-        return "linear" if self.name in CIFAR_RESNETS else "fc"
-
-
-def _imagenet_resnet(architecture: Architecture) -> nn.Module:
-    net = torchvision.models.get_model(architecture.name, num_classes=architecture.num_classes)
-    if architecture.in_channels != 3:
-        net.conv1 = nn.Conv2d(architecture.in_channels, 64, 7, stride=2, padding=3, bias=False)
-        nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
-    if architecture.dropout:
-        for stage in (net.layer1, net.layer2, net.layer3, net.layer4):
-            stage.append(nn.Dropout2d(architecture.dropout))
-    return net
+        return find_backbone(self.name).head
 
 
 def build_network(architecture: Architecture, pretrained: Pretrained | None = None) -> nn.Module:
     """An ordinary network, in the channels-last layout that convolutions run fastest in."""
-    if architecture.name in CIFAR_RESNETS:
-        depth = int(architecture.name.removeprefix("resnet"))
-        net: nn.Module = CifarResNet(
-            depth, architecture.num_classes, architecture.in_channels, architecture.dropout
-        )
-    else:
-        net = _imagenet_resnet(architecture)
+    net = resolve_name(find_backbone(architecture.name).builder)(architecture)
     if pretrained is not None:
         load_pretrained(net, pretrained, architecture.name, architecture.head)
     vars(net)["architecture"] = architecture
     return net.to(memory_format=torch.channels_last)
+
+
+def head_of(net: nn.Module) -> nn.Module:
+    """The last layer of a network from `build_network`."""
+    return net.get_submodule(vars(net)["architecture"].head)

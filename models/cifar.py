@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from bayes_avu.models.builders import Architecture
+
 
 def _convolution(in_channels: int, out_channels: int, stride: int = 1) -> nn.Conv2d:
     layer = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
@@ -58,3 +60,10 @@ class CifarResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn1(self.conv1(x)).relu_()
         return self.linear(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))
+
+
+def cifar_resnet(architecture: Architecture) -> nn.Module:
+    depth = int(architecture.name.removeprefix("resnet"))
+    return CifarResNet(
+        depth, architecture.num_classes, architecture.in_channels, architecture.dropout
+    )

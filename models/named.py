@@ -6,7 +6,8 @@ from torch import nn
 
 from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
 from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.models.builders import CIFAR_RESNETS, Architecture, build_network
+from bayes_avu.models.backbones import find_backbone
+from bayes_avu.models.builders import Architecture, build_network
 from bayes_avu.models.pretrained import Pretrained
 
 
@@ -35,7 +36,7 @@ class ResNetBuilder:
                 and last layers are adapted to `in_channels` and `num_classes`.
         """
         if num_classes is None:
-            num_classes = 10 if self.__name__ in CIFAR_RESNETS else 1000
+            num_classes = find_backbone(self.__name__).num_classes
         architecture = Architecture(self.__name__, num_classes, in_channels, dropout)
         return build_network(architecture, pretrained)
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -13,6 +13,20 @@ from torch import Tensor
 from bayes_avu._support.files import stamp, unstamp, write_bytes
 
 _HEADER_KEY = "bayes_avu"
+
+
+class Stored(NamedTuple):
+    """The content of one file."""
+
+    tensors: dict[str, Tensor]
+    header: dict[str, Any]
+
+    def put(self, group: str, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors.update({f"{group}/{name}": tensor for name, tensor in tensors.items()})
+
+    def under(self, group: str) -> dict[str, Tensor]:
+        prefix = f"{group}/"
+        return {n.removeprefix(prefix): t for n, t in self.tensors.items() if n.startswith(prefix)}
 
 
 def write_tensors(
@@ -42,6 +56,6 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         ) from error
 
 
-def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, kind: str, version: int) -> Stored:
     tensors, metadata = read_safetensors(path)
-    return tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}"))
+    return Stored(tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}")))

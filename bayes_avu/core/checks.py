@@ -1,22 +1,13 @@
 """Input checks shared by the losses and by `Prediction`."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from bayes_avu.core.choices import check_choice as check_choice
+from bayes_avu.core.choices import check_count as check_count
 from bayes_avu.errors import NonFiniteError
-
-
-def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
-    if value not in (choices := list(choices)):
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
-def check_count(name: str, value: int) -> None:
-    if not (value >= 1 and value % 1 == 0):
-        raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}")
 
 
 def can_read_freely(tensor: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """The choices and defaults that the library and recipes share. It imports no torch."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Literal
 
 Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
@@ -15,3 +17,22 @@ DEFAULT_INIT_SCALE = 0.01
 DEFAULT_MOPED_DELTA = 0.03
 DEFAULT_DRAWS = 32
 DEFAULT_MEMORY_MB = 2048
+
+
+def did_you_mean(given: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest spelling, with its leading full stop; or nothing."""
+    near = get_close_matches(str(given), list(choices), 1, cutoff=0.5)
+    return f". Did you mean {near[0]}?" if near else ""
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if value not in (choices := list(choices)):
+        raise ValueError(
+            f"{name} must be one of {', '.join(choices)}; got {value!r}"
+            + did_you_mean(value, choices)
+        )
+
+
+def check_count(name: str, value: int) -> None:
+    if not (value >= 1 and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}")

@@ -1,6 +1,7 @@
 """The record of how images become a network's inputs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,11 @@ class Preprocessing:
     @property
     def decoded_size(self) -> int:
         return round(self.size / self.crop_fraction)
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """The keyword arguments with which images are read for it."""
+        return {"channels": self.channels, "side": self.decoded_size}
 
     def crop(self, images: Tensor) -> Tensor:
         """The central `[..., size, size]` of square images."""

@@ -3,8 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
-from bayes_avu.core.checks import check_choice, check_count
-from bayes_avu.core.choices import DEFAULT_DRAWS, DEFAULT_MEMORY_MB, BatchNormMode
+from bayes_avu.core.choices import (
+    DEFAULT_DRAWS,
+    DEFAULT_MEMORY_MB,
+    BatchNormMode,
+    check_choice,
+    check_count,
+)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,25 @@ TORCHVISION_SOURCES = {
     "fashion-mnist": "FashionMNIST",
 }
 NAMED_SOURCES = (*TORCHVISION_SOURCES, "fashion-mnist-sample", "digits")
+CORRUPTIONS = (
+    "gaussian_noise",
+    "shot_noise",
+    "impulse_noise",
+    "speckle_noise",
+    "gaussian_blur",
+    "defocus_blur",
+    "glass_blur",
+    "zoom_blur",
+    "brightness",
+    "contrast",
+    "saturate",
+    "pixelate",
+    "fog",
+    "frost",
+    "spatter",
+    "elastic_transform",
+)
+LEVELS = (1, 2, 3, 4, 5)
 
 
 def locate(data: str) -> str:

@@ -1,11 +1,16 @@
 """What a Bayesian classifier and an ensemble have in common."""
 
+from typing import TYPE_CHECKING, Any
+
 from torch import nn
 
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule
+
+if TYPE_CHECKING:
+    from bayes_avu.serving.decisions import Decisions
 
 
 class Classifier(nn.Module):
@@ -24,3 +29,24 @@ class Classifier(nn.Module):
     deferral: DeferralRule | None = None
     class_names: list[str] | None = None
     preprocessing: Preprocessing | None = None
+
+    def decide(self, images: Any, **options: Any) -> "Decisions":
+        """Label images, and say of each whether a person must see it, as `bayes-avu predict` does.
+
+        Any number of threads may call it on one model.
+
+        Args:
+            images: Paths, PIL images or uint8 `[height, width, channel?]` arrays, of any size and
+                in any mix; one of them alone; or a folder.
+            **options: `sequential=True` stops drawing once a decision is settled.
+                `skip_unreadable=True` warns of a file that cannot be read, and leaves it out.
+                `adapt=True` takes BatchNorm's statistics from these images.
+                `num_samples` and `max_memory_mb` are as in `predict`.
+
+        Raises:
+            bayes_avu.errors.UnreadableImageError: It names the file.
+        """
+        # Reading images lies layers above a Pyro model, which should not have to import it.
+        from bayes_avu.serving.deciding import decide
+
+        return decide(self, images, **options)

@@ -1,106 +1,14 @@
 """Monte Carlo prediction."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
-from bayes_avu.core import checks
 from bayes_avu.core.choices import BatchNormMode
-from bayes_avu.core.prediction import DrawOrigin, Prediction
-from bayes_avu.core.sampling import Sampling
-from bayes_avu.inference.base import Classifier
-from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.prediction.ensemble_sampler import EnsembleSampler
-from bayes_avu.prediction.posterior_sampler import PosteriorSampler
-from bayes_avu.prediction.pyro_sampler import PyroSampler
-
-Model = nn.Module | Sequence[nn.Module] | Callable[..., Any]
-Data = Tensor | np.ndarray | Iterable[Any]
-
-_TENSOR_BATCH = 1024
-
-
-class Sampler(Protocol):
-    """A source of numbered draws."""
-
-    @property
-    def num_draws(self) -> int: ...
-
-    @property
-    def origin(self) -> DrawOrigin | None: ...
-
-    def logits(self, x: Tensor, draws: range) -> Tensor:
-        """`[draw, example, ..., class]`, on the CPU."""
-
-
-def make_sampler(
-    model: Model,
-    *,
-    guide: Callable[..., Any] | None = None,
-    obs_site: str | None = None,
-    fast: bool = True,
-    **given: Any,
-) -> Sampler:
-    """`given` are fields of `Sampling`. Those left out or `None` are the model's own."""
-    owner = getattr(model, "__self__", None)
-    if isinstance(owner, BayesianClassifier) and guide == owner.guide:
-        model, guide = owner, None
-    sampling = (model.sampling if isinstance(model, Classifier) else Sampling()).but(**given)
-    num_samples, seed, memory = sampling.num_samples, sampling.seed, sampling.max_memory_mb * 2**20
-    if guide is not None:
-        assert callable(model)
-        return PyroSampler(model, guide, num_samples, seed, obs_site)
-    if isinstance(model, BayesianClassifier):
-        return PosteriorSampler(
-            model, num_samples, seed, int(memory), sampling.batchnorm, fast, sampling.antithetic
-        )
-    if isinstance(model, list | tuple | nn.ModuleList):
-        model = Ensemble(model)
-    elif not isinstance(model, nn.Module):
-        raise ValueError("predict needs a network, a list of them, or a Pyro model with guide=")
-    ensemble = model if isinstance(model, Ensemble) else Ensemble([model])
-    return EnsembleSampler(ensemble, num_samples, seed, int(memory))
-
-
-def _is_inputs_and_labels(data: Data) -> bool:
-    return (
-        isinstance(data, tuple)
-        and len(data) == 2
-        and all(isinstance(part, Tensor | np.ndarray) for part in data)
-        and data[1].ndim < data[0].ndim
-    )
-
-
-def _as_tensor(array: Any) -> Tensor:
-    return array if isinstance(array, Tensor) else torch.tensor(array)
-
-
-def batches(data: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Checked `(x, y or None)` batches."""
-    if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
-        data = torch.utils.data.DataLoader(data, 256, generator=torch.Generator())
-    whole = isinstance(data, Tensor | np.ndarray) or _is_inputs_and_labels(data)
-    labelled = None
-    for batch in [data] if whole else data:
-        x, *rest = map(_as_tensor, batch[:2] if isinstance(batch, list | tuple) else [batch])
-        checks.check_inputs(x)
-        if labelled not in (None, bool(rest)):
-            raise ValueError("some batches have labels and some have none")
-        labelled = bool(rest)
-        if labelled and rest[0].shape[:1] != x.shape[:1]:
-            raise ValueError(
-                f"labels of shape {tuple(rest[0].shape)} do not fit inputs of shape "
-                f"{tuple(x.shape)}"
-            )
-        for start in range(0, len(x), _TENSOR_BATCH):
-            part = slice(start, start + _TENSOR_BATCH)
-            yield x[part], rest[0][part] if labelled else None
-    if labelled is None:
-        raise ValueError("the data is empty: it gave no batches")
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.prediction.inputs import Data, as_examples, batches
+from bayes_avu.prediction.samplers import Model, make_sampler
 
 
 @torch.no_grad()
@@ -157,17 +65,10 @@ def predict(
     # A DataLoader takes a seed from the global generator even when it does not shuffle.
     with torch.random.fork_rng([]):
         for x, y in batches(data):
-            batch = sampler.logits(x, range(sampler.num_draws))
+            batch, y = as_examples(sampler.logits(x, range(sampler.num_draws)), y)
+            logits.append(batch)
             if y is not None:
-                if y.shape != batch.shape[1:-1]:
-                    raise ValueError(
-                        f"labels of shape {tuple(y.shape)} do not fit logits of shape "
-                        f"{tuple(batch.shape[1:])}"
-                    )
-                # Bernoulli labels are floats in Pyro.
-                whole = y.is_floating_point() and torch.equal(y, y.round())
-                labels.append((y.long() if whole else y).reshape(-1).cpu())
-            logits.append(batch.flatten(1, -2))
+                labels.append(y)
     joined = torch.cat(logits, 1)
     del logits
     return Prediction(joined, torch.cat(labels) if labels else None, origin=sampler.origin)

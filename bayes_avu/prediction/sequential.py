@@ -19,7 +19,8 @@ from bayes_avu.core.uncertainty import (
 )
 from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.prediction.predictive import Data, Model, Sampler, batches, make_sampler
+from bayes_avu.prediction.inputs import Data, batches
+from bayes_avu.prediction.samplers import Model, Sampler, make_sampler
 
 DEFAULT_MOST_DRAWS = 128
 DEFAULT_STANDARD_ERRORS = 3.0

@@ -9,8 +9,8 @@ from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.checks import check_choice
 from bayes_avu.data.corruptions import blur, digital, noise, weather
 from bayes_avu.data.corruptions.filters import Canvas
+from bayes_avu.data.names import CORRUPTIONS, LEVELS
 
-LEVELS = (1, 2, 3, 4, 5)
 LARGEST_SMALL_SIDE = 64
 _SMALL_SIDE, _LARGE_SIDE = 32, 224
 # ImageNet-C gives the elastic transform as shares of 244 pixels, on images of 224.
@@ -61,7 +61,6 @@ _SETTINGS: dict[Callable[..., Tensor], tuple[list, list]] = {
 }
 # fmt: on
 _BY_NAME = {function.__name__: function for function in _SETTINGS}
-CORRUPTIONS = tuple(_BY_NAME)
 
 
 def corrupt(images: Tensor, name: str, level: int, *, seed: int = 0) -> Tensor:

@@ -18,9 +18,9 @@ from bayes_avu.core.choices import (
     Uncertainty,
     Variant,
 )
-from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS
-from bayes_avu.data.names import DOWNLOAD_FOLDER
-from bayes_avu.models.builders import ARCHITECTURES
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.data.names import CORRUPTIONS, DOWNLOAD_FOLDER, LEVELS
+from bayes_avu.models.backbones import ARCHITECTURES
 from bayes_avu.workflow.config.methods import METHODS
 
 Count = Annotated[int, Field(ge=1)]
@@ -108,6 +108,9 @@ class PredictionSettings(Section):
     batchnorm: BatchNormMode = "per_draw"
     antithetic: bool = False
     max_memory_mb: Count = DEFAULT_MEMORY_MB
+
+    def sampling(self) -> Sampling:
+        return Sampling(num_samples=self.draws, **self.options())
 
     def options(self) -> dict[str, Any]:
         """As keyword arguments of `predict`, without the number of draws."""

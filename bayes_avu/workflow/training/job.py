@@ -21,6 +21,7 @@ from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer
 def _start_model(record: RunRecord, batches: TrainingBatches) -> Classifier:
     model = new_model(record.recipe, len(record.class_names), len(batches.images))
     model.class_names, model.preprocessing = record.class_names, record.preprocessing
+    model.sampling = record.recipe.prediction.sampling()
     if isinstance(model, BayesianClassifier):
         size = reference_size(record.preprocessing.channels * record.preprocessing.size**2)
         model.set_reference(batches.reference(size))

@@ -12,13 +12,11 @@ from bayes_avu.data.images import Images, Source
 from bayes_avu.data.names import locate
 from bayes_avu.data.splits import Splits, make_splits
 from bayes_avu.inference.base import Classifier
-from bayes_avu.models.builders import CIFAR_RESNETS
+from bayes_avu.models.backbones import find_backbone
 from bayes_avu.prediction.predictive import predict
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed
 
-IMAGENET_MEAN: tuple[float, ...] = (0.485, 0.456, 0.406)
-IMAGENET_STD: tuple[float, ...] = (0.229, 0.224, 0.225)
 LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
 # The low default rate protects pretrained features; the last layer must still be free to move.
 PRETRAINED_HEAD_FACTOR = 400.0
@@ -43,7 +41,7 @@ def with_locations(recipe: Recipe) -> Recipe:
 def resolved(recipe: Recipe, source: Source) -> Recipe:
     """The recipe with the defaults that depend on the data and the model filled in."""
     train = source.splits["train"]
-    size, channels = 32 if recipe.model.name in CIFAR_RESNETS else 224, 3
+    size, channels = find_backbone(recipe.model.name).size, 3
     if not train.on_disk and not recipe.model.pretrained:
         side, channels = min(train.items.shape[1:3]), min(3, train.items.shape[3])
         size = max(8, side) if size == 32 and side <= 64 else size
@@ -79,9 +77,10 @@ def first_splits(recipe: Recipe, source: Source) -> tuple[Splits, Preprocessing]
         seed=data.split_seed,
     )
     if recipe.model.pretrained:
+        backbone = find_backbone(recipe.model.name)
         mean, std = (
             values if channels == 3 else (sum(values) / 3,)
-            for values in (IMAGENET_MEAN, IMAGENET_STD)
+            for values in (backbone.mean, backbone.std)
         )
     else:
         pixels = unscaled(splits.train.sample(_IMAGES_FOR_STATISTICS).pixels(channels, side))

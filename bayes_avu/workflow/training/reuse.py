@@ -77,6 +77,7 @@ def reuse(
             models = [load(parent.model_file) for parent in parents]
             model = models[0] if len(models) == 1 else _members(models)
             model.class_names, model.preprocessing = record.class_names, record.preprocessing
+            model.sampling = recipe.prediction.sampling()
             if recipe.prediction == records[0].recipe.prediction:
                 stored = [parent.read_validation() for parent in parents]
                 logits = Prediction(torch.cat([part.logits for part in stored]), stored[0].labels)

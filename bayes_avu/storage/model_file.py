@@ -1,0 +1,107 @@
+"""Saving and loading a model."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import nn
+
+from bayes_avu._support.files import read_json
+from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
+from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.posthoc.calibrator import Calibrator
+from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.storage.fits import restore_fits, store_fits
+from bayes_avu.storage.networks import restore_networks, store_networks
+from bayes_avu.storage.posterior import restore_posterior, store_posterior
+
+MODEL_FORMAT = ("model", 2)
+
+
+def save(
+    path: str | Path,
+    bnn: nn.Module,
+    *,
+    calibration: Calibrator | None = None,
+    deferral: DeferralRule | None = None,
+    class_names: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
+    include_reference: bool = True,
+) -> None:
+    """Write a model. A failed write leaves an earlier file at `path` whole.
+
+    Args:
+        path: Usually ends in `.safetensors`.
+        bnn: A `BayesianClassifier`, an `Ensemble` or an ordinary network.
+        calibration: By default, the model's own attribute. So too for the next three.
+        deferral: A rule fitted on calibrated predictions.
+        class_names: One for each logit.
+        preprocessing: How images become inputs.
+        include_reference: The reference inputs for BatchNorm are **training examples**. Leave them
+            out if those are private, and call `set_reference` after loading.
+    """
+    model = bnn if isinstance(bnn, Classifier) else Ensemble([bnn])
+    names = model.class_names if class_names is None else class_names
+    preprocessing = preprocessing or model.preprocessing
+    header = {
+        "class_names": None if names is None else [str(name) for name in names],
+        "preprocessing": None if preprocessing is None else asdict(preprocessing),
+        "sampling": asdict(model.sampling),
+    }
+    stored = Stored({}, header)
+    store_fits(stored, model, calibration=calibration, deferral=deferral)
+    if isinstance(model, BayesianClassifier):
+        store_networks(stored, [model.net])
+        store_posterior(stored, model, include_reference)
+    else:
+        assert isinstance(model, Ensemble)
+        store_networks(stored, list(model.members))
+        stored.header["dropout"] = model.dropout
+    write_tensors(Path(path), *MODEL_FORMAT, *stored)
+
+
+def _sampling_of_format_1(path: Path, stored: Stored) -> Sampling:
+    """Format 1 left these settings to the `run.json` of the run that made the model."""
+    if not (record_file := path.with_name("run.json")).is_file():
+        return Sampling()
+    record = read_json(record_file, "run", 2)
+    own = record["fitted"].get(record["recipe"]["method"], {}).get("calibration") or {}
+    if own.get("threshold") != (stored.header["calibration"] or {}).get("threshold"):
+        return Sampling()  # The model of another run lies in this folder.
+    settings = dict(record["recipe"]["prediction"])
+    return Sampling(num_samples=settings.pop("draws"), **settings)
+
+
+def load(path: str | Path, *, net: nn.Module | None = None) -> Classifier:
+    """Read a model that `save` wrote. It is on the CPU, or where `net` is.
+
+    Args:
+        path: The file.
+        net: A network of the saved kind, with any weights; it is copied. Not needed for those of
+            `bayes_avu.models`.
+
+    Returns:
+        A `BayesianClassifier`, or an `Ensemble` for ordinary networks, with the attributes
+        `sampling`, `calibration`, `deferral`, `class_names` and `preprocessing` as saved.
+    """
+    path = Path(path)
+    stored = read_tensors(path, *MODEL_FORMAT)
+    header, nets = stored.header, restore_networks(path, stored, net)
+    model: Classifier
+    if header.get("posterior"):
+        model = restore_posterior(stored, nets[0])
+    else:
+        model = Ensemble(nets, dropout=header["dropout"])
+    model.class_names = header["class_names"]
+    if header["preprocessing"]:
+        model.preprocessing = Preprocessing(**header["preprocessing"])
+    if "sampling" in header:
+        model.sampling = Sampling(**header["sampling"])
+    else:
+        model.sampling = _sampling_of_format_1(path, stored)
+    restore_fits(stored, model)
+    return model

@@ -1,0 +1,38 @@
+"""The posterior in a model file, beside its means, which are the network's weights."""
+
+from torch import Tensor, nn
+
+from bayes_avu._support.tensor_files import Stored
+from bayes_avu.inference.classifier import BayesianClassifier
+
+_SETTINGS = ("dataset_size", "prior_scale", "moped_delta", "kl_weight")
+
+
+def _posterior_tensors(bnn: BayesianClassifier) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for index, name in enumerate(bnn.bayesian_names):
+        tensors[f"raw_scale/{name}"] = bnn.raw_scales[index]
+        if (prior_mean := getattr(bnn.prior_means, str(index))) is not None:
+            tensors[f"prior_mean/{name}"] = prior_mean
+    return tensors
+
+
+def store_posterior(stored: Stored, bnn: BayesianClassifier, include_reference: bool) -> None:
+    stored.tensors.update(_posterior_tensors(bnn))
+    settings = {name: getattr(bnn, name) for name in _SETTINGS}
+    stored.header["posterior"] = settings | {"names": bnn.bayesian_names}
+    used = bnn.sampling.batchnorm == "per_draw"
+    if include_reference and used and bnn.reference.inputs is not None:
+        stored.tensors["reference"] = bnn.reference.inputs
+        stored.header["reference_fixed"] = bnn.reference.fixed
+
+
+def restore_posterior(stored: Stored, net: nn.Module) -> BayesianClassifier:
+    posterior = stored.header["posterior"]
+    settings = {name: posterior[name] for name in _SETTINGS}
+    bnn = BayesianClassifier(net, select=set(posterior["names"]).__contains__, **settings)
+    for name, tensor in _posterior_tensors(bnn).items():
+        tensor.detach().copy_(stored.tensors[name])
+    bnn.reference.inputs = stored.tensors.get("reference")
+    bnn.reference.fixed = stored.header.get("reference_fixed", False)
+    return bnn
