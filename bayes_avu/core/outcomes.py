@@ -1,7 +1,7 @@
 """What is left of a prediction once its draw and class axes are reduced away."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from bayes_avu.core.uncertainty import check_uncertainty
 class Outcomes:
     """`[example]` tensors from which every metric follows, small enough to keep for any test set.
 
-    `labels`, `log_likelihood` and `squared_error` are `None` for unlabelled data.
+    `labels`, `log_likelihood` and `squared_error` are `None` for unlabelled data, and `novelty`
+    is `None` if it was not measured.
     """
 
     num_draws: int
@@ -25,9 +26,14 @@ class Outcomes:
     labels: Tensor | None = None
     log_likelihood: Tensor | None = None
     squared_error: Tensor | None = None
+    novelty: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.predicted)
+
+    def __getitem__(self, examples: slice | Tensor | list[int]) -> Self:
+        chosen: dict = {name: column[examples] for name, column in self.tensors().items()}
+        return replace(self, **chosen)
 
     @property
     def outcomes(self) -> Self:
@@ -48,9 +54,15 @@ class Outcomes:
 
     @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:
-        columns = [part.tensors() for part in parts]
-        joined: dict = {name: torch.cat([part[name] for part in columns]) for name in columns[0]}
-        return replace(parts[0], **joined)
+        return replace(parts[0], **join_columns([part.tensors() for part in parts]))
+
+
+def join_columns(parts: list[dict[str, Tensor]]) -> dict[str, Any]:
+    """Concatenate each named `[example, ...]` tensor, which every part must have."""
+    for name in sorted(set().union(*parts)):
+        if len({part[name].shape[1:] if name in part else None for part in parts}) > 1:
+            raise ValueError(f"cannot join the parts: some lack {name}, or have another shape")
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def require_labels(derived_from_labels: Tensor | None) -> Tensor:

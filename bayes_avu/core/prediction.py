@@ -1,6 +1,7 @@
 """Monte Carlo predictions and the uncertainties that follow from them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core import checks
-from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.core.outcomes import Outcomes, join_columns
 from bayes_avu.core.uncertainty import (
     at_least_float32,
     check_uncertainty,
@@ -17,8 +18,10 @@ from bayes_avu.core.uncertainty import (
     log_mean_probabilities,
     log_probabilities,
 )
+from bayes_avu.errors import NonFiniteError
 
 _ELEMENTS_PER_CHUNK = 2**22
+_BY_EXAMPLE = ("labels", "novelty", "layer_novelty")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,20 @@ def _own_copy(array: Any) -> Tensor:
     return torch.tensor(array)
 
 
+def _checked_novelty(name: str, values: Any, examples: int, ndim: int) -> Tensor | None:
+    if values is None:
+        return None
+    values = _own_copy(values).float()
+    if values.ndim != ndim or len(values) != examples or values.numel() == 0:
+        raise ValueError(
+            f"{name} must be {'[example]' if ndim == 1 else '[example, layer]'} for {examples} "
+            f"examples; got {tuple(values.shape)}"
+        )
+    if not values.isfinite().all():
+        raise NonFiniteError(f"{name} contains NaN or infinity")
+    return values
+
+
 class Prediction:
     """Class logits for each draw and example, with optional labels. Immutable, on the CPU.
 
@@ -43,10 +60,15 @@ class Prediction:
         logits: `[draw, example, class]`, or `[example, class]` for one draw. Never probabilities:
             those go through `Prediction.from_probs`.
         labels: `[example]` class indices.
+        novelty: `[example]`: how unlike the training data each input is. By default, the mean of
+            `layer_novelty`.
+        layer_novelty: `[example, layer]`: the same, at each layer that is watched.
     """
 
     logits: Tensor
     labels: Tensor | None
+    novelty: Tensor | None
+    layer_novelty: Tensor | None
     origin: DrawOrigin | None
     fitted_temperature: bool
 
@@ -55,6 +77,8 @@ class Prediction:
         logits: Any,
         labels: Any = None,
         *,
+        novelty: Any = None,
+        layer_novelty: Any = None,
         origin: DrawOrigin | None = None,
         fitted_temperature: bool = False,
     ) -> None:
@@ -76,9 +100,14 @@ class Prediction:
             checks.check_label_type(labels)
             labels = labels.long()
             checks.check_label_range(labels, logits.shape[-1])
+        layer_novelty = _checked_novelty("layer_novelty", layer_novelty, logits.shape[-2], 2)
+        if novelty is None and layer_novelty is not None:
+            novelty = layer_novelty.mean(1)
         vars(self).update(
             logits=logits[None] if logits.ndim == 2 else logits,
             labels=labels,
+            novelty=_checked_novelty("novelty", novelty, logits.shape[-2], 1),
+            layer_novelty=layer_novelty,
             origin=origin,
             fitted_temperature=fitted_temperature,
         )
@@ -93,6 +122,37 @@ class Prediction:
             )
         return cls(probs.clamp_min(torch.finfo(probs.dtype).tiny).log(), labels)
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Prediction"]) -> "Prediction":
+        """The examples of all parts, in order. They need the same draws, classes and columns."""
+        if len(shapes := {(part.num_draws, part.num_classes) for part in parts}) != 1:
+            raise ValueError(
+                "concatenate needs one or more predictions with the same numbers of draws and "
+                f"classes; got {sorted(shapes)}"
+            )
+        columns = [part._columns() for part in parts]
+        return cls(
+            torch.cat([part.logits for part in parts], 1),
+            origin=parts[0].origin if len({part.origin for part in parts}) == 1 else None,
+            fitted_temperature=any(part.fitted_temperature for part in parts),
+            **join_columns(columns),
+        )
+
+    def _columns(self) -> dict[str, Tensor]:
+        return {name: vars(self)[name] for name in _BY_EXAMPLE if vars(self)[name] is not None}
+
+    def _but(self, **changes: Any) -> "Prediction":
+        own = {name: vars(self)[name] for name in ("logits", "origin", "fitted_temperature")}
+        return Prediction(**own | self._columns() | changes)
+
+    def with_labels(self, labels: Any) -> "Prediction":
+        """The same prediction, with these `[example]` labels, or with none."""
+        return self._but(labels=labels)
+
+    def with_logits(self, logits: Any, *, fitted_temperature: bool = False) -> "Prediction":
+        """The same examples, with other logits. This is how a calibration is applied."""
+        return self._but(logits=logits, fitted_temperature=fitted_temperature)
+
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Prediction is immutable; make a new one")
 
@@ -101,12 +161,8 @@ class Prediction:
 
     def __getitem__(self, examples: slice | Tensor | list[int]) -> "Prediction":
         """The chosen examples, with all their draws."""
-        return Prediction(
-            self.logits[:, examples],
-            None if self.labels is None else self.labels[examples],
-            origin=self.origin,
-            fitted_temperature=self.fitted_temperature,
-        )
+        columns = {name: column[examples] for name, column in self._columns().items()}
+        return self._but(logits=self.logits[:, examples], **columns)
 
     def __repr__(self) -> str:
         return (
@@ -153,6 +209,7 @@ class Prediction:
             labels=self.labels,
             log_likelihood=log_likelihood,
             squared_error=squared_error,
+            novelty=self.novelty,
         )
 
     @property

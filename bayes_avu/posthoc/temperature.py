@@ -57,10 +57,8 @@ class Calibration:
 
     def apply(self, prediction: Prediction) -> Prediction:
         """A new prediction, at this temperature."""
-        return Prediction(
+        return prediction.with_logits(
             prediction.logits / self.temperature,
-            prediction.labels,
-            origin=prediction.origin,
             fitted_temperature=self.fitted_on == _checksum(prediction),
         )
 

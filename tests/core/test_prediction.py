@@ -73,3 +73,27 @@ def test_one_draw_has_no_mutual_information():
 def test_bad_input_names_its_cause(logits, labels, message):
     with pytest.raises(ValueError, match=message):
         Prediction(logits, labels)
+
+
+def test_novelty_follows_its_examples():
+    layers, labels = torch.randn(6, 4), torch.arange(6) % 3
+    whole = Prediction(torch.randn(2, 6, 3), layer_novelty=layers).with_labels(labels)
+    parts = [whole[4:], whole[:4].with_logits(whole.logits[:, :4] / 2)]
+    order = [4, 5, 0, 1, 2, 3]
+    joined = Prediction.concatenate(parts)
+    assert torch.equal(joined.layer_novelty, layers[order])
+    assert torch.equal(joined.labels, labels[order])
+    outcomes = type(whole.outcomes).concatenate([part.outcomes for part in parts])
+    assert torch.equal(outcomes[1:].novelty, layers.mean(1)[order[1:]])
+
+
+def test_parts_that_do_not_match_and_bad_novelty_are_named():
+    plain = Prediction(torch.randn(2, 3))
+    with pytest.raises(ValueError, match="some lack novelty"):
+        Prediction.concatenate([plain, Prediction(plain.logits, novelty=[0, 1])])
+    with pytest.raises(ValueError, match="same numbers of draws"):
+        Prediction.concatenate([plain, Prediction(torch.randn(2, 2, 3))])
+    with pytest.raises(ValueError, match="for 2 examples"):
+        Prediction(plain.logits, novelty=[0.0])
+    with pytest.raises(ValueError, match="novelty contains NaN"):
+        Prediction(plain.logits, novelty=[0.0, float("nan")])
