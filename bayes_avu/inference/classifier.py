@@ -1,8 +1,9 @@
 """Any network as a Pyro model, with a mean-field Normal guide."""
 
-import copy
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import Self
 
 import pyro
 import pyro.distributions as dist
@@ -16,9 +17,10 @@ from bayes_avu.core import checks
 from bayes_avu.core.choices import DEFAULT_INIT_SCALE, DEFAULT_KL_WEIGHT, DEFAULT_PRIOR_SCALE
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.copying import copy_network
 from bayes_avu.inference.pyro_internals import announce_parameters
 from bayes_avu.inference.reference import ReferenceInputs
-from bayes_avu.inference.selection import Selection, bayesian_names
+from bayes_avu.inference.selection import Selection, bayesian_names, select_names
 from bayes_avu.inference.weights import (
     WeightPosterior,
     WeightPrior,
@@ -58,6 +60,8 @@ class BayesianClassifier(Classifier):
             parameter's name. By default, all trainable ones outside normalisation layers. The
             others are trained as point estimates.
         init_scale: The posterior scale at the start, without `moped_delta`.
+        moped_select: The Bayesian tensors whose scale `moped_delta` sets, named as in `select`;
+            by default all. The others start at `init_scale`, and their prior is still centred on w.
 
     Attributes:
         net: The copy. Its Bayesian parameters are the posterior means.
@@ -74,6 +78,7 @@ class BayesianClassifier(Classifier):
         kl_weight: float = DEFAULT_KL_WEIGHT,
         select: Selection | None = None,
         init_scale: float = DEFAULT_INIT_SCALE,
+        moped_select: Selection | None = None,
     ) -> None:
         super().__init__()
         checks.check_count("dataset_size", dataset_size)
@@ -83,27 +88,64 @@ class BayesianClassifier(Classifier):
                 raise ValueError(f"{name} must be positive and finite; got {value}")
         if not 0 <= kl_weight < math.inf:
             raise ValueError(f"kl_weight must be finite and at least 0; got {kl_weight}")
+        if moped_select is not None and moped_delta is None:
+            raise ValueError("moped_select chooses where moped_delta applies; give moped_delta too")
         if any(map(nn.parameter.is_lazy, net.parameters())):
             raise ValueError("the network has lazy parameters; call it once on a batch first")
 
         self.dataset_size, self.kl_weight = int(dataset_size), float(kl_weight)
         self.prior_scale, self.moped_delta = float(prior_scale), moped_delta
-        self.net = copy.deepcopy(net).train()
+        self.net = copy_network(net)
+        self._batch_norms = batch_norm_layers(self.net)
+        self._frozen: tuple[str, ...] = ()
+        self.train()
         self.bayesian_names = bayesian_names(self.net, select)
         self.raw_scales = nn.ParameterList()
-        self.prior_means = nn.Module()
-        for index, mean in enumerate(self.means().values()):
+        # Their buffers are None where the prior has the mean 0, or the scale `prior_scale`.
+        self.prior_means, self.prior_raw_scales = nn.Module(), nn.Module()
+        by_moped = select_names(self.bayesian_names, "*" if moped_select is None else moped_select)
+        for index, (name, mean) in enumerate(self.means().items()):
             start = mean.requires_grad_().detach()
-            if moped_delta is None:
+            if moped_delta is None or name not in by_moped:
                 scale = torch.full_like(start, init_scale)
             else:
                 scale = moped_delta * start.abs()
             self.raw_scales.append(raw_from_scale(scale).to(start.dtype))
             self.prior_means.register_buffer(str(index), start.clone() if moped_delta else None)
+            self.prior_raw_scales.register_buffer(str(index), None)
         self.reference = ReferenceInputs()
         tensors = self.net.state_dict(keep_vars=True).values()
         self._has_ties = len(set(map(id, tensors))) < len(tensors)
-        self._batch_norms = list(batch_norm_layers(self.net).values())
+
+    @property
+    def frozen_batch_norms(self) -> tuple[str, ...]:
+        """The names in `net` of the BatchNorm layers that keep their running statistics.
+
+        A layer is frozen by being in evaluation mode while the network, or another of its
+        BatchNorm layers, is in training mode. It stays so through `bnn.eval()` and `bnn.train()`,
+        until its own `train()` is called or other names are assigned here.
+        """
+        layers = batch_norm_layers(self.net)
+        if self.net.training or any(layer.training for layer in layers.values()):
+            return tuple(name for name, layer in layers.items() if not layer.training)
+        return tuple(name for name in self._frozen if name in layers)
+
+    @frozen_batch_norms.setter
+    def frozen_batch_norms(self, names: Iterable[str]) -> None:
+        layers, frozen = batch_norm_layers(self.net), set(names)
+        if unknown := frozen - set(layers):
+            raise ValueError(f"the network has no BatchNorm layer called {min(unknown)!r}")
+        self._frozen = tuple(name for name in layers if name in frozen)
+        for name, layer in layers.items():
+            layer.train(self.net.training and name not in frozen)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of every layer but the `frozen_batch_norms`."""
+        self._frozen = self.frozen_batch_norms
+        super().train(mode)
+        for name in self._frozen:
+            self.net.get_submodule(name).eval()
+        return self
 
     def means(self) -> dict[str, nn.Parameter]:
         """The posterior mean of each Bayesian tensor, by name."""
@@ -120,12 +162,46 @@ class BayesianClassifier(Classifier):
 
     def priors(self) -> dict[str, WeightPrior]:
         """The model's distribution at each site."""
-        return {
-            name: WeightPrior.over(raw, getattr(self.prior_means, str(index)), self.prior_scale)
-            for index, (name, raw) in enumerate(
-                zip(self.bayesian_names, self.raw_scales, strict=True)
-            )
-        }
+        priors = {}
+        for index, name in enumerate(self.bayesian_names):
+            mean = getattr(self.prior_means, str(index))
+            raw = getattr(self.prior_raw_scales, str(index))
+            scale = self.prior_scale if raw is None else scale_from_raw(raw)
+            priors[name] = WeightPrior.over(self.raw_scales[index], mean, scale)
+        return priors
+
+    def posterior_as_prior(
+        self, *, dataset_size: int, kl_weight: float | None = None
+    ) -> "BayesianClassifier":
+        """A new classifier that starts at this posterior, and has it as its prior.
+
+        Training it on new examples alone approximates training on the old and the new together
+        (Nguyen et al. 2018, variational continual learning). Point estimates have no prior, so
+        nothing holds them to the old data: freeze them if they must not move. The calibration and
+        the deferral rule do not carry over, since they were fitted to this posterior.
+
+        Args:
+            dataset_size: The number of new examples.
+            kl_weight: By default this classifier's, with which old and new examples weigh the same.
+        """
+        new = BayesianClassifier(
+            self.net,
+            dataset_size=dataset_size,
+            prior_scale=self.prior_scale,
+            kl_weight=self.kl_weight if kl_weight is None else kl_weight,
+            select=set(self.bayesian_names).__contains__,
+        )
+        for index, (mean, raw) in enumerate(
+            zip(self.means().values(), self.raw_scales, strict=True)
+        ):
+            new.raw_scales[index].detach().copy_(raw.detach())
+            setattr(new.prior_means, str(index), mean.detach().clone())
+            setattr(new.prior_raw_scales, str(index), raw.detach().clone())
+        new.frozen_batch_norms = self.frozen_batch_norms
+        new.reference = copy_network(self.reference)
+        new.sampling, new.preprocessing = self.sampling, self.preprocessing
+        new.class_names = None if self.class_names is None else list(self.class_names)
+        return new
 
     def kl(self) -> Tensor:
         """KL(posterior ‖ prior), summed over every Bayesian weight, before `kl_weight`."""
@@ -198,7 +274,10 @@ class BayesianClassifier(Classifier):
 
     def _receive(self, x: Tensor) -> None:
         checks.check_inputs(x)
-        if torch.is_grad_enabled() and any(layer.training for layer in self._batch_norms):
+        if not torch.is_grad_enabled():
+            return
+        self._frozen = self.frozen_batch_norms  # Remembered in case `net.eval()` comes next.
+        if any(layer.training for layer in self._batch_norms.values()):
             self.reference.observe(x)
 
     def _logits(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:

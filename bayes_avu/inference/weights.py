@@ -43,21 +43,26 @@ class _NormalKl(torch.autograd.Function):
         return offset * (gradient * ctx.precision), by_scale, None
 
 
-def normal_kl(loc: Tensor, scale: Tensor, prior_loc: Tensor | None, prior_scale: float) -> Tensor:
+def normal_kl(
+    loc: Tensor, scale: Tensor, prior_loc: Tensor | None, prior_scale: Tensor | float
+) -> Tensor:
     """Σ KL(N(loc, scale) ‖ N(prior_loc or 0, prior_scale)) over every element."""
-    return _NormalKl.apply(loc if prior_loc is None else loc - prior_loc, scale, prior_scale)
+    offset = loc if prior_loc is None else loc - prior_loc
+    if isinstance(prior_scale, Tensor):
+        offset, scale, prior_scale = offset / prior_scale, scale / prior_scale, 1.0
+    return _NormalKl.apply(offset, scale, prior_scale)
 
 
 class WeightPrior(dist.Independent):
     """A fixed Normal prior on one tensor. Nothing else in the model can change it."""
 
     fixed_loc: Tensor | None
-    fixed_scale: float
+    fixed_scale: Tensor | float
 
     @classmethod
-    def over(cls, like: Tensor, loc: Tensor | None, scale: float) -> Self:
+    def over(cls, like: Tensor, loc: Tensor | None, scale: Tensor | float) -> Self:
         dtype = torch.promote_types(like.dtype, torch.float32)
-        spread = like.new_full((), scale, dtype=dtype)
+        spread = scale if isinstance(scale, Tensor) else like.new_full((), scale, dtype=dtype)
         centre = torch.zeros_like(spread).expand(like.shape) if loc is None else loc.to(dtype)
         prior = cls(dist.Normal(centre, spread, validate_args=False), like.ndim, False)
         prior.fixed_loc, prior.fixed_scale = loc, scale
