@@ -1,5 +1,6 @@
 """The record of how images become a network's inputs."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,21 +8,48 @@ import torch
 from torch import Tensor
 
 
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp_min(0)
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    near = (1.5 * distance - 2.5) * distance**2 + 1
+    far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    return torch.where(distance < 1, near, far * (distance < 2))
+
+
+_KERNELS = {"bilinear": _triangle, "bicubic": _cubic}
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Resize the shorter side to `size / crop_fraction`, take the central square, standardise.
 
-    `mean` and `std` have one entry a channel, on the scale where pixels lie in [0, 1].
+    Attributes:
+        mean: One entry a channel, on the scale where pixels lie in [0, 1].
+        std: Likewise.
+        value_range: The values of black and white in image files of more than 8 bits, where the
+            depth that they declare is not the one that they use.
+        interpolation: `"bilinear"` or `"bicubic"`.
     """
 
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float = 1.0
+    value_range: tuple[float, float] | None = None
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
+        if self.interpolation not in _KERNELS:
+            known = " or ".join(_KERNELS)
+            raise ValueError(f"interpolation must be {known}, not {self.interpolation!r}")
+        if (given := self.value_range) is not None:
+            if len(given) != 2 or not -math.inf < given[0] < given[1] < math.inf:
+                raise ValueError(f"value_range must be [black, white], rising; it is {given}")
+            object.__setattr__(self, "value_range", tuple(given))
 
     @property
     def channels(self) -> int:
@@ -34,15 +62,44 @@ class Preprocessing:
     @property
     def decoding(self) -> dict[str, Any]:
         """The keyword arguments with which images are read for it."""
-        return {"channels": self.channels, "side": self.decoded_size}
+        return {
+            "channels": self.channels,
+            "side": self.decoded_size,
+            "value_range": self.value_range,
+            "interpolation": self.interpolation,
+        }
 
     def crop(self, images: Tensor) -> Tensor:
         """The central `[..., size, size]` of square images."""
         start = (images.shape[-1] - self.size) // 2
         return images[..., start : start + self.size, start : start + self.size]
 
+    def _resized(self, images: Tensor) -> Tensor:
+        """The central square at `decoded_size`, with the weights that Pillow uses on files.
+
+        torch's `interpolate` cannot start at half a pixel, as the central square often does.
+        """
+        side, shorter = self.decoded_size, min(images.shape[-2:])
+        step, whole = shorter / side, images.dtype == torch.uint8
+        values = images.to(torch.promote_types(images.dtype, torch.float32))
+        for _ in ("width", "height"):
+            length = values.shape[-1]
+            centres = (length - shorter) / 2 + step * (
+                torch.arange(side, device=values.device) + 0.5
+            )
+            distance = (torch.arange(length, device=values.device)[:, None] + 0.5 - centres).abs()
+            weights = _KERNELS[self.interpolation](distance / max(1, step))
+            values = (values @ (weights / weights.sum(0)).to(values.dtype)).mT
+            values = (values + 0.5).floor().clamp(0, 255) if whole else values.clamp(0, 1)
+        return values.to(images.dtype)
+
     def __call__(self, images: Tensor) -> Tensor:
-        """Crop and standardise `[image, channel, side, side]`: uint8, or floats in [0, 1]."""
+        """`[image, channel, height, width]`, uint8 or floats in [0, 1], to the network's inputs.
+
+        Images that are `size` a side already count as cropped, and are only standardised.
+        """
+        if images.shape[-2:] not in ((self.size,) * 2, (self.decoded_size,) * 2):
+            images = self._resized(images)
         mean, std = (
             torch.tensor(values, device=images.device)[:, None, None]
             for values in (self.mean, self.std)

@@ -1,60 +1,41 @@
 """Sets of images, held as files or as pixels."""
 
-import os
-import warnings
+import hashlib
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from bayes_avu._support.progress import progress_bar
-from bayes_avu.data.decoding import decode, to_square
-from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
+from bayes_avu.data.decoding import as_pil, decode_many, to_square
+from bayes_avu.data.depth import ValueRange
 
 IN_MEMORY_BYTES = 2**31
 _DECODED_AT_ONCE = 256
-# Tiny files take less time to decode than threads take to hand them over.
-_LEAST_BYTES_FOR_THREADS = 16_384
+_CHECKSUM_DIGITS = 16
 
 Indices = Sequence[int] | np.ndarray
-
-
-def _try_decode(path: Path, channels: int, side: int) -> np.ndarray | UnreadableImageError:
-    try:
-        return decode(path, channels, side)
-    except UnreadableImageError as error:
-        return error
-
-
-def decode_many(
-    paths: Sequence[Path] | np.ndarray, channels: int, side: int, skip_unreadable: bool
-) -> tuple[np.ndarray, list[int]]:
-    """`[image, side, side, channel]` pixels of the readable files, and their places in `paths`."""
-    settings = ([channels] * len(paths), [side] * len(paths))
-    if paths[0].is_file() and paths[0].stat().st_size >= _LEAST_BYTES_FOR_THREADS:
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            results = list(pool.map(_try_decode, paths, *settings))
-    else:
-        results = list(map(_try_decode, paths, *settings))
-    for result in results:
-        if isinstance(result, UnreadableImageError):
-            if not skip_unreadable:
-                raise UnreadableImageError(f"{result}. Remove it, or pass --skip-unreadable")
-            warnings.warn(f"{result}. Skipped", SkippedImageWarning, stacklevel=2)
-    readable = [index for index, result in enumerate(results) if isinstance(result, np.ndarray)]
-    pixels = np.array([results[index] for index in readable], dtype=np.uint8)
-    return pixels.reshape(-1, side, side, channels), readable
 
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
     """`[image, height, width, channel]` to a channels-last `[image, channel, height, width]`."""
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def _checksum(item: Path | np.ndarray) -> str:
+    if isinstance(item, np.ndarray):
+        digest = hashlib.sha256(str(item.shape).encode() + item.tobytes())
+    else:
+        try:
+            with item.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+        except OSError:  # Decoding names it or skips it. Here it must only equal no other.
+            digest = hashlib.sha256(bytes(item))
+    return digest.hexdigest()[:_CHECKSUM_DIGITS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +46,15 @@ class Images:
         items: `[image]` paths, or `[image, height, width, channel]` uint8 pixels.
         names: `[image]` strings that identify them within their source.
         labels: `[image]`, or `None`.
+        groups: `[image]` strings, or `None`. Images of one group stay in one split or fold.
+        columns: The other columns of the table that listed them, each `[image]` strings.
     """
 
     items: np.ndarray
     names: np.ndarray
     labels: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def from_pixels(cls, split: str, pixels: np.ndarray, labels: np.ndarray | None) -> "Images":
@@ -80,7 +65,9 @@ class Images:
 
     def __getitem__(self, indices: Indices | slice) -> "Images":
         labels = None if self.labels is None else self.labels[indices]
-        return Images(self.items[indices], self.names[indices], labels)
+        groups = None if self.groups is None else self.groups[indices]
+        columns = {name: cells[indices] for name, cells in self.columns.items()}
+        return Images(self.items[indices], self.names[indices], labels, groups, columns)
 
     @property
     def on_disk(self) -> bool:
@@ -92,49 +79,69 @@ class Images:
             return self
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:limit])]
 
-    def pixels(self, channels: int, side: int) -> Tensor:
+    def pixels(
+        self,
+        channels: int,
+        side: int,
+        value_range: ValueRange | None = None,
+        interpolation: str = "bilinear",
+    ) -> Tensor:
         """All of them, as uint8 `[image, channel, side, side]`."""
         if self.on_disk:
-            return as_tensor(decode_many(self.items, channels, side, skip_unreadable=False)[0])
+            pixels, _ = decode_many(self.items, channels, side, False, value_range, interpolation)
+            return as_tensor(pixels)
         if self.items.shape[1:] == (side, side, channels):
             return as_tensor(np.require(self.items, requirements=["C", "W"]))
-        pictures = (Image.fromarray(i[..., 0] if i.shape[-1] == 1 else i) for i in self.items)
-        return as_tensor(np.stack([to_square(picture, channels, side) for picture in pictures]))
+        squares = [to_square(as_pil(item), channels, side, interpolation) for item in self.items]
+        return as_tensor(np.array(squares, np.uint8).reshape(-1, side, side, channels))
 
     def decoded(
-        self, channels: int, side: int, skip_unreadable: bool = False, check: bool = True
+        self,
+        channels: int,
+        side: int,
+        skip_unreadable: bool = False,
+        check: bool = True,
+        value_range: ValueRange | None = None,
+        interpolation: str = "bilinear",
     ) -> "Images":
         """The readable ones, as pixels if they fit in memory. Larger sets stay where they are.
 
         Without `check`, the files of such a set are trusted and not opened.
         """
         fits = len(self) * channels * side**2 <= IN_MEMORY_BYTES
-        if not self.on_disk:
-            pixels = self.pixels(channels, side).permute(0, 2, 3, 1).numpy() if fits else self.items
-            return Images(pixels, self.names, self.labels)
-        if not (fits or check):
+        if not (fits or (check and self.on_disk)) or not len(self):
             return self
+        if not self.on_disk:
+            resized = self.pixels(channels, side, value_range, interpolation)
+            return replace(self, items=resized.permute(0, 2, 3, 1).numpy())
         size = side if fits else 1
         pixels, kept = np.empty((len(self), size, size, channels), np.uint8), list[int]()
         with progress_bar("Reading images", len(self), "image") as bar:
             bar.leave = False
             for start in range(0, len(self), _DECODED_AT_ONCE):
                 paths = self.items[start : start + _DECODED_AT_ONCE]
-                part, readable = decode_many(paths, channels, size, skip_unreadable)
+                part, readable = decode_many(
+                    paths, channels, size, skip_unreadable, value_range, interpolation
+                )
                 pixels[len(kept) : len(kept) + len(part)] = part
                 kept += [start + index for index in readable]
                 bar.update(len(paths))
         if not kept:
             raise ValueError(f"none of the {len(self)} images beside {self.items[0]} can be read")
         found = self[kept]
-        return Images(pixels[: len(kept)], found.names, found.labels) if fits else found
+        return replace(found, items=pixels[: len(kept)]) if fits else found
+
+    def checksums(self) -> list[str]:
+        """A short digest of each image's content: its file's bytes, or its pixels once decoded."""
+        return [_checksum(item) for item in self.items]
 
     def fingerprint(self) -> int:
-        """Changes with the names, the labels, and the pixels or the files' sizes."""
+        """Changes with the names, the labels, the groups, and the pixels or the files' sizes."""
         content = self.items
         if self.on_disk:
             content = np.array([path.stat().st_size if path.exists() else 0 for path in content])
-        checksum = zlib.crc32("\0".join(self.names).encode(errors="surrogateescape"))
+        text = [*self.names, *(() if self.groups is None else self.groups)]
+        checksum = zlib.crc32("\0".join(text).encode(errors="surrogateescape"))
         for array in (content, self.labels):
             if array is not None:
                 checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
