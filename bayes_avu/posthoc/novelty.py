@@ -1,0 +1,131 @@
+"""How unlike the training data an input is, from descriptors of a network's inner activations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from bayes_avu.errors import NonFiniteError
+from bayes_avu.posthoc.gaussian import Gaussian
+
+Descriptors = Sequence[Tensor]
+"""One `[example, dimension]` tensor for each tap."""
+
+FEWEST_EXAMPLES = 4
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 200
+_LEAST_SPREAD = 0.01
+
+
+class Tap(NamedTuple):
+    """A layer whose input is watched, and which axes of that input hold examples and channels."""
+
+    layer: str
+    example_axis: int = 0
+    channel_axis: int = -1
+
+
+def _log_distances(gaussians: Sequence[Gaussian], descriptors: Descriptors) -> Tensor:
+    pairs = zip(gaussians, descriptors, strict=True)
+    return torch.stack([gaussian.log_distance(points.float()) for gaussian, points in pairs], -1)
+
+
+def _held_out_distances(descriptors: Descriptors) -> Tensor:
+    """`[example, layer]`, from fits that did not see them. A fit flatters its own examples."""
+    count = len(descriptors[0])
+    folds, parts = torch.arange(count, device="cpu") % _FOLDS, []
+    for fold in folds.unique():
+        gaussians = [Gaussian.fit(points[folds != fold]) for points in descriptors]
+        parts.append(_log_distances(gaussians, [points[folds == fold] for points in descriptors]))
+        if sum(map(len, parts)) >= _ENOUGH_HELD_OUT:
+            break
+    return torch.cat(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """One kind of familiar input: a Gaussian for each layer, and its usual `[layer]` distances."""
+
+    gaussians: tuple[Gaussian, ...]
+    centre: Tensor
+    spread: Tensor
+
+    @classmethod
+    def fit(cls, descriptors: Descriptors) -> Self:
+        if (count := len(descriptors[0])) < FEWEST_EXAMPLES:
+            raise ValueError(f"novelty needs at least {FEWEST_EXAMPLES} examples; got {count}")
+        descriptors = [points.detach().cpu() for points in descriptors]
+        if not all(points.isfinite().all() for points in descriptors):
+            raise NonFiniteError("the network's activations contain NaN or infinity")
+        distances = _held_out_distances(descriptors)
+        spread = distances.mean(1).std().clamp_min(_LEAST_SPREAD).repeat(len(descriptors))
+        return cls(tuple(map(Gaussian.fit, descriptors)), distances.mean(0), spread)
+
+    def score(self, descriptors: Descriptors) -> Tensor:
+        distances = _log_distances(self.gaussians, descriptors)
+        return (distances - self.centre.to(distances.device)) / self.spread.to(distances.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Novelty:
+    """What a network's activations look like on familiar inputs. It holds moments, and no image.
+
+    Its unit is the standard deviation among new inputs like the training ones, whose mean is
+    about 0.
+    """
+
+    taps: tuple[Tap, ...]
+    domains: tuple[Domain, ...]
+
+    @classmethod
+    def fit(cls, taps: Sequence[Tap], descriptors: Descriptors) -> Self:
+        return cls(tuple(taps), ()).widened(descriptors)
+
+    def widened(self, descriptors: Descriptors) -> Self:
+        """A novelty to which these inputs are familiar too. No input becomes stranger."""
+        self._check(descriptors)
+        return replace(self, domains=(*self.domains, Domain.fit(descriptors)))
+
+    def score(self, descriptors: Descriptors) -> Tensor:
+        """`[example, layer]`, against each example's nearest domain. Its mean is the novelty."""
+        self._check(descriptors)
+        best = self.domains[0].score(descriptors)
+        for domain in self.domains[1:]:
+            own = domain.score(descriptors)
+            best = torch.where(own.mean(-1, keepdim=True) < best.mean(-1, keepdim=True), own, best)
+        return best
+
+    def _check(self, descriptors: Descriptors) -> None:
+        sizes = [points.shape[-1] for points in descriptors]
+        fitted = [len(own.mean) for own in self.domains[0].gaussians] if self.domains else sizes
+        if sizes != fitted or len(sizes) != len(self.taps):
+            raise ValueError(
+                f"this novelty belongs to another network or input shape: it watches "
+                f"{len(self.taps)} layers of sizes {fitted}, and got {sizes}"
+            )
+
+    def __repr__(self) -> str:
+        return f"Novelty({len(self.taps)} layers, {len(self.domains)} domains)"
+
+    def tensors(self) -> dict[str, Tensor]:
+        """With `taps`, all that `from_tensors` needs."""
+        tensors = {}
+        for index, domain in enumerate(self.domains):
+            tensors |= {f"{index}/centre": domain.centre, f"{index}/spread": domain.spread}
+            for layer, gaussian in enumerate(domain.gaussians):
+                tensors |= {f"{index}/{layer}/{name}": t for name, t in vars(gaussian).items()}
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, taps: Sequence[Sequence], tensors: Mapping[str, Tensor]) -> Self:
+        def domain(index: int) -> Domain:
+            gaussians = tuple(
+                Gaussian(*(tensors[f"{index}/{layer}/{part.name}"] for part in fields(Gaussian)))
+                for layer in range(len(taps))
+            )
+            return Domain(gaussians, tensors[f"{index}/centre"], tensors[f"{index}/spread"])
+
+        count = sum(name.endswith("/centre") for name in tensors)
+        return cls(tuple(Tap(*tap) for tap in taps), tuple(map(domain, range(count))))

@@ -1,0 +1,124 @@
+"""Which layers of a network to watch, and a summary of their inputs for each example.
+
+These functions put hooks on the network, so nothing else may be running it.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayes_avu.errors import UnsupportedNetworkError
+from bayes_avu.posthoc.novelty import Tap
+
+MOST_TAPS = 20
+# Wider layers are thinned evenly, which bounds the size and the cost of the fit.
+_MOST_CHANNELS, _MOST_FEATURES = 256, 2048
+_FEWEST_NORMS = 3
+
+
+def _watch(
+    net: nn.Module, x: Tensor, layers: Iterable[str], look: Callable[[str, Tensor], Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The output, and `look` of each layer's first floating-point input, in the order of use."""
+    seen: dict[str, Any] = {}
+
+    def record(name: str, _layer: nn.Module, args: tuple, kwargs: dict) -> None:
+        given = next(iter((*args, *kwargs.values())), None)
+        if name not in seen and isinstance(given, Tensor) and given.is_floating_point():
+            seen[name] = look(name, given)
+
+    modules = dict(net.named_modules())
+    with ExitStack() as hooks:
+        for name in layers:
+            if name in modules and not isinstance(modules[name], torch.jit.ScriptModule):
+                hook = partial(record, name)
+                hooks.enter_context(modules[name].register_forward_pre_hook(hook, with_kwargs=True))
+        return net(x), seen
+
+
+def _is_norm(layer: nn.Module) -> bool:
+    """By name, since timm and transformers have many of their own, with no common base."""
+    return any("Norm" in kind.__name__ for kind in type(layer).__mro__) and (
+        hasattr(layer, "eps") or hasattr(layer, "variance_epsilon")
+    )
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return isinstance(getattr(layer, "weight", None), Tensor)
+
+
+def _tap(name: str, layer: nn.Module, of_two: torch.Size, of_three: torch.Size) -> Tap | None:
+    """From its input's shapes for two and three examples. `None` if no axis counts them."""
+    changes = [(a, b) for a, b in zip(of_two, of_three, strict=False)]
+    if len(of_two) < 2 or [pair for pair in changes if pair[0] != pair[1]] != [(2, 3)]:
+        return None
+    example_axis = changes.index((2, 3))
+    # LayerNorm's subclasses for convolutional networks take their channels first.
+    last = isinstance(layer, nn.Linear) or type(layer) in (nn.LayerNorm, nn.RMSNorm)
+    if not last and _is_norm(layer) and _has_weights(layer):
+        last = of_two[1] != len(layer.weight) == of_two[-1]  # type: ignore[arg-type]
+    channel_axis = len(of_two) - 1 if last or example_axis == 1 else 1
+    return None if channel_axis == example_axis else Tap(name, example_axis, channel_axis)
+
+
+@torch.no_grad()
+def choose_taps(net: nn.Module, x: Tensor, *, head: str | None = None) -> tuple[Tap, ...]:
+    """Up to 20 layers, evenly spread: the normalisations, or else those with weights; and the head.
+
+    Args:
+        net: In evaluation mode.
+        x: `[example, ...]` inputs, on its device. Only the first is used.
+        head: The layer whose input is the last features. By default, the last with weights.
+    """
+    modules = dict(net.named_modules())
+    names = [n for n, m in modules.items() if _is_norm(m) or _has_weights(m) or n == head]
+    two, three = (
+        _watch(net, torch.cat([x[:1]] * count), names, lambda _, given: given.shape)[1]
+        for count in (2, 3)
+    )
+    taps = [tap for n in two if n in three and (tap := _tap(n, modules[n], two[n], three[n]))]
+    if not taps or (head is not None and head not in [tap.layer for tap in taps]):
+        raise UnsupportedNetworkError(
+            "novelty watches the inputs of a network's layers, and found none that it can watch. "
+            "Pass an ordinary nn.Module that calls its layers, and not a TorchScript one"
+        )
+    end = len(taps) - 1 if head is None else [tap.layer for tap in taps].index(head)
+    norms = [tap for tap in taps[:end] if _is_norm(modules[tap.layer])]
+    body = norms if len(norms) >= _FEWEST_NORMS else taps[:end]
+    if len(body) >= MOST_TAPS:
+        step = (len(body) - 1) / (MOST_TAPS - 2)
+        body = [body[round(index * step)] for index in range(MOST_TAPS - 1)]
+    return (*body, taps[end])
+
+
+def _summarise(tap: Tap, given: Tensor) -> Tensor:
+    """`[example, dimension]`: each channel's mean and log deviation over positions, if any."""
+    given = given.movedim((tap.example_axis, tap.channel_axis), (0, 1))
+    channels, positions = given.shape[1], tuple(range(2, given.ndim))
+    if math.prod(given.shape[2:]) == 1:
+        # A copy, since the layer may work in place.
+        return given.flatten(1)[:, :: math.ceil(channels / _MOST_FEATURES)].float().clone()
+    given = given[:, :: math.ceil(channels / _MOST_CHANNELS)].float()
+    mean = given.mean(positions, keepdim=True)
+    variance = (given - mean).square_().mean(positions)
+    return torch.cat([mean.flatten(1), 0.5 * (variance + 1e-8).log()], 1)
+
+
+def describe(net: nn.Module, taps: Sequence[Tap], x: Tensor) -> tuple[Any, list[Tensor]]:
+    """One pass: the network's output, and an `[example, dimension]` descriptor for each tap.
+
+    The last is the head's input itself, if that is a vector of at most 2,048 features.
+    """
+    by_layer = {tap.layer: tap for tap in taps}
+    output, seen = _watch(net, x, by_layer, lambda name, given: _summarise(by_layer[name], given))
+    if missing := [name for name in by_layer if name not in seen]:
+        raise ValueError(
+            f"this novelty belongs to another network: it watches the layer {missing[0]!r}, which "
+            "this one does not run"
+        )
+    return output, [seen[name] for name in by_layer]
