@@ -1,8 +1,59 @@
 """Every use of torch's private names, so that a new release breaks one file."""
 
-from torch import nn
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def batch_norm_layers(net: nn.Module) -> dict[str, _BatchNorm]:
     return {name: layer for name, layer in net.named_modules() if isinstance(layer, _BatchNorm)}
+
+
+class _Uncompiled(nn.Module):
+    """Stands in for `torch.compile`'s wrapper, whose code is bound to the module that it wraps."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get_submodule("_orig_mod")(*args, **kwargs)
+
+
+def eager_parts(module: nn.Module) -> tuple[type, dict[str, Any]]:
+    """The class and attributes of a module that does the same without `torch.compile`."""
+    attributes = vars(module)
+    if "_orig_mod" in module._modules:
+        plain = vars(nn.Module())
+        return _Uncompiled, {name: attributes.get(name, plain[name]) for name in plain}
+    if "_compiled_call_impl" in attributes:
+        attributes = attributes | {"_compiled_call_impl": None}
+    return type(module), attributes
+
+
+def eager_function(function: Any) -> Any:
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def put_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Put any tensor in the place of a module's own parameter or buffer."""
+    table: Any = module._parameters if name in module._parameters else module._buffers
+    table[name] = tensor
+
+
+def own_tensors(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[Tensor | None]]:
+    """A module's parameters and buffers, several times as fast as `parameters(recurse=False)`."""
+    return module._parameters.values(), module._buffers.values()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    everywhere = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+    )
+
+
+def write_count(tensor: Tensor) -> int:
+    """It rises with each write to the tensor or a view of it, but for writes through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version

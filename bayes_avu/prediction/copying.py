@@ -1,0 +1,129 @@
+"""Copies of a network's modules that share its weights, and so cost about a millisecond.
+
+`copy.deepcopy` will not do: it refuses kept activations and locks, and leaves closures and compiled
+code running the original.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayes_avu._support import torch_internals
+
+ATOMS = frozenset({bool, int, float, str, type(None)})
+_TABLES = frozenset({dict, OrderedDict, defaultdict})
+_SEQUENCES = frozenset({list, tuple, set})
+_KNOWN = ATOMS | _TABLES | _SEQUENCES
+_NOT_HELPERS = (Tensor, nn.Module, type, ModuleType, FunctionType, MethodType, partial)
+
+
+class _Copier:
+    """`twins` maps the id of each module, tensor and helper object to its stand-in."""
+
+    def __init__(self, twins: dict[int, Any]) -> None:
+        self.twins = twins
+
+    def network(self, net: nn.Module) -> nn.Module:
+        unfilled = []
+        for module in net.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                self._scripted(module)
+                continue
+            kind, attributes = torch_internals.eager_parts(module)
+            self.twins[id(module)] = twin = object.__new__(kind)
+            unfilled.append((twin, attributes))
+            for value in attributes.values():
+                if type(value) not in _KNOWN and (helper := self._helper(value)) is not value:
+                    unfilled.append((helper, vars(value)))
+        for twin, attributes in unfilled:
+            vars(twin).update(attributes)
+            vars(twin).update(
+                {name: self._held(v) for name, v in attributes.items() if type(v) not in ATOMS}
+            )
+        return self.twins[id(net)]
+
+    def _scripted(self, module: nn.Module) -> None:
+        if id(module) in self.twins:
+            return
+        for part, twin in zip(module.modules(), copy.deepcopy(module).modules(), strict=True):
+            self.twins[id(part)] = twin
+            for name, tensor in (*part.named_parameters("", False), *part.named_buffers("", False)):
+                torch_internals.put_tensor(twin, name, self.twins.get(id(tensor), tensor))
+
+    def _helper(self, value: Any) -> Any:
+        """An object that a module holds may keep results too, so it is copied one level deep."""
+        if id(value) in self.twins or isinstance(value, _NOT_HELPERS):
+            return value
+        if hasattr(value, "__dict__"):
+            with suppress(Exception):  # Such as an open file, which is then shared.
+                self.twins[id(value)] = copy.copy(value)
+        return self.twins.get(id(value), value)
+
+    def _held(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if kind in _TABLES:
+            if not value:
+                return value.copy()
+            if id(value) not in self.twins:
+                self.twins[id(value)] = table = value.copy()
+                table.update({key: self._held(item) for key, item in table.items()})
+            return self.twins[id(value)]
+        if kind in _SEQUENCES:
+            return kind(map(self._held, value))
+        return deque(value, value.maxlen) if kind is deque else self._bound(value)
+
+    def _bound(self, value: Any) -> Any:
+        """What refers to the network is made to refer to the copy. All else is shared."""
+        if id(value) in self.twins:
+            return self.twins[id(value)]
+        if isinstance(value, MethodType):
+            return MethodType(self._bound(value.__func__), self._bound(value.__self__))
+        if type(value) is partial:
+            keywords = {name: self._bound(item) for name, item in value.keywords.items()}
+            return partial(self._bound(value.func), *map(self._bound, value.args), **keywords)
+        if isinstance(value, FunctionType):
+            eager = torch_internals.eager_function(value)
+            return self._function(value) if eager is value else self._bound(eager)
+        return value
+
+    def _cell(self, cell: CellType) -> CellType:
+        with suppress(ValueError):  # The variable has no value yet.
+            content = cell.cell_contents
+            if type(content) not in _KNOWN and (bound := self._bound(content)) is not content:
+                return CellType(bound)
+        return cell
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        self.twins[id(function)] = function  # It may refer to itself.
+        code, scope = function.__code__, function.__globals__
+        named = {name: scope.get(name) for name in code.co_names}
+        parts = {
+            name: self.twins[id(value)]
+            for name, value in named.items()
+            if id(value) in self.twins and isinstance(value, nn.Module | Tensor)
+        }
+        twin = FunctionType(
+            code,
+            scope | parts if parts else scope,
+            function.__name__,
+            tuple(map(self._bound, function.__defaults__ or ())),
+            tuple(map(self._cell, function.__closure__ or ())),
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        vars(twin).update(vars(function))
+        self.twins[id(function)] = twin
+        return twin
+
+
+def copy_modules(net: nn.Module, stand_ins: Mapping[int, Tensor]) -> nn.Module:
+    """New modules with `net`'s tensors, but for `stand_ins`, which are keyed by a tensor's id."""
+    return _Copier(dict(stand_ins)).network(net)
