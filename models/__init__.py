@@ -1,11 +1,11 @@
-"""Bayesian ResNets, and their deterministic twins."""
+"""Bayesian ResNets, their deterministic twins, and pretrained backbones with a new head."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bayes_avu.models.backbones import ARCHITECTURES
-    from bayes_avu.models.builders import Architecture, build_network
+    from bayes_avu.models.builders import Architecture, build_network, head_of
     from bayes_avu.models.cifar import CifarResNet
     from bayes_avu.models.named import (
         bayesian_resnet8,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         resnet110,
         resnet152,
     )
+    from bayes_avu.models.resolving import resolve_backbone
 
 __all__ = [
     "ARCHITECTURES",
@@ -48,6 +49,7 @@ __all__ = [
     "bayesian_resnet110",
     "bayesian_resnet152",
     "build_network",
+    "head_of",
     "resnet8",
     "resnet18",
     "resnet20",
@@ -59,6 +61,7 @@ __all__ = [
     "resnet101",
     "resnet110",
     "resnet152",
+    "resolve_backbone",
 ]
 
 # Names load on first use, so that a recipe is checked without waiting for torch.
@@ -67,6 +70,8 @@ _HOMES = {
     "Architecture": "builders",
     "CifarResNet": "cifar",
     "build_network": "builders",
+    "head_of": "builders",
+    "resolve_backbone": "resolving",
 }
 
 

@@ -1,46 +1,70 @@
 """Starting a network from weights that were trained elsewhere."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 import torchvision
 from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import read_safetensors
+from bayes_avu.models.backbones import HUB_NAME
+from bayes_avu.models.repository import Repository, downloading
 
 Pretrained = str | Path | Mapping[str, Tensor]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar", ".npz")
 
 
-def _torchvision_weights(architecture: str, name: str) -> Mapping[str, Tensor]:
-    offered = {}
-    if architecture in torchvision.models.list_models():
-        offered = torchvision.models.get_model_weights(architecture).__members__
-    if (weights := offered.get(name.rpartition("_Weights.")[2])) is None:
-        raise ValueError(
-            f"pretrained weights {name!r} are no file, no hub name such as timm/resnet18.a1_in1k, "
-            f"and none of torchvision's for {architecture} ({', '.join(offered) or 'it has none'})"
-        )
-    return weights.get_state_dict(check_hash=True, weights_only=True)
+def torchvision_weights(architecture: str, source: Pretrained) -> Any:
+    """torchvision's record of the weights that `source` names, or `None`."""
+    if not isinstance(source, str) or architecture not in torchvision.models.list_models():
+        return None
+    offered = torchvision.models.get_model_weights(architecture).__members__
+    return offered.get(source.rpartition("_Weights.")[2])
 
 
-def _read(source: Pretrained, architecture: str) -> Mapping[str, Tensor]:
-    if isinstance(source, Mapping):
-        return source
+def read_weights(source: Pretrained, architecture: str) -> dict[str, Tensor]:
+    state = source if isinstance(source, Mapping) else _fetch(source, architecture)
+    return {name.removeprefix("module."): tensor for name, tensor in state.items()}
+
+
+def _fetch(source: str | Path, architecture: str) -> Mapping[str, Tensor]:
     path = Path(source).expanduser()
-    if isinstance(source, Path) or path.is_file() or path.suffix.lower() in _FILE_SUFFIXES:
-        return read_safetensors(path)[0]
-    if _HUB_NAME.fullmatch(source):
-        try:
-            downloaded = huggingface_hub.hf_hub_download(source, "model.safetensors")
-        except OSError as error:
-            raise ValueError(f"cannot get {source!r} from the Hugging Face hub: {error}") from error
-        return read_safetensors(Path(downloaded))[0]
-    return _torchvision_weights(architecture, source)
+    if isinstance(source, str) and not path.is_file():
+        if (weights := torchvision_weights(architecture, source)) is not None:
+            # The one pickled format that is read: from torchvision's own address, tensors only.
+            with downloading(weights.url):
+                return weights.get_state_dict(check_hash=True, weights_only=True)
+        if path.suffix.lower() not in _FILE_SUFFIXES and not path.is_dir():
+            if HUB_NAME.fullmatch(source):
+                return Repository(source).weights()
+            offered = {}
+            if architecture in torchvision.models.list_models():
+                offered = torchvision.models.get_model_weights(architecture).__members__
+            raise ValueError(
+                f"pretrained weights {source!r} are no file, no hub name such as "
+                f"timm/resnet18.a1_in1k, and none of torchvision's for {architecture} "
+                f"({', '.join(offered) or 'it has none'})"
+            )
+    return Repository(str(path)).weights() if path.is_dir() else read_safetensors(path)[0]
+
+
+def load_matching(net: nn.Module, given: Mapping[str, Tensor], architecture: str) -> None:
+    """Load the tensors that `net` has. `given` may hold more, such as its old head."""
+    own = net.state_dict()
+    state = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | dict(given)
+    for name, tensor in own.items():
+        if name not in state:
+            raise ValueError(
+                f"the pretrained weights are not a {architecture}'s: {name} is missing"
+            )
+        if state[name].shape != tensor.shape:
+            raise ValueError(
+                f"the pretrained weights are not a {architecture}'s: {name} has shape "
+                f"{tuple(state[name].shape)}, not {tuple(tensor.shape)}"
+            )
+    net.load_state_dict({name: state[name] for name in own})
 
 
 def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head: str) -> None:
@@ -50,7 +74,7 @@ def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head:
     the first layer answers a grey image as the pretrained one does.
     """
     own = net.state_dict()
-    given = {name.removeprefix("module."): t for name, t in _read(source, architecture).items()}
+    given = read_weights(source, architecture)
     counters = {name: own[name] for name in own if name.endswith("num_batches_tracked")}
     given = counters | given
     if differing := sorted(own.keys() ^ given.keys()):
@@ -63,10 +87,4 @@ def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head:
     first, channels = given["conv1.weight"], own["conv1.weight"].shape[1]
     if first.shape[1] != channels:
         given["conv1.weight"] = first.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
-    for name, tensor in own.items():
-        if given[name].shape != tensor.shape:
-            raise ValueError(
-                f"the pretrained weights are not a {architecture}'s: {name} has shape "
-                f"{tuple(given[name].shape)}, not {tuple(tensor.shape)}"
-            )
-    net.load_state_dict(given)
+    load_matching(net, given, architecture)

@@ -1,28 +1,27 @@
 """The networks in a model file: their weights, and how to build them again."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import Stored
 from bayes_avu.models.builders import Architecture, build_network
-
-
-def _architecture(net: nn.Module) -> dict[str, Any] | None:
-    architecture = getattr(net, "architecture", None)
-    return asdict(architecture) if isinstance(architecture, Architecture) else None
+from bayes_avu.models.changes import architecture_and_change
 
 
 def store_networks(stored: Stored, nets: Sequence[nn.Module]) -> None:
-    stored.header["architectures"] = [_architecture(net) for net in nets]
-    known, names = stored.header["architectures"][0], stored.header["class_names"]
-    if names is not None and known and len(names) != known["num_classes"]:
-        raise ValueError(f"{len(names)} class names for {known['num_classes']} classes")
+    """A network's architecture is stored only if building it again gives that very network."""
+    architectures, changes = zip(*map(architecture_and_change, nets), strict=True)
+    stored.header["architectures"] = [known and asdict(known) for known in architectures]
+    stored.header["network_changes"] = changes
+    known, names = architectures[0], stored.header["class_names"]
+    if names is not None and known and len(names) != known.num_classes:
+        raise ValueError(f"{len(names)} class names for {known.num_classes} classes")
     for index, net in enumerate(nets):
         stored.put(f"net{index}", net.state_dict())
 
@@ -48,7 +47,17 @@ def _network(
     return net
 
 
+def _check_change(path: Path, change: str, given: nn.Module | None) -> None:
+    changed = f"{path} holds a network that was changed after it was built ({change})"
+    if given is None:
+        raise ValueError(f"{changed}; make the same changes, and call load(path, net=that_network)")
+    if architecture_and_change(given)[0] is not None:
+        warnings.warn(f"{changed}, but net= is unchanged, so its logits may differ", stacklevel=4)
+
+
 def restore_networks(path: Path, stored: Stored, given: nn.Module | None) -> list[nn.Module]:
+    if change := next(filter(None, stored.header.get("network_changes", [])), None):
+        _check_change(path, change, given)
     return [
         _network(path, stored.under(f"net{index}"), architecture, given)
         for index, architecture in enumerate(stored.header["architectures"])

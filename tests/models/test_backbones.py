@@ -1,0 +1,197 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+import transformers
+
+from bayes_avu import BayesianClassifier, Preprocessing, load, predict, save
+from bayes_avu._support.tensor_files import read_tensors, write_tensors
+from bayes_avu.models import head_of, resolve_backbone
+from bayes_avu.models.backbones import ARCHITECTURES, TORCHVISION_MODELS, check_model_name
+from bayes_avu.storage import MODEL_FORMAT
+
+TINY_VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+
+
+def write_timm(folder, name, **arguments):
+    net = timm.create_model(name, num_classes=5, **arguments).eval()
+    own = {"input_size": [3, 32, 32], "mean": [0.1, 0.2, 0.3], "std": [0.5] * 3, "crop_pct": 0.8}
+    config = {
+        "architecture": name,
+        "num_classes": 5,
+        "model_args": arguments,
+        "pretrained_cfg": own,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_model(net, folder / "model.safetensors")
+    return lambda x: net.forward_head(net.forward_features(x), pre_logits=True)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Each folder, with the features that its own library computes."""
+    root = tmp_path_factory.mktemp("backbones")
+    vit = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=32, intermediate_size=8, **TINY_VIT)
+    ).eval()
+    dino = transformers.Dinov2Model(transformers.Dinov2Config(image_size=64, **TINY_VIT)).eval()
+    resnet = transformers.ResNetModel(
+        transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    ).eval()
+    processors = {
+        "vit": transformers.ViTImageProcessor(size={"height": 32, "width": 32}),
+        "dino": transformers.BitImageProcessor(
+            size={"shortest_edge": 40},
+            crop_size=32,
+            image_mean=[0.1, 0.2, 0.3],
+            image_std=[0.5] * 3,
+        ),
+        "resnet": transformers.ConvNextImageProcessor(size={"shortest_edge": 32}),
+    }
+    for name, model in {"vit": vit, "dino": dino, "resnet": resnet}.items():
+        model.save_pretrained(root / name)
+        processors[name].save_pretrained(root / name)
+
+    def dino_features(x):
+        tokens = dino(x).last_hidden_state
+        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+
+    features = {
+        "vit": lambda x: vit.vit(x).last_hidden_state[:, 0],
+        "dino": dino_features,
+        "resnet": lambda x: resnet(x).pooler_output.flatten(1),
+        "timm-vit": write_timm(root / "timm-vit", "test_vit", img_size=32, depth=1),
+        "timm-resnet": write_timm(root / "timm-resnet", "test_resnet"),
+    }
+    return {name: (root / name, own) for name, own in features.items()}
+
+
+KINDS = ["vit", "dino", "resnet", "timm-vit", "timm-resnet"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_features_are_the_librarys_own_also_for_grey(kind, folders):
+    folder, features = folders[kind]
+    x = torch.randn(2, 1, 32, 32)
+    net = resolve_backbone(str(folder), channels=1).build(3).eval()
+    torch.testing.assert_close(net(x), head_of(net)(features(x.expand(2, 3, 32, 32))))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_at_another_size_it_trains_and_opens_again_without_its_folder(kind, folders, tmp_path):
+    folder = shutil.copytree(folders[kind][0], tmp_path / "backbone")
+    backbone, x = resolve_backbone(str(folder), size=48), torch.randn(4, 3, 48, 48)
+    assert (backbone.preprocessing.size, backbone.pretrained) == (48, True)
+    bnn = BayesianClassifier(backbone.build(3), dataset_size=4, moped_delta=0.1)
+    bnn(x).square().sum().backward()
+    assert all(mean.grad is not None for mean in bnn.means().values())
+    before = predict(bnn, x, num_samples=2).logits
+    save(tmp_path / "m", bnn)
+    shutil.rmtree(folder)
+    assert torch.equal(predict(load(tmp_path / "m"), x, num_samples=2).logits, before)
+    assert not torch.equal(before[0], before[1])
+
+
+def test_each_library_gives_its_own_preprocessing(folders):
+    tinted = Preprocessing(32, (0.1, 0.2, 0.3), (0.5,) * 3, 0.8, "bicubic")
+    imagenet = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    for name, expected in (
+        (folders["dino"][0], tinted),
+        (folders["timm-vit"][0], tinted),
+        (folders["vit"][0], Preprocessing(32, (0.5,) * 3, (0.5,) * 3, 1.0, "bilinear")),
+        ("swin_t", Preprocessing(224, *imagenet, 224 / 232, "bicubic")),
+        ("resnet18", Preprocessing(224, *imagenet, 0.875)),
+    ):
+        assert resolve_backbone(str(name)).preprocessing == expected
+    assert resolve_backbone("swin_t").pretrained
+    assert not resolve_backbone("resnet18").pretrained
+
+
+def test_a_torchvision_model_takes_its_published_weights(monkeypatch, tmp_path):
+    source, x = torchvision.models.shufflenet_v2_x0_5().eval(), torch.randn(2, 3, 32, 32)
+    state, weights = source.state_dict(), torchvision.models.ShuffleNet_V2_X0_5_Weights
+    monkeypatch.setattr(weights, "get_state_dict", lambda *_, **__: state)
+    net = resolve_backbone("shufflenet_v2_x0_5", size=32).build(3).eval()
+    source.fc = head_of(net)
+    save(tmp_path / "m", net)
+    torch.testing.assert_close(predict(load(tmp_path / "m"), x).logits[0], source(x))
+
+
+def test_names_are_checked_without_torch(tmp_path):
+    listed = set(torchvision.models.list_models(torchvision.models)) - set(ARCHITECTURES)
+    assert set(TORCHVISION_MODELS) == listed
+    for name, message in (
+        ("convnext_tyni", "Did you mean convnext_tiny"),
+        ("./nowhere", "no model folder"),
+        (str(tmp_path), "no config.json"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            check_model_name(name)
+    program = "import sys, bayes_avu.models.backbones; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_missing_extra_and_a_proxys_error_are_named(folders, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(ValueError, match=r'pip install "bayes-avu\[timm\]"'):
+        resolve_backbone(str(folders["timm-vit"][0]))
+
+    def refuse(*_):
+        raise RuntimeError("407 Proxy\nAuthentication Required")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(ValueError, match="cannot get 'a/b'.*407 Proxy Authentication"):
+        resolve_backbone("a/b")
+
+
+def edited(source, target, **keys):
+    shutil.copytree(source, target)
+    config = json.loads((target / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | keys))
+    return str(target)
+
+
+def test_no_code_runs_and_nothing_is_unpickled_for_a_folder(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("unpickled"))
+    vit, timm_vit = folders["vit"][0], folders["timm-vit"][0]
+    pointers = {
+        "auto_map": {"AutoConfig": "own.Config", "AutoModelForImageClassification": "own.Model"},
+        "attn_implementation": "no-such-attention",
+        "transformers_weights": "adapter_model.bin",
+    }
+    name = edited(vit, tmp_path / "pointers", **pointers)
+    (tmp_path / "pointers" / "own.py").write_text("raise SystemExit('ran')")
+    assert head_of(resolve_backbone(name).build(2)).in_features == 8
+    (tmp_path / "pointers" / "model.safetensors").rename(tmp_path / "pointers/pytorch_model.bin")
+    for folder, message in (
+        (name, "never opened"),
+        (edited(vit, tmp_path / "own", model_type="own", **pointers), "never run"),
+        (edited(vit, tmp_path / "deeper", num_hidden_layers=2), "is missing"),
+        (edited(timm_vit, tmp_path / "file", model_args={"checkpoint_path": "a"}), "other files"),
+        (edited(timm_vit, tmp_path / "dir", architecture=f"local-dir:{timm_vit}"), "has no"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            resolve_backbone(folder).build(2)
+
+
+def test_a_model_file_cannot_ask_for_other_files_or_modules(folders, tmp_path):
+    save(tmp_path / "m", resolve_backbone(str(folders["timm-resnet"][0])).build(2))
+    tensors, header = read_tensors(tmp_path / "m", *MODEL_FORMAT)
+    (stock,) = header["architectures"]
+    config = json.loads(stock["config"]) | {"arguments": {"checkpoint_path": "a.pth"}}
+    for keys, message in (
+        ({"config": json.dumps(config)}, "other files"),
+        ({"library": "os"}, "os"),
+    ):
+        changed = header | {"architectures": [stock | keys]}
+        write_tensors(tmp_path / "m", *MODEL_FORMAT, tensors, changed)
+        with pytest.raises(ValueError, match=message):
+            load(tmp_path / "m")
