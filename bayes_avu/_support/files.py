@@ -2,28 +2,63 @@
 
 import json
 import os
+import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+SCRATCH_FILES = ".*.partial"
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block ends without error."""
+def replacing(path: Path, share: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block ends without error.
+
+    A symbolic link or a pipe is written through, and a file keeps its permissions.
+
+    Args:
+        share: Write through hard links too, although that is not atomic.
+    """
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        scratch.touch()
+        if path.exists():
+            scratch.chmod(path.stat().st_mode | 0o600)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(path)
-    finally:
+    except BaseException:
         scratch.unlink(missing_ok=True)
+        raise
+    try:
+        if path.exists():
+            shutil.copymode(path, scratch)
+        if share and path.exists() and path.stat().st_nlink > 1:
+            shutil.copyfile(scratch, path)
+            scratch.unlink()
+        else:
+            scratch.replace(path)
+    except OSError as error:
+        kept = path.with_name(f"{path.stem[:50]}-{uuid.uuid4().hex[:8]}{path.suffix}")
+        try:
+            scratch.rename(kept)
+        except OSError:
+            kept = scratch
+        raise OSError(
+            f"cannot replace {path} ({error.strerror or error}); is it open in another program? "
+            f"The finished result is kept as {kept}"
+        ) from error
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
+def write_bytes(path: Path, content: bytes, share: bool = False) -> None:
+    with replacing(path, share) as scratch:
         scratch.write_bytes(content)
 
 
@@ -52,4 +87,4 @@ def write_json(path: Path, kind: str, version: int, content: Mapping[str, Any]) 
 
 
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
-    return unstamp(path, kind, version, path.read_text(encoding="utf-8-sig"))
+    return unstamp(path, kind, version, path.read_text(encoding="utf-8-sig", errors="replace"))

@@ -14,6 +14,16 @@ _WRITING_OPERATORS = frozenset(
     )
 )
 
+_VALUE_READERS = frozenset(
+    {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "__dlpack__"}
+    | {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+)
+
+
+def reads_values(operation: Callable) -> bool:
+    """Whether it hands a tensor's values to Python, which may then choose a way by them."""
+    return getattr(operation, "__name__", "") in _VALUE_READERS
+
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in nested arguments or results, in order."""

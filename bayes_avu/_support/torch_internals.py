@@ -1,8 +1,10 @@
 """Every use of torch's private names, so that a new release breaks one file."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -27,6 +29,11 @@ def eager_parts(module: nn.Module) -> tuple[type, dict[str, Any]]:
     if "_compiled_call_impl" in attributes:
         attributes = attributes | {"_compiled_call_impl": None}
     return type(module), attributes
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` wrapped, if it did."""
+    return model._modules.get("_orig_mod", model) if isinstance(model, nn.Module) else model
 
 
 def eager_function(function: Any) -> Any:
@@ -54,6 +61,34 @@ def has_forward_hooks(module: nn.Module) -> bool:
     )
 
 
-def write_count(tensor: Tensor) -> int:
-    """It rises with each write to the tensor or a view of it, but for writes through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return (*module._forward_hooks, *module._forward_pre_hooks)
+
+
+def shallow_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
+    """A module with the parameters that this one has now. All else that it holds is shared."""
+    compiled = "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
+    if compiled or isinstance(module, torch.jit.ScriptModule):
+        return module
+    if module not in twins:
+        twins[module] = twin = object.__new__(type(module))
+        children = {
+            name: None if child is None else shallow_twin(child, twins)
+            for name, child in module._modules.items()
+        }
+        vars(twin).update(vars(module), _parameters=dict(module._parameters), _modules=children)
+    return twins[module]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def unwatched() -> AbstractContextManager:
+    """Hides the operations inside from a `Watching` that is active."""
+    return torch._C.DisableTorchFunction()
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or a tracer is at work, so that tensors have no values to read."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
