@@ -28,12 +28,18 @@ def assign_bins(values: Tensor, bins: int, binning: Binning = "equal_width") -> 
     """The (lo, hi] bin of each `[example]` value. The outer bins are open, so none is dropped."""
     check_count("bins", bins)
     check_choice("binning", binning, get_args(Binning))
-    steps = torch.arange(1, bins)
+    steps = torch.arange(1, bins, device=values.device)
     if binning == "equal_width":
         edges = (steps.double() / bins).to(values.dtype)
     else:
         # Edges by value keep ties in one bin; splitting by rank would depend on their order.
-        edges = values.sort().values[(steps * len(values) - 1) // bins]
+        ordered = values.sort().values
+        edges = ordered[(steps * len(values) - 1) // bins]
+        # A tie that spans whole bins gets one to itself, or it would swallow what lies below it.
+        first = torch.searchsorted(ordered, edges)
+        spanning = torch.searchsorted(ordered, edges, right=True) - first > len(values) / bins
+        below = edges[spanning].nextafter(edges.new_tensor(-math.inf))
+        edges = torch.cat([edges, below]).sort().values
     return torch.bucketize(values.contiguous(), edges)
 
 

@@ -45,9 +45,9 @@ def avu_curve(
     """AvU and its two conditional rates, by default at 21 even thresholds from min u to max u."""
     values, correct = prediction.outcomes.uncertainty(uncertainty), prediction.outcomes.correct
     if thresholds is None:
-        steps = torch.linspace(0, 1, AREA_THRESHOLDS, dtype=values.dtype)
+        steps = torch.linspace(0, 1, AREA_THRESHOLDS, dtype=values.dtype, device=values.device)
         thresholds = torch.lerp(values.min(), values.max(), steps)
-    thresholds = torch.as_tensor(thresholds, dtype=values.dtype)
+    thresholds = torch.as_tensor(thresholds, dtype=values.dtype, device=values.device)
     if thresholds.isnan().any():
         raise ValueError("the threshold is NaN")
     n_ac, n_ic = (
@@ -63,7 +63,7 @@ def avu_curve(
 def _at(prediction: Scored, threshold: float | None, uncertainty: Uncertainty) -> AvUCurve:
     if threshold is None:
         threshold = midpoint_threshold(prediction, uncertainty)
-    thresholds = torch.tensor([threshold], dtype=torch.float64)
+    thresholds = torch.tensor([threshold], dtype=torch.float64, device="cpu")
     return avu_curve(prediction, thresholds, uncertainty=uncertainty)
 
 

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from sklearn.metrics import auc, average_precision_score, roc_curve
 from torch import Tensor
 
 from bayes_avu.core.choices import Uncertainty
+from bayes_avu.core.conversion import as_inputs
 from bayes_avu.core.prediction import Scored
 
 
@@ -32,7 +32,7 @@ class DetectionScores(NamedTuple):
 def _values(source: Scored | Tensor, uncertainty: Uncertainty) -> np.ndarray:
     if isinstance(source, Scored):
         return source.outcomes.uncertainty(uncertainty).numpy()
-    values = torch.as_tensor(source).detach().cpu().double()
+    values = as_inputs(source).detach().cpu().double()
     if values.ndim != 1 or len(values) == 0 or not values.isfinite().all():
         raise ValueError(
             f"uncertainties must be finite, non-empty and [example]; got {tuple(values.shape)}"

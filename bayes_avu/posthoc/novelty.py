@@ -91,9 +91,9 @@ class Novelty:
     def score(self, descriptors: Descriptors) -> Tensor:
         """`[example, layer]`, against each example's nearest domain. Its mean is the novelty."""
         self._check(descriptors)
-        best = self.domains[0].score(descriptors)
-        for domain in self.domains[1:]:
-            own = domain.score(descriptors)
+        with torch.autocast(descriptors[0].device.type, enabled=False):
+            best, *others = (domain.score(descriptors) for domain in self.domains)
+        for own in others:
             best = torch.where(own.mean(-1, keepdim=True) < best.mean(-1, keepdim=True), own, best)
         return best
 

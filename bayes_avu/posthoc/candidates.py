@@ -1,0 +1,58 @@
+"""Conformal candidate classes: a short list for the reviewer, which holds the right class."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bayes_avu.core.outcomes import require_labels
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.errors import CalibrationWarning
+
+
+@dataclass(frozen=True)
+class CandidateSets:
+    """A class is a candidate if its probability is at least `least_probability`.
+
+    Attributes:
+        coverage: The right class is among the candidates at least this often, on average over the
+            fitting data and new cases like it.
+        examples: The size of the fitting data.
+    """
+
+    least_probability: float
+    coverage: float
+    examples: int
+
+    def members(self, prediction: Prediction | Tensor) -> Tensor:
+        """`[example, class]` booleans, from a calibrated prediction or its `probs`.
+
+        The most probable class is always in, so that no list is empty.
+        """
+        probs = prediction.probs if isinstance(prediction, Prediction) else prediction
+        return (probs >= self.least_probability).scatter(1, probs.argmax(1, keepdim=True), True)
+
+
+def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:
+    """Split conformal prediction, with the score of Sadinle, Lei and Wasserman (2019).
+
+    Args:
+        prediction: Labelled, held-out data, calibrated as it will be in use.
+        coverage: How often the right class must be a candidate. That is over all cases: among the
+            deferred ones alone, it is less often.
+    """
+    if not 0 < coverage < 1:
+        raise ValueError(f"coverage is a fraction between 0 and 1, such as 0.95; got {coverage}")
+    own = prediction.probs.gather(1, require_labels(prediction.labels)[:, None])[:, 0]
+    misses = math.floor((len(own) + 1) * (1 - coverage) + 1e-9)
+    if not misses:
+        warnings.warn(
+            f"a coverage of {coverage:.1%} needs {math.ceil(coverage / (1 - coverage) - 1e-9)} "
+            f"examples, and there are {len(own)}, so every class is a candidate",
+            CalibrationWarning,
+            stacklevel=2,
+        )
+    least = torch.kthvalue(own, misses).values.item() if misses else 0.0
+    return CandidateSets(least, coverage, len(own))
