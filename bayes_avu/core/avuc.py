@@ -8,10 +8,11 @@ from torch import Tensor
 
 from bayes_avu._support.ranks import max_across_ranks, sum_across_ranks
 from bayes_avu.core import checks
-from bayes_avu.core.avuc_fused import TINY_SUM, FusedAvUC
 from bayes_avu.core.choices import Uncertainty, Variant
+from bayes_avu.core.conversion import as_labels
 from bayes_avu.core.uncertainty import log_mean_probabilities, log_probabilities, uncertainty_of
 
+TINY_SUM = 1e-10
 AREA_THRESHOLDS = 21
 GATE_SOFTNESS = 0.5
 _GATE_MARGIN = 1e-6
@@ -74,7 +75,7 @@ def _soft_gate(scores: BatchScores, threshold: float | Tensor) -> Tensor:
     """How far each example counts as uncertain, in (0, 1)."""
     uncertainty, most = scores.uncertainty, math.log(scores.num_classes)
     share = torch.logit(uncertainty / most, _GATE_MARGIN)
-    cut = torch.logit(torch.as_tensor(threshold / most, dtype=uncertainty.dtype), _GATE_MARGIN)
+    cut = torch.logit(uncertainty.new_ones(()) * (threshold / most), _GATE_MARGIN)
     return torch.sigmoid((share - cut) / GATE_SOFTNESS)
 
 
@@ -155,15 +156,5 @@ def avuc_loss(
     Returns:
         A scalar in at least float32.
     """
-
-    def definition(logits: Tensor) -> Tensor:
-        scores = score_batch(logits, labels, uncertainty, ignore_index)
-        return avuc_from_scores(scores, threshold, variant, across_ranks)
-
-    hard_gate = variant in ("paper", "stop_gradient") and _is_threshold(threshold)
-    simple = hard_gate and uncertainty == "entropy" and logits.ndim == 2 and not across_ranks
-    eager = checks.can_read_freely(logits) and not torch._C._are_functorch_transforms_active()
-    if not (simple and eager):
-        return definition(logits)
-    checked = _checked(logits, labels, ignore_index)
-    return FusedAvUC.apply(logits, *checked, threshold, variant == "paper", definition)
+    scores = score_batch(logits, as_labels(labels).to(logits.device), uncertainty, ignore_index)
+    return avuc_from_scores(scores, threshold, variant, across_ranks)

@@ -1,10 +1,12 @@
 """Input checks shared by the losses and by `Prediction`."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
+from bayes_avu._support.torch_internals import is_transformed
 from bayes_avu.core.choices import check_choice as check_choice
 from bayes_avu.core.choices import check_count as check_count
 from bayes_avu.errors import NonFiniteError
@@ -12,7 +14,7 @@ from bayes_avu.errors import NonFiniteError
 
 def can_read_freely(tensor: Tensor) -> bool:
     """Whether looking at the values costs no device synchronisation and no graph break."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
 
 
 def check_inputs(inputs: Tensor) -> None:
@@ -44,6 +46,23 @@ def check_network_output(output: object, num_examples: int) -> None:
             f"it returned {found}"
         )
     check_logit_shape(output)
+
+
+def warn_if_classes_come_first(output: Tensor, inputs: Tensor) -> None:
+    """A segmentation network's `[image, class, height, width]` has the inputs' proportions last."""
+    if output.ndim != inputs.ndim or output.ndim < 4:
+        return
+
+    def proportional(sizes: torch.Size) -> bool:
+        return len({size / side for size, side in zip(sizes, inputs.shape[2:], strict=True)}) == 1
+
+    last, first = output.shape[2:], output.shape[1:-1]
+    if proportional(last) and first != inputs.shape[2:] and not proportional(first):
+        warnings.warn(
+            f"the network's output of shape {tuple(output.shape)} looks like [image, class, "
+            "height, width], but the class axis must be last. End it with .movedim(1, -1)",
+            stacklevel=2,
+        )
 
 
 def check_logit_values(logits: Tensor) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+IGNORED = -100
+
 _INPUTS = "inputs must be numbers of shape [example, ...], in a tensor, array, table or list"
 _LABELS = "labels must be integer class indices from 0, in a tensor, array, column or list"
 _NAMES = "; number class names first, as with [class_names.index(name) for name in labels]"
@@ -47,6 +49,22 @@ def as_inputs(value: Any) -> Tensor:
 def as_labels(value: Any) -> Tensor:
     """Class indices as an int64 tensor of the same shape. Booleans and whole floats count."""
     labels = _as_tensor(value, _LABELS, _NAMES)
-    if labels.is_floating_point() and not (labels.frac() == 0).all():
+    if labels.is_floating_point() and not bool((labels.frac() == 0).all()):
         raise ValueError(f"{_LABELS}; got {labels.dtype} with fractions or missing values")
     return labels.long()
+
+
+def fitted_to(labels: Tensor, logit_shape: torch.Size) -> Tensor:
+    """Labels in the shape of `[*example, class]` logits. They may come as a column."""
+    wanted = logit_shape[:-1]
+    if labels.shape in (wanted, (*wanted, 1)):
+        return labels.reshape(wanted)
+    advice = ""
+    if labels.shape == logit_shape:
+        advice = ". Turn one-hot rows into indices, with argmax"
+    elif labels.shape == (logit_shape[0], *logit_shape[2:]):
+        advice = ". The class axis must be last: end the network with .movedim(1, -1)"
+    raise ValueError(
+        f"labels of shape {tuple(labels.shape)} do not fit logits of shape "
+        f"{tuple(logit_shape)}; expected {tuple(wanted)}{advice}"
+    )

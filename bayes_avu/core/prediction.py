@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core import checks
+from bayes_avu.core.conversion import as_inputs, as_labels
 from bayes_avu.core.outcomes import Outcomes, join_columns
 from bayes_avu.core.uncertainty import (
     at_least_float32,
@@ -36,7 +37,7 @@ class DrawOrigin:
 def _own_copy(array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach().to("cpu", copy=True)
-    return torch.tensor(array)
+    return as_inputs(array).clone()
 
 
 def _checked_novelty(name: str, values: Any, examples: int, ndim: int) -> Tensor | None:
@@ -91,14 +92,14 @@ class Prediction:
         checks.check_logit_shape(logits)
         checks.check_logit_values(logits)
         if labels is not None:
-            labels = _own_copy(labels)
+            labels = as_labels(labels).detach().to("cpu", copy=True)
+            if labels.shape == (logits.shape[-2], 1):
+                labels = labels[:, 0]
             if labels.shape != logits.shape[-2:-1]:
                 raise ValueError(
                     f"labels of shape {tuple(labels.shape)} do not fit logits of shape "
                     f"{given_shape}; expected ({logits.shape[-2]},)"
                 )
-            checks.check_label_type(labels)
-            labels = labels.long()
             checks.check_label_range(labels, logits.shape[-1])
         layer_novelty = _checked_novelty("layer_novelty", layer_novelty, logits.shape[-2], 2)
         if novelty is None and layer_novelty is not None:

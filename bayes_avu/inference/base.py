@@ -4,10 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.posthoc.calibrator import Calibrator
+from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.moments import ClassMoments
+from bayes_avu.posthoc.novelty import Novelty
 
 if TYPE_CHECKING:
     from bayes_avu.serving.decisions import Decisions
@@ -20,6 +24,10 @@ class Classifier(nn.Module):
         sampling: How its draws are made. These are the defaults of `predict`.
         calibration: Its fitted temperature. `predict` does not apply it.
         deferral: Its deferral rule, for calibrated predictions.
+        novelty: What its familiar inputs look like. With it, `predict` gives each input's novelty.
+        validation: Its answers on held-out inputs, without labels: a `DriftMonitor`'s reference.
+        candidates: Its conformal candidate sets, for calibrated predictions.
+        class_moments: What `decide(adapt=True)` needs.
         class_names: One name for each logit.
         preprocessing: How images become its inputs.
     """
@@ -27,6 +35,10 @@ class Classifier(nn.Module):
     sampling: Sampling = Sampling()
     calibration: Calibrator | None = None
     deferral: DeferralRule | None = None
+    novelty: Novelty | None = None
+    validation: Outcomes | None = None
+    candidates: CandidateSets | None = None
+    class_moments: ClassMoments | None = None
     class_names: list[str] | None = None
     preprocessing: Preprocessing | None = None
 

@@ -3,23 +3,27 @@
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from bayes_avu._support.torch_internals import batch_norm_layers
+from bayes_avu._support.torch_internals import batch_norm_layers, is_transformed
 from bayes_avu.core import checks
 from bayes_avu.core.choices import DEFAULT_INIT_SCALE, DEFAULT_KL_WEIGHT, DEFAULT_PRIOR_SCALE
+from bayes_avu.core.conversion import IGNORED, as_inputs, as_labels, fitted_to
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.copying import copy_network
-from bayes_avu.inference.pyro_internals import announce_parameters
+from bayes_avu.inference.label_site import DATA_SHARE
+from bayes_avu.inference.particles import run_particle, sharing_trunks
+from bayes_avu.inference.pyro_internals import announce_parameters, is_only_scoring, refuse_jit
 from bayes_avu.inference.reference import ReferenceInputs
+from bayes_avu.inference.running import refuse_reentrant_checkpoints, run_with
 from bayes_avu.inference.selection import Selection, bayesian_names, select_names
 from bayes_avu.inference.weights import (
     WeightPosterior,
@@ -31,15 +35,10 @@ from bayes_avu.inference.weights import (
 LABEL_SITE = "obs"
 
 
-def _check_labels(labels: Tensor, logit_shape: torch.Size) -> None:
-    if labels.shape != logit_shape[:-1]:
-        raise ValueError(
-            f"labels of shape {tuple(labels.shape)} do not fit logits of shape "
-            f"{tuple(logit_shape)}; expected {tuple(logit_shape[:-1])}"
-        )
-    checks.check_label_type(labels)
-    if checks.can_read_freely(labels):
-        checks.check_label_range(labels, logit_shape[-1])
+def _is_learning() -> bool:
+    if torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
+    return torch.is_grad_enabled() and not is_transformed() and not is_only_scoring()
 
 
 class BayesianClassifier(Classifier):
@@ -98,6 +97,7 @@ class BayesianClassifier(Classifier):
         self.net = copy_network(net)
         self._batch_norms = batch_norm_layers(self.net)
         self._frozen: tuple[str, ...] = ()
+        self._graph_checked = False
         self.train()
         self.bayesian_names = bayesian_names(self.net, select)
         self.raw_scales = nn.ParameterList()
@@ -200,6 +200,7 @@ class BayesianClassifier(Classifier):
         new.frozen_batch_norms = self.frozen_batch_norms
         new.reference = copy_network(self.reference)
         new.sampling, new.preprocessing = self.sampling, self.preprocessing
+        new.novelty = self.novelty
         new.class_names = None if self.class_names is None else list(self.class_names)
         return new
 
@@ -215,18 +216,20 @@ class BayesianClassifier(Classifier):
         collect its own again.
         """
         if inputs is not None:
+            inputs = as_inputs(inputs)
             checks.check_inputs(inputs)
             if len(inputs) < 2:
                 raise ValueError("BatchNorm statistics need at least 2 reference inputs; got 1")
         self.reference.fix(inputs)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         """`[example, ..., class]` logits of one fresh draw. For answers, use `predict`."""
-        self._receive(x)
+        x = self._receive(x)
         return self._logits(x, {name: q.rsample() for name, q in self.posteriors().items()})
 
-    def guide(self, x: Tensor, y: Tensor | None = None) -> None:
+    def guide(self, x: Any, y: Any = None) -> None:
         """Sample each Bayesian tensor from the posterior."""
+        refuse_jit()
         means = ((f"net.{name}", self.net.get_parameter(name)) for name in self.bayesian_names)
         announce_parameters(self, means)
         announce_parameters(self, self.raw_scales.named_parameters("raw_scales"))
@@ -234,9 +237,12 @@ class BayesianClassifier(Classifier):
             for name, posterior in self.posteriors().items():
                 pyro.sample(name, posterior)
 
-    def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        """Sample the weights from the prior and observe `y`. Returns the logits."""
-        self._receive(x)
+    def model(self, x: Any, y: Any = None) -> Tensor:
+        """Sample the weights from the prior and observe `y`. Returns the logits.
+
+        Both may be tensors, arrays, tables or lists. A label of −100 counts for nothing.
+        """
+        x = self._receive(x)
         with self._kl_weighting():
             weights = {name: pyro.sample(name, prior) for name, prior in self.priors().items()}
         point_estimates = (
@@ -249,10 +255,11 @@ class BayesianClassifier(Classifier):
         if particle_shape:
             # One at a time: BatchNorm cannot update its buffers under vmap.
             flat = {name: w.flatten(0, len(particle_shape) - 1) for name, w in weights.items()}
-            each = [
-                self._logits(x, {name: w[particle] for name, w in flat.items()})
-                for particle in range(particle_shape.numel())
-            ]
+            with sharing_trunks():
+                each = [
+                    self._logits(x, {name: w[particle] for name, w in flat.items()})
+                    for particle in range(particle_shape.numel())
+                ]
             shape = each[0].shape
             # A trailing 1 is the place that plates keep free for the examples.
             logits = (
@@ -262,34 +269,52 @@ class BayesianClassifier(Classifier):
             logits = self._logits(x, weights)
             shape = logits.shape
 
+        likelihood = dist.Categorical(logits=logits, validate_args=False)
         if y is not None:
-            _check_labels(y, shape)
-        likelihood = dist.Categorical(logits=logits, validate_args=False).to_event(len(shape) - 2)
-        with pyro.plate("data", len(x), dim=-1), poutine.scale(scale=self.dataset_size / len(x)):
-            pyro.sample(LABEL_SITE, likelihood, obs=y)
+            y = fitted_to(as_labels(y), shape).to(logits.device)
+            counted, readable = y != IGNORED, checks.can_read_freely(y)
+            if not (readable and counted.all()):
+                likelihood, y = likelihood.mask(counted), y * counted
+            if readable:
+                checks.check_label_range(y, shape[-1])
+        likelihood = likelihood.to_event(len(shape) - 2)
+        share = {DATA_SHARE: len(x) / self.dataset_size}
+        examples = pyro.plate("data", len(x), dim=-1, device=x.device)
+        with examples, poutine.scale(scale=self.dataset_size / len(x)):
+            pyro.sample(LABEL_SITE, likelihood, obs=y, infer=share)
         return logits
 
     def _kl_weighting(self) -> AbstractContextManager:
         return poutine.scale(scale=self.kl_weight) if self.kl_weight else poutine.mask(mask=False)
 
-    def _receive(self, x: Tensor) -> None:
+    def _receive(self, given: Any) -> Tensor:
+        x = as_inputs(given)
         checks.check_inputs(x)
-        if not torch.is_grad_enabled():
-            return
-        self._frozen = self.frozen_batch_norms  # Remembered in case `net.eval()` comes next.
-        if any(layer.training for layer in self._batch_norms.values()):
-            self.reference.observe(x)
+        if x is not given:
+            like = self.raw_scales[0]
+            x = x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
+        if _is_learning():
+            self._frozen = self.frozen_batch_norms  # Remembered in case `net.eval()` comes next.
+            if any(layer.training for layer in self._batch_norms.values()):
+                self.reference.observe(x)
+        return x
 
     def _logits(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
-        state = {
+        draw = {
             name: weights[name].to(raw.dtype)
             for name, raw in zip(self.bayesian_names, self.raw_scales, strict=True)
         }
-        if self.training and not torch.is_grad_enabled():
-            # `evaluate_loss` on held-out data must leave no trace of it in the running statistics.
+        state = dict(draw)
+        if not _is_learning():
+            # A loss on held-out data must leave no trace of it in the running statistics.
             state |= {name: buffer.clone() for name, buffer in self.net.named_buffers()}
-        logits = functional_call(self.net, state, (x,), tie_weights=self._has_ties)
+        logits = run_particle(
+            self.net, draw, x, partial(run_with, self.net, state, x, self._has_ties)
+        )
         checks.check_network_output(logits, len(x))
         if checks.can_read_freely(logits):
             checks.check_logit_values(logits)
+        if not (self._graph_checked or torch.compiler.is_compiling()) and logits.requires_grad:
+            refuse_reentrant_checkpoints(logits)
+            self._graph_checked = True
         return at_least_float32(logits)

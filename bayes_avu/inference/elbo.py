@@ -1,6 +1,6 @@
 """The ELBO with the accuracy-versus-uncertainty term."""
 
-import math
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from bayes_avu.core.avuc import score_batch
 from bayes_avu.core.avuc_term import AvUCTerm
+from bayes_avu.core.checks import can_read_freely
 from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
+from bayes_avu.core.conversion import IGNORED
 from bayes_avu.core.uncertainty import check_uncertainty
 from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference import label_site
+from bayes_avu.inference.particles import sharing_trunks
 from bayes_avu.inference.pyro_internals import (
     ParticleElbo,
     SampleMessenger,
@@ -108,8 +111,9 @@ def _score_function(particles: list[TracePair]) -> Tensor | float:
     return sum(part.sum() for part in parts if not is_identically_zero(part))
 
 
-def _number(value: Tensor | float) -> float:
-    return value.item() if isinstance(value, Tensor) else value
+def _log_probability(trace: Any, observed: bool) -> Tensor | float:
+    sites = (site for site in trace.nodes.values() if site["type"] == "sample")
+    return sum(site["log_prob_sum"] for site in sites if site["is_observed"] == observed)
 
 
 class AvUCElbo(ParticleElbo):
@@ -134,7 +138,7 @@ class AvUCElbo(ParticleElbo):
         **pyro_elbo_arguments: `num_particles`, `vectorize_particles` and the rest.
 
     Attributes:
-        terms: The `ElboTerms` of the last loss, or `None` before the first.
+        term_tensor: `terms` as `[3]` on the loss's device, for logging without a wait.
     """
 
     def __init__(
@@ -155,7 +159,12 @@ class AvUCElbo(ParticleElbo):
         check_uncertainty(uncertainty, self.num_particles)
         self._term = AvUCTerm(beta, threshold, variant, warmup_steps, ramp_steps, refit_steps)
         self.uncertainty, self.obs_site, self.analytic_kl = uncertainty, obs_site, analytic_kl
-        self.terms: ElboTerms | None = None
+        self.term_tensor: Tensor | None = None
+
+    @property
+    def terms(self) -> ElboTerms | None:
+        """The parts of the last loss, or `None` before the first. It waits for the device."""
+        return None if self.term_tensor is None else ElboTerms(*self.term_tensor.tolist())
 
     @property
     def beta(self) -> float:
@@ -186,8 +195,9 @@ class AvUCElbo(ParticleElbo):
         return module
 
     def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
-        """The loss as a number. It counts as no step, and leaves the threshold alone."""
-        return self._loss(model, guide, args, kwargs, training=False).item()
+        """The loss as a number. It counts as no step, and leaves no trace of its data."""
+        with torch.no_grad():
+            return self._loss(model, guide, args, kwargs, training=False).item()
 
     def differentiable_loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The loss as a tensor. With gradients enabled, it counts as a training step."""
@@ -201,33 +211,32 @@ class AvUCElbo(ParticleElbo):
         return loss.item()
 
     def _loss(self, model: Any, guide: Any, args: tuple, kwargs: dict, training: bool) -> Tensor:
-        with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step:
+        trunks = sharing_trunks() if self.num_particles > 1 else nullcontext()
+        with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step, trunks:
             particles = list(self.particles(model, guide, args, kwargs))
 
         share = 1 / self.num_particles
-        surrogate, negative_elbo, nll = torch.zeros(()), 0.0, 0.0
+        surrogate = nll = kl = avuc = torch.zeros((), device="cpu")
         for traces in particles:
-            kl = _take_analytic_kl(traces, step.skipped)
-            value, differentiable = self.particle_loss(traces)
-            surrogate = surrogate + share * (differentiable + kl)
-            negative_elbo += share * (value + _number(kl))
-            for name in traces[0].observation_nodes:
-                nll -= share * traces[0].nodes[name]["log_prob_sum"].item()
-
-        avuc = 0.0
+            analytic = _take_analytic_kl(traces, step.skipped)
+            surrogate = surrogate + share * (self.particle_surrogate(traces) + analytic)
+            log_p, log_q = (_log_probability(trace, observed=False) for trace in traces)
+            kl = kl + share * (analytic + log_q + _log_probability(traces[1], True) - log_p)
+            nll = nll - share * _log_probability(traces[0], observed=True)
         if self.beta > 0:
-            term = self._avuc(particles, training)
-            surrogate = surrogate + term + term.detach() * _score_function(particles)
-            avuc = term.item()
-        self.terms = ElboTerms(nll, negative_elbo - nll, avuc)
-        if math.isnan(negative_elbo + avuc):
+            avuc = self._avuc(particles, training)
+            surrogate = surrogate + avuc + avuc.detach() * _score_function(particles)
+
+        self.term_tensor = torch.stack([part.detach().to(surrogate) for part in (nll, kl, avuc)])
+        loss = self.term_tensor.sum()
+        if can_read_freely(loss) and loss.isnan():
             raise NonFiniteError(f"the loss is NaN: {self.terms}. Try a lower learning rate")
-        return surrogate - surrogate.detach() + (negative_elbo + avuc)
+        return surrogate - surrogate.detach() + loss
 
     def _avuc(self, particles: list[TracePair], training: bool) -> Tensor:
         first, *others = observed = [
             label_site.read_observed(
-                label_site.find_label_site(trace, self.obs_site, trace.observation_nodes)
+                label_site.find_label_site(trace, self.obs_site, trace.observation_nodes), trace
             )
             for trace, _ in particles
         ]
@@ -237,7 +246,7 @@ class AvUCElbo(ParticleElbo):
                 "model, or with pyro.plate(subsample_size=...)"
             )
         logits = torch.cat([particle.logits for particle in observed])
-        scores = score_batch(logits, first.labels, self.uncertainty, label_site.IGNORED)
+        scores = score_batch(logits, first.labels, self.uncertainty, IGNORED)
         term = first.weight * self._term.weight * self._term.loss(scores, across_ranks=training)
         if training:
             self._term.advance(scores, first.data_share)

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, OneHotCategorical
 
 from bayes_avu.core import checks
+from bayes_avu.core.conversion import IGNORED
 from bayes_avu.inference.pyro_internals import Site, mask_of, particle_dim
 
-IGNORED = -100
+# A key of a site's `infer`, for a model that knows the share of the data that is in its batch.
+DATA_SHARE = "data_share"
 _LABEL_DISTRIBUTIONS = (Categorical, OneHotCategorical, Bernoulli)
 
 
@@ -131,7 +133,21 @@ def _per_label(site: Site, base: Distribution, factor: Tensor) -> Tensor:
     return factor.expand(base.batch_shape)[(0,) * _particle_axes(site)].reshape(-1)
 
 
-def read_observed(site: Site) -> Observed:
+def _data_share(site: Site, trace: Trace) -> float:
+    """A scale on the whole model, as `poutine.scale(scale=1 / N)` is, says nothing about it."""
+    if DATA_SHARE in site["infer"]:
+        return site["infer"][DATA_SHARE]
+    frames = [frame for frame in site["cond_indep_stack"] if frame.full_size]
+    subsampled = math.prod(frame.size / frame.full_size for frame in frames)
+    if subsampled < 1 or isinstance(site["scale"], Tensor):
+        return subsampled
+    latents = (s for s in trace.nodes.values() if s["type"] == "sample" and not s["is_observed"])
+    scales = [s["scale"] for s in latents if not isinstance(s["scale"], Tensor)]
+    whole = max(scales, default=1) if site["scale"] <= 1 else 1
+    return min(1, whole / site["scale"])
+
+
+def read_observed(site: Site, trace: Trace) -> Observed:
     base, mask, scale = _unwrap(site)
     value = site["value"]
     labels = (value.argmax(-1) if isinstance(base, OneHotCategorical) else value).long().reshape(-1)
@@ -139,12 +155,9 @@ def read_observed(site: Site) -> Observed:
     checks.check_logit_shape(logits)
     logits = logits.reshape(-1, len(labels), logits.shape[-1])
 
-    frames = [frame for frame in site["cond_indep_stack"] if frame.full_size]
-    data_share = math.prod(frame.size / frame.full_size for frame in frames)
+    data_share = _data_share(site, trace)
     if isinstance(scale, Tensor):
         scale = _per_label(site, base, scale).to(labels.device)
-    else:
-        data_share = min(data_share, 1 / scale)
     if mask is None:
         weight = scale.sum() if isinstance(scale, Tensor) else scale * len(labels)
         return Observed(logits, labels, weight, data_share)

@@ -1,7 +1,8 @@
 """Every use of Pyro beyond its documented interface, so that a new release breaks one file."""
 
+import inspect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyro
@@ -12,7 +13,10 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK, effectful
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
+
+from bayes_avu.errors import UnsupportedNetworkError
 
 Site = dict[str, Any]
 TracePair = tuple[Trace, Trace]
@@ -34,6 +38,34 @@ def _forget(parameter: nn.Parameter) -> None:
     pyro.get_param_store()._param_to_name.pop(parameter, None)
 
 
+def _is_taken(site_name: str, parameter: nn.Parameter) -> bool:
+    traces = (handler.trace for handler in _PYRO_STACK if isinstance(handler, TraceMessenger))
+    sites = (trace.nodes[site_name] for trace in traces if site_name in trace.nodes)
+    return any(site["value"].unconstrained() is not parameter for site in sites)
+
+
+def _pyro_callers() -> Iterator[tuple[str, str]]:
+    """The module and name of each of Pyro's functions that led here."""
+    frame = inspect.currentframe() if _PYRO_STACK else None
+    while frame is not None:
+        if (module := frame.f_globals.get("__name__", "")).startswith("pyro."):
+            yield module, frame.f_code.co_name
+        frame = frame.f_back
+
+
+def is_only_scoring() -> bool:
+    """Whether a stock ELBO's `loss` is at work, which leaves gradients on and uses none."""
+    return any(m.startswith("pyro.infer.") and name == "loss" for m, name in _pyro_callers())
+
+
+def refuse_jit() -> None:
+    if any(module == "pyro.ops.jit" for module, _ in _pyro_callers()):
+        raise UnsupportedNetworkError(
+            "Pyro's Jit ELBOs are unsupported, since they need parameters in Pyro's global store. "
+            "Use AvUCElbo or Trace_ELBO, and torch.compile the network for speed"
+        )
+
+
 def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Parameter]]) -> None:
     """Show parameters to `SVI.step` without handing them to the global parameter store.
 
@@ -46,10 +78,14 @@ def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Paramete
     for name, parameter in named:
         if not parameter.requires_grad:
             continue
-        site_name = f"bnn$$${name}"
         if parameter not in names:
-            names[parameter] = site_name
             weakref.finalize(owner, _forget, parameter)
+        # A second classifier in one Pyro model becomes bnn2.
+        site_name, number = names.get(parameter, f"bnn$$${name}"), 1
+        while _is_taken(site_name, parameter):
+            number += 1
+            site_name = f"bnn{number}$$${name}"
+        names[parameter] = site_name
         # An alias carries the attribute, since a weak reference would make the model unpicklable.
         alias: Any = parameter.detach()
         alias.unconstrained = weakref.ref(parameter)
@@ -82,9 +118,15 @@ class ParticleElbo(Trace_ELBO):
         """Model and guide traces: one pair a particle, or one pair for vectorised particles."""
         return self._get_traces(model, guide, args, kwargs)
 
-    def particle_loss(self, traces: TracePair) -> tuple[float, Tensor]:
-        """Minus the ELBO, and a surrogate whose gradient estimates its gradient."""
-        return self._differentiable_loss_particle(*traces)
+    def particle_surrogate(self, traces: TracePair) -> Tensor | float:
+        """A loss whose gradient estimates that of minus the ELBO."""
+        model, guide = ([s for s in t.nodes.values() if s["type"] == "sample"] for t in traces)
+        if any(isinstance(site["score_parts"].score_function, Tensor) for site in guide):
+            return self._differentiable_loss_particle(*traces)[1]
+        # Pyro's own version reads each site's value, and so waits for the device.
+        entropy_terms = (site["score_parts"].entropy_term for site in guide)
+        log_q = sum(term.sum() for term in entropy_terms if isinstance(term, Tensor))
+        return log_q - sum(site["log_prob_sum"] for site in model)
 
 
 def particle_dim(site: Site) -> int | None:

@@ -1,5 +1,7 @@
 """The inputs from which each draw's BatchNorm statistics are estimated."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,26 @@ def reference_size(elements_per_example: int) -> int:
     return max(32, min(256, 2**20 // elements_per_example))
 
 
+@dataclass(frozen=True, eq=False)
+class DrawStatistics:
+    """The BatchNorm statistics of a model's first draws, with which it needs no reference inputs.
+
+    Attributes:
+        tensors: `[draw, channel]`, by the name of the buffer.
+        network_checksum: Of the weights and scales that they fit.
+        reference_checksum: Of the inputs that they were estimated from.
+    """
+
+    tensors: dict[str, Tensor]
+    seed: int
+    antithetic: bool
+    network_checksum: int
+    reference_checksum: int | None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.tensors.values())))
+
+
 class ReferenceInputs(nn.Module):
     """Recent training inputs, unless the user has fixed a set.
 
@@ -20,6 +42,7 @@ class ReferenceInputs(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: Tensor | None = None
+        self.statistics: DrawStatistics | None = None
         self.fixed = False
         self._rows_seen = 0
 
@@ -38,7 +61,8 @@ class ReferenceInputs(nn.Module):
             self.inputs = torch.cat([kept.to(batch), batch[: capacity - len(kept)]])
         else:
             # The rows move on with each call, so several particles on one batch add different ones.
-            rows = self._rows_seen + torch.arange(min(_ROWS_RENEWED_PER_STEP, len(batch)))
+            count = min(_ROWS_RENEWED_PER_STEP, len(batch))
+            rows = self._rows_seen + torch.arange(count, device=kept.device)
             self._rows_seen += len(rows)
             kept[rows % len(kept)] = batch[rows % len(batch)].to(kept)
 

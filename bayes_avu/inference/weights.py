@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from bayes_avu._support.seeding import seeded_generator
+from bayes_avu._support.torch_internals import is_transformed
 from bayes_avu.core.uncertainty import at_least_float32
 
 # Keeps ln(scale) finite however far an optimiser pushes the raw value.
@@ -50,6 +51,9 @@ def normal_kl(
     offset = loc if prior_loc is None else loc - prior_loc
     if isinstance(prior_scale, Tensor):
         offset, scale, prior_scale = offset / prior_scale, scale / prior_scale, 1.0
+    if is_transformed():
+        ratio = scale / prior_scale
+        return (ratio.square() + (offset / prior_scale).square() - 1 - 2 * ratio.log()).sum() / 2
     return _NormalKl.apply(offset, scale, prior_scale)
 
 

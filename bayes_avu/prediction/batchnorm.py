@@ -2,10 +2,10 @@
 
 import math
 import warnings
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from bayes_avu._support.torch_internals import batch_norm_layers
 
@@ -23,10 +23,10 @@ def warn_if_batch_dependent(net: nn.Module) -> None:
         )
 
 
-def prepare_for_estimation(net: nn.Module) -> None:
-    """Make each layer of a private copy record the plain average of the batches it sees."""
-    like = next(net.parameters())
-    for layer in batch_norm_layers(net).values():
+def prepare_for_estimation(net: nn.Module, names: Collection[str]) -> None:
+    """Make these layers of a private copy record the plain average of the batches they see."""
+    like, layers = next(net.parameters()), batch_norm_layers(net)
+    for layer in (layers[name] for name in names):
         layer.momentum, layer.track_running_stats = None, True
         if layer.running_mean is None:
             layer.running_mean = like.new_zeros(layer.num_features)
@@ -39,18 +39,17 @@ def examples_per_pass(reference: Tensor) -> int:
 
 
 def estimate_statistics(
-    net: nn.Module, weights: dict[str, Tensor], reference: Tensor
+    net: nn.Module, names: Collection[str], reference: Tensor
 ) -> dict[str, Tensor]:
-    """Running means and variances, by buffer name, of a prepared `net` with these weights."""
-    layers = batch_norm_layers(net)
+    """Running means and variances, by buffer name, of these layers of a prepared private `net`."""
+    layers = {name: layer for name, layer in batch_norm_layers(net).items() if name in names}
     passes: dict[str, list[Tensor]] = {name: [] for name in layers}
     for part in reference.tensor_split(math.ceil(len(reference) / examples_per_pass(reference))):
         for layer in layers.values():
             layer.reset_running_stats()
-            layer.train()
-        functional_call(net, weights, (part,))
+            layer.training = True
+        net(part)
         for name, layer in layers.items():
-            layer.eval()
             assert layer.running_mean is not None
             assert layer.running_var is not None
             passes[name].append(torch.stack([layer.running_mean, layer.running_var]))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayes_avu._support.torch_internals import unwatched
 from bayes_avu.errors import UnsupportedNetworkError
 from bayes_avu.posthoc.novelty import Tap
 
@@ -21,7 +22,7 @@ _MOST_CHANNELS, _MOST_FEATURES = 256, 2048
 _FEWEST_NORMS = 3
 
 
-def _watch(
+def watch(
     net: nn.Module, x: Tensor, layers: Iterable[str], look: Callable[[str, Tensor], Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The output, and `look` of each layer's first floating-point input, in the order of use."""
@@ -78,7 +79,7 @@ def choose_taps(net: nn.Module, x: Tensor, *, head: str | None = None) -> tuple[
     modules = dict(net.named_modules())
     names = [n for n, m in modules.items() if _is_norm(m) or _has_weights(m) or n == head]
     two, three = (
-        _watch(net, torch.cat([x[:1]] * count), names, lambda _, given: given.shape)[1]
+        watch(net, torch.cat([x[:1]] * count), names, lambda _, given: given.shape)[1]
         for count in (2, 3)
     )
     taps = [tap for n in two if n in three and (tap := _tap(n, modules[n], two[n], three[n]))]
@@ -96,7 +97,7 @@ def choose_taps(net: nn.Module, x: Tensor, *, head: str | None = None) -> tuple[
     return (*body, taps[end])
 
 
-def _summarise(tap: Tap, given: Tensor) -> Tensor:
+def summarise(tap: Tap, given: Tensor) -> Tensor:
     """`[example, dimension]`: each channel's mean and log deviation over positions, if any."""
     given = given.movedim((tap.example_axis, tap.channel_axis), (0, 1))
     channels, positions = given.shape[1], tuple(range(2, given.ndim))
@@ -109,16 +110,31 @@ def _summarise(tap: Tap, given: Tensor) -> Tensor:
     return torch.cat([mean.flatten(1), 0.5 * (variance + 1e-8).log()], 1)
 
 
-def describe(net: nn.Module, taps: Sequence[Tap], x: Tensor) -> tuple[Any, list[Tensor]]:
-    """One pass: the network's output, and an `[example, dimension]` descriptor for each tap.
+class Describer:
+    """Runs a network, and keeps an `[example, dimension]` descriptor of each tap's input.
 
     The last is the head's input itself, if that is a vector of at most 2,048 features.
     """
-    by_layer = {tap.layer: tap for tap in taps}
-    output, seen = _watch(net, x, by_layer, lambda name, given: _summarise(by_layer[name], given))
-    if missing := [name for name in by_layer if name not in seen]:
-        raise ValueError(
-            f"this novelty belongs to another network: it watches the layer {missing[0]!r}, which "
-            "this one does not run"
-        )
-    return output, [seen[name] for name in by_layer]
+
+    def __init__(self, taps: Sequence[Tap]) -> None:
+        self.taps = tuple(taps)
+        self._by_layer = {tap.layer: tap for tap in taps}
+        self._parts: list[list[Tensor]] = []
+
+    def _look(self, name: str, given: Tensor) -> Tensor:
+        with unwatched():
+            return summarise(self._by_layer[name], given).cpu()
+
+    def __call__(self, net: nn.Module, x: Tensor) -> Any:
+        output, seen = watch(net, x, self._by_layer, self._look)
+        if missing := [name for name in self._by_layer if name not in seen]:
+            raise ValueError(
+                f"this novelty belongs to another network: it watches the layer {missing[0]!r}, "
+                "which this one does not run"
+            )
+        self._parts.append([seen[name] for name in self._by_layer])
+        return output
+
+    def descriptors(self) -> list[Tensor]:
+        """For each tap, those of all examples so far."""
+        return [torch.cat(parts) for parts in zip(*self._parts, strict=True)]

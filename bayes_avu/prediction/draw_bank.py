@@ -1,41 +1,35 @@
 """Posterior draws, kept ready to run, and the fastest way that gives the plain answer."""
 
-from collections.abc import Callable
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor
-from torch.func import functional_call, vmap
+from torch import Tensor, nn
+from torch.func import vmap
 
 from bayes_avu.core.uncertainty import at_least_float32
+from bayes_avu.inference.private import private_copy, stand_ins_for
+from bayes_avu.inference.tail import Tail, agrees
 from bayes_avu.prediction import execution
 from bayes_avu.prediction.batchnorm import examples_per_pass
+from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.folding import FoldedNetwork, foldable_pairs
+from bayes_avu.prediction.reach import check_draw_is_read
 from bayes_avu.prediction.snapshot import Snapshot
 
-# The snapshot's means and scales, and a draw in the making, before and after folding.
-_WORKING_COPIES = 5
+# Beside the snapshot: its scales, and a draw in the making, before and after folding.
+_WORKING_COPIES = 4
 # With more examples than this, the calls' overhead no longer matters.
 _MOST_STACKED_EXAMPLES = 2
 
-
-def _agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
-    try:
-        found = attempt()
-    except Exception:  # Such as `.view` on channels-last data, or an operation that vmap lacks.
-        return False
-    # GPUs convolve float32 at about half precision by default.
-    epsilon = torch.finfo(expected.dtype if expected.is_cpu else torch.float16).eps
-    tolerance = epsilon**0.5 * expected.nan_to_num(0, 0, 0).abs().max().item()
-    return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
+State = dict[str, Tensor]
 
 
 class DrawBank:
     """Runs a snapshot's draws on inputs shaped like `x`, within `memory` bytes.
 
-    Draws that do not fit are made again from their seeds for each batch. With `fast`, BatchNorm
-    is folded and a few examples run all draws in one call, each only if it reproduces the plain
-    network on `x`.
+    Draws that do not fit are made again from their seeds for each batch. With `fast`, the layers
+    before the first drawn tensor run once; or else BatchNorm is folded, and a few examples run all
+    draws in one call. Each of these is used only if it reproduces the plain network on `x`.
     """
 
     def __init__(
@@ -46,9 +40,12 @@ class DrawBank:
         self._probe = x[:2].clone()
         with torch.autocast(x.device.type, enabled=False):
             self.chunk, room_for_draws = self._divide(memory)
+            check_draw_is_read(snapshot.network, snapshot.means(), self._probe)
             state = snapshot.state(0)
+            self.trunk: tuple[nn.Module, State] | None = None
+            self.trunk = self._shared_trunk(state) if fast else None
             self.folded = self._fastest_network(state)
-        first = self.folded.convert(state)
+        first = self._converted(state)
         del state
         draw_bytes = sum(tensor.nbytes for tensor in first.values())
         self.capacity = min(num_draws, room_for_draws // draw_bytes)
@@ -58,7 +55,7 @@ class DrawBank:
             )
             for name, tensor in first.items()
         }
-        self._kept: dict[int, dict[str, Tensor]] = {}
+        self._kept: dict[int, State] = {}
 
     def suits(self, x: Tensor, num_draws: int, memory: int, fast: bool) -> bool:
         return (
@@ -67,50 +64,84 @@ class DrawBank:
 
     def _divide(self, memory: int) -> tuple[int, int]:
         """The examples to run at once, and the bytes left for draws."""
-        snapshot = self.snapshot
-        free = memory - _WORKING_COPIES * snapshot.weight_bytes
-        each = execution.LIVE_ACTIVATIONS * execution.activation_bytes(snapshot.net, self._probe)
+        snapshot, net = self.snapshot, self.snapshot.network({})
+        free = memory - snapshot.weight_bytes - _WORKING_COPIES * snapshot.drawn_bytes
+        each = execution.LIVE_ACTIVATIONS * execution.activation_bytes(net, self._probe)
         least = 1 if snapshot.reference is None else examples_per_pass(snapshot.reference)
         if free < least * each:
             raise ValueError(
                 f"max_memory_mb={memory // 2**20} is too little for this network and these inputs; "
                 f"it needs {(memory - free + least * each) // 2**20 + 1}"
             )
-        chunk = execution.chunk_size(snapshot.net, self._probe, free // 2)
+        chunk = execution.chunk_size(net, self._probe, free // 2)
         return chunk, free - max(least, chunk) * each
 
-    def _fastest_network(self, state: dict[str, Tensor]) -> FoldedNetwork:
+    def _shared_trunk(self, state: State) -> tuple[nn.Module, State] | None:
+        """A network to watch, and its tensors that stand for a draw; or `None`."""
+        snapshot, varying = self.snapshot, self.snapshot.means()
+        net = snapshot.network(varying)
+        if not self._recorded(net, varying, self._probe).has_trunk:
+            return None
+        other = snapshot.state(1)
+        # The trunk's BatchNorm statistics are the same in every draw.
+        varying |= {n: t for n, t in state.items() if n not in varying and not t.equal(other[n])}
+        expected = snapshot.network(other)(self._probe)
+        for layout in (torch.channels_last, torch.preserve_format):
+            weights = {name: p for name, p in net.named_parameters() if p.ndim == 4} | varying
+            own = {n: t.to(memory_format=layout) if t.ndim == 4 else t for n, t in weights.items()}
+            self.trunk = snapshot.network(state | own), {name: own[name] for name in varying}
+            if agrees(partial(self._repeated, other), expected):
+                return self.trunk
+        return None
+
+    def _repeated(self, state: State) -> Tensor:
+        assert self.trunk is not None
+        tail = self._recorded(self._network(self.trunk[1]), self.trunk[1], self._probe)
+        return tail.repeat(state) if tail.usable else torch.empty(0)
+
+    @staticmethod
+    def _recorded(
+        net: nn.Module, varying: State, x: Tensor, describer: Describer | None = None
+    ) -> Tail:
+        tail = Tail(varying, [*net.parameters(), *net.buffers()])
+        tail.record(lambda: net(x) if describer is None else describer(net, x))
+        return tail
+
+    def _fastest_network(self, state: State) -> FoldedNetwork:
         net = self.snapshot.net
-        if self.fast:
-            expected = functional_call(net, state, (self._probe,))
-            pairs = foldable_pairs(net)
+        if self.fast and self.trunk is None:
+            expected = self.snapshot.network(state)(self._probe)
+            pairs = foldable_pairs(net, self._probe)
             for channels_last in (True, False):
-                folded = FoldedNetwork(net, pairs, channels_last)
-                attempt = partial(
-                    functional_call, folded.net, folded.convert(state), (self._probe,)
-                )
-                if _agrees(attempt, expected):
-                    return folded
+                self.folded = FoldedNetwork(net, pairs, channels_last)
+                if agrees(partial(self._call, self._converted(state), self._probe), expected):
+                    return self.folded
         return FoldedNetwork(net, {}, channels_last=False)
 
-    def _state(self, draw: int) -> dict[str, Tensor]:
+    def _converted(self, state: State) -> State:
+        if self.trunk is None:
+            return self.folded.convert(state)
+        return {n: torch.empty_like(like).copy_(state[n]) for n, like in self.trunk[1].items()}
+
+    def _state(self, draw: int) -> State:
         if draw not in self._kept:
-            state = self.folded.convert(self.snapshot.state(draw))
+            state = self._converted(self.snapshot.state(draw))
             if draw >= self.capacity:
                 return state
             self._kept[draw] = {name: self._stack[name][draw].copy_(state[name]) for name in state}
         return self._kept[draw]
 
-    def _call(self, state: dict[str, Tensor], x: Tensor) -> Tensor:
-        return functional_call(self.folded.net, state, (x,))
+    def _network(self, state: State) -> nn.Module:
+        """New for each use, so that nothing which a layer keeps outlives its draw."""
+        net = self.folded.net if self.trunk is None else self.trunk[0]
+        return private_copy(net, stand_ins_for(net, state))
+
+    def _call(self, state: State, x: Tensor) -> Tensor:
+        return self._network(state)(x)
 
     def _one_by_one(self, x: Tensor, draws: range) -> Tensor:
-        return torch.stack(
-            [
-                execution.run_in_chunks(partial(self._call, self._state(draw)), x, self.chunk)
-                for draw in draws
-            ]
-        )
+        networks = (self._network(self._state(draw)) for draw in draws)
+        return torch.stack([execution.run_in_chunks(net, x, self.chunk) for net in networks])
 
     def _stacked(self, x: Tensor, draws: range) -> Tensor:
         for draw in draws:
@@ -122,15 +153,32 @@ class DrawBank:
         ]
         return at_least_float32(torch.cat(groups))
 
+    def _through_trunk(self, x: Tensor, draws: range, describer: Describer | None) -> Tensor:
+        assert self.trunk is not None
+        parts = []
+        for part in x.split(self.chunk):
+            tail = self._recorded(self._network(self.trunk[1]), self.trunk[1], part, describer)
+            if tail.usable:
+                parts.append(torch.stack([tail.repeat(self._state(draw)) for draw in draws]))
+            else:
+                parts.append(self._one_by_one(part, draws))
+        return at_least_float32(torch.cat(parts, 1))
+
     @cached_property
     def can_stack(self) -> bool:
         if not self.fast or self.capacity < 2:
             return False
         with torch.autocast(self._probe.device.type, enabled=False):
             expected = self._one_by_one(self._probe, range(2))
-            return _agrees(partial(self._stacked, self._probe, range(2)), expected)
+            return agrees(partial(self._stacked, self._probe, range(2)), expected)
 
-    def logits(self, x: Tensor, draws: range) -> Tensor:
-        """`[draw, example, ..., class]`."""
+    def logits(self, x: Tensor, draws: range, describer: Describer | None = None) -> Tensor:
+        """`[draw, example, ..., class]`. `describer` is shown the network of the means."""
+        # With the running statistics, the pass that is watched for the trunk is that very network.
+        if describer is not None and (self.trunk is None or self.snapshot.per_draw):
+            execution.run_in_chunks(partial(describer, self.snapshot.network({})), x, self.chunk)
+            describer = None
+        if self.trunk is not None:
+            return self._through_trunk(x, draws, describer)
         few = len(x) <= _MOST_STACKED_EXAMPLES and draws.stop <= self.capacity
         return self._stacked(x, draws) if few and self.can_stack else self._one_by_one(x, draws)

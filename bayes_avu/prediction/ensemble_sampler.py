@@ -1,19 +1,19 @@
 """Logits from ordinary networks: one, a deep ensemble, or MC dropout."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.inference.ensemble import CHANNEL_DROPOUTS, DROPOUTS, Ensemble
+from bayes_avu.inference.private import private_copy
 from bayes_avu.prediction.batchnorm import warn_if_batch_dependent
-from bayes_avu.prediction.execution import chunk_size, evaluating, matched_to, run_in_chunks
+from bayes_avu.prediction.descriptors import Describer
+from bayes_avu.prediction.execution import chunk_size, matched_to, run_in_chunks
 
 
-@contextmanager
-def _fixed_dropout_masks(net: nn.Module, seed: int, draw: int) -> Iterator[None]:
+def _fix_dropout_masks(net: nn.Module, seed: int, draw: int) -> None:
     generator = seeded_generator(seed, draw, "dropout")
     start = generator.get_state()
 
@@ -27,12 +27,10 @@ def _fixed_dropout_masks(net: nn.Module, seed: int, draw: int) -> Iterator[None]
         kept = torch.rand(shape, generator=generator, device="cpu") >= layer.p
         return output * (kept / max(1 - layer.p, 1e-12)).to(output)
 
-    with ExitStack() as hooks:
-        hooks.enter_context(net.register_forward_pre_hook(rewind))
-        for layer in net.modules():
-            if isinstance(layer, DROPOUTS):
-                hooks.enter_context(layer.register_forward_hook(drop))
-        yield
+    net.register_forward_pre_hook(rewind)
+    for layer in net.modules():
+        if isinstance(layer, DROPOUTS):
+            layer.register_forward_hook(drop)
 
 
 class EnsembleSampler:
@@ -44,20 +42,27 @@ class EnsembleSampler:
         self.num_draws = num_samples if ensemble.dropout else len(ensemble.members)
         self._chunks: dict[tuple[int, torch.Size], int] = {}
 
-    def logits(self, x: Tensor, draws: range) -> Tensor:
-        with evaluating(self.ensemble):
-            each = [self._draw_logits(x, draw) for draw in draws]
+    def mean_network(self) -> nn.Module:
+        return private_copy(self.ensemble.members[0])
+
+    def network(self, draw: int) -> nn.Module:
+        net = private_copy(self.ensemble.members[draw % len(self.ensemble.members)])
+        if self.ensemble.dropout:
+            _fix_dropout_masks(net, self.seed, draw)
+        return net
+
+    def logits(self, x: Tensor, draws: range, describer: Describer | None = None) -> Tensor:
+        if describer is not None and (self.ensemble.dropout or draws.start):
+            self._run(self.mean_network(), 0, x, describer)
+            describer = None
+        each = [self._run(self.network(d), d, x, None if d else describer) for d in draws]
         if len(shapes := {tuple(logits.shape) for logits in each}) > 1:
             raise ValueError(f"the networks return logits of different shapes: {sorted(shapes)}")
         return torch.stack(each)
 
-    def _draw_logits(self, x: Tensor, draw: int) -> Tensor:
-        index = draw % len(self.ensemble.members)
-        member = self.ensemble.members[index]
-        x, key = matched_to(member, x), (index, x.shape[1:])
+    def _run(self, net: nn.Module, draw: int, x: Tensor, describer: Describer | None) -> Tensor:
+        x, key = matched_to(net, x), (draw % len(self.ensemble.members), x.shape[1:])
         if key not in self._chunks:
-            self._chunks[key] = chunk_size(member, x, self.memory)
-        with ExitStack() as masks:
-            if self.ensemble.dropout:
-                masks.enter_context(_fixed_dropout_masks(member, self.seed, draw))
-            return run_in_chunks(member, x, self._chunks[key]).cpu()
+            self._chunks[key] = chunk_size(net, x, self.memory)
+        forward = net if describer is None else partial(describer, net)
+        return run_in_chunks(forward, x, self._chunks[key]).cpu()

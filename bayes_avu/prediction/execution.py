@@ -1,12 +1,12 @@
-"""Running a network for prediction: in evaluation mode, and within a memory budget."""
+"""Running a network for prediction, within a memory budget."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
-from bayes_avu.core.checks import check_network_output
+from bayes_avu.core.checks import check_network_output, warn_if_classes_come_first
 from bayes_avu.core.uncertainty import at_least_float32
 
 # A residual block holds its input, two results and the convolution's scratch space at once, and
@@ -15,18 +15,6 @@ LIVE_ACTIVATIONS = 8
 # On a CPU, a layer's output should still be in cache when the next layer reads it.
 _CPU_ACTIVATION_BYTES = 8 * 2**20
 _LEAST_CPU_CHUNK = 4
-
-
-@contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
-    """Evaluation mode. Afterwards each submodule has the mode that it had before."""
-    modes = {module: module.training for module in net.modules()}
-    try:
-        net.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def matched_to(net: nn.Module, x: Tensor) -> Tensor:
@@ -48,7 +36,9 @@ def activation_bytes(net: nn.Module, x: Tensor) -> int:
         for layer in net.modules():
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(record))
-        check_network_output(net(probe), len(probe))
+        output = net(probe)
+    check_network_output(output, len(probe))
+    warn_if_classes_come_first(output, probe)
     return max(sizes) // len(probe) + 1
 
 

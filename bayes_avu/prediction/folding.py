@@ -1,50 +1,69 @@
 """Merging each BatchNorm into the convolution before it, for faster prediction."""
 
-import copy
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from bayes_avu._support.torch_internals import batch_norm_layers
+from bayes_avu._support.operations import Watching, reads_values, tensors_in
+from bayes_avu._support.torch_internals import batch_norm_layers, has_forward_hooks
+from bayes_avu.inference.private import private_copy
 
 _FOLDABLE: dict[type, type] = {
     nn.Conv1d: nn.BatchNorm1d,
     nn.Conv2d: nn.BatchNorm2d,
     nn.Conv3d: nn.BatchNorm3d,
 }
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 
 
-def foldable_pairs(net: nn.Module) -> dict[str, str]:
-    """Convolutions, by name, whose output goes to one BatchNorm and nowhere else."""
-    try:
-        graph = fx.Tracer().trace(_sharing_tensors(net))
-    except Exception:  # Any code may run here; data-dependent control flow is the usual cause.
+def _is_stock(layer: nn.Module) -> bool:
+    return not has_forward_hooks(layer) and "forward" not in vars(layer)
+
+
+def foldable_pairs(net: nn.Module, x: Tensor) -> dict[str, str]:
+    """Convolutions, by name, whose output on `x` goes to one BatchNorm and nowhere else."""
+    net = private_copy(net)
+    layers = dict(net.named_modules())
+    # A layer is known by a tensor of its own.
+    owners = {id(m.weight): name for name, m in layers.items() if type(m) in _FOLDABLE}
+    owners |= {id(m.running_mean): name for name, m in batch_norm_layers(net).items()}
+    made_by, reads, pairs = WeakIdKeyDictionary(), Counter[int | str](), dict[str, str]()
+
+    def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
+        result, given = operation(*args, **kwargs), tensors_in((args, kwargs))
+        reads["values"] += reads_values(operation)
+        if tensors_in(result):
+            reads.update(made_by.get(tensor, id(tensor)) for tensor in given)
+        if len(given) > 1 and id(given[1]) in owners:
+            if operation in _CONVOLUTIONS:
+                made_by[result] = f"output of {owners[id(given[1])]}"
+            elif operation is nn.functional.batch_norm and given[0] in made_by:
+                pairs[made_by[given[0]].removeprefix("output of ")] = owners[id(given[1])]
+        return result
+
+    with Watching(note):
+        net(x)
+    if reads["values"]:  # Other inputs may take another way.
         return {}
-    calls = [node for node in graph.nodes if node.op == "call_module"]
-    uses = Counter(node.target for node in calls)
-    names_of = Counter(tensor for _, tensor in net.named_parameters(remove_duplicate=False))
-    pairs = {}
-    for node in calls:
-        user = next(iter(node.users), None)
-        if user is None or len(node.users) > 1 or user.op != "call_module":
-            continue
-        conv, norm = net.get_submodule(node.target), net.get_submodule(user.target)
-        if (
-            type(norm) is _FOLDABLE.get(type(conv))
-            and norm.running_mean is not None
-            and uses[node.target] == uses[user.target] == 1
-            and all(names_of[tensor] == 1 for tensor in (*conv.parameters(), *norm.parameters()))
-        ):
-            pairs[node.target] = user.target
-    return pairs
+    names_of = Counter(id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False))
+    modules = Counter(module for _, module in net.named_modules(remove_duplicate=False))
 
+    def can_fold(name: str, conv: nn.Module, norm: nn.Module) -> bool:
+        return (
+            type(norm) is _FOLDABLE[type(conv)]
+            and reads[f"output of {name}"] == reads[id(norm.running_mean)] == 1
+            and all(_is_stock(layer) and modules[layer] == 1 for layer in (conv, norm))
+            and all(
+                reads[id(tensor)] == names_of[id(tensor)] == 1
+                for tensor in (*conv.parameters(), *norm.parameters())
+            )
+        )
 
-def _sharing_tensors(net: nn.Module) -> nn.Module:
-    """A copy of the modules that holds the very same tensors."""
-    return copy.deepcopy(
-        net, {id(tensor): tensor for tensor in (*net.parameters(), *net.buffers())}
-    )
+    return {c: n for c, n in pairs.items() if can_fold(c, layers[c], layers[n])}
 
 
 class FoldedNetwork:
@@ -52,7 +71,7 @@ class FoldedNetwork:
 
     def __init__(self, net: nn.Module, pairs: dict[str, str], channels_last: bool) -> None:
         self.source, self.pairs, self.channels_last = net, pairs, channels_last
-        self.net = _sharing_tensors(net) if pairs else net
+        self.net = private_copy(net) if pairs else net
         for conv_name, norm_name in pairs.items():
             conv = self.net.get_submodule(conv_name)
             assert isinstance(conv.weight, Tensor)
@@ -65,7 +84,7 @@ class FoldedNetwork:
 
         def take(module: str, name: str, absent: float) -> Tensor:
             value = state.pop(f"{module}.{name}", getattr(self.source.get_submodule(module), name))
-            return torch.tensor(absent) if value is None else value
+            return torch.tensor(absent, device="cpu") if value is None else value
 
         for conv, norm in self.pairs.items():
             variance = take(norm, "running_var", 1) + batch_norms[norm].eps

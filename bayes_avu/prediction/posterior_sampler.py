@@ -1,17 +1,18 @@
 """Logits from a `BayesianClassifier`, with its draws cached from one call to the next."""
 
+import threading
 import warnings
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from bayes_avu._support.torch_internals import batch_norm_layers
-from bayes_avu.core.checks import check_choice
-from bayes_avu.core.choices import BatchNormMode
+from bayes_avu.core.sampling import Sampling
 from bayes_avu.errors import SharedStatisticsWarning
 from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.inference.reference import DrawStatistics
+from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.draw_bank import DrawBank
 from bayes_avu.prediction.execution import matched_to
 from bayes_avu.prediction.snapshot import Snapshot
@@ -19,53 +20,76 @@ from bayes_avu.prediction.snapshot import Snapshot
 
 @dataclass
 class _Cached:
+    """Threads take turns with it. One pass already uses every core."""
+
     snapshot: Snapshot
     bank: DrawBank | None = None
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 # Outside the model, so that copies and saved files carry no draws.
 _CACHE: WeakKeyDictionary[BayesianClassifier, _Cached] = WeakKeyDictionary()
+_CACHE_LOCK = threading.RLock()
 
 
-def _can_estimate(bnn: BayesianClassifier) -> bool:
-    if not batch_norm_layers(bnn.net):
-        return False
-    if bnn.reference.inputs is None:
-        warnings.warn(
+def _cached(bnn: BayesianClassifier, sampling: Sampling) -> _Cached:
+    settings = (sampling.seed, sampling.batchnorm == "per_draw", sampling.antithetic)
+    with _CACHE_LOCK, torch.inference_mode(False), torch.no_grad():
+        if bnn in _CACHE and not _CACHE[bnn].snapshot.is_current(bnn, *settings):
+            del _CACHE[bnn]
+        if bnn not in _CACHE:
+            _CACHE[bnn] = _Cached(Snapshot(bnn, *settings))
+        return _CACHE[bnn]
+
+
+def _warn_of_missing_statistics(snapshot: Snapshot, sampling: Sampling) -> None:
+    origin, most = snapshot.origin, snapshot.distinct_draws
+    others = (origin.seed, origin.antithetic) != (sampling.seed, sampling.antithetic)
+    if snapshot.lacks_statistics:
+        message = (
             "the model has no reference inputs, so all draws share BatchNorm's running statistics, "
             "which makes predictions underconfident. Call bnn.set_reference(training_inputs), or "
-            "pass batchnorm='shared'.",
-            SharedStatisticsWarning,
-            stacklevel=5,
+            "pass batchnorm='shared'."
         )
-    return bnn.reference.inputs is not None
+    elif most is not None and (others or sampling.num_samples > most):
+        message = (
+            f"the model holds BatchNorm statistics for {most} draws of seed {origin.seed}, and "
+            "repeats those. For other draws, load it from its run folder, or call "
+            "bnn.set_reference(training_inputs)."
+        )
+    else:
+        return
+    warnings.warn(message, SharedStatisticsWarning, stacklevel=6)
+
+
+@torch.no_grad()
+def draw_statistics(bnn: BayesianClassifier) -> DrawStatistics | None:
+    """The BatchNorm statistics of the draws that the model makes by default, if it needs any."""
+    cached = _cached(bnn, bnn.sampling)
+    with cached.lock:
+        return cached.snapshot.statistics(bnn, bnn.sampling.num_samples)
 
 
 class PosteriorSampler:
-    def __init__(
-        self,
-        bnn: BayesianClassifier,
-        num_samples: int,
-        seed: int,
-        memory: int,
-        batchnorm: BatchNormMode,
-        fast: bool,
-        antithetic: bool,
-    ) -> None:
-        check_choice("batchnorm", batchnorm, get_args(BatchNormMode))
-        per_draw = batchnorm == "per_draw" and _can_estimate(bnn)
-        if bnn in _CACHE and not _CACHE[bnn].snapshot.is_current(bnn, seed, per_draw, antithetic):
-            del _CACHE[bnn]
-        if bnn not in _CACHE:
-            _CACHE[bnn] = _Cached(Snapshot(bnn, seed, per_draw, antithetic))
-        self._cached, self._settings = _CACHE[bnn], (num_samples, memory, fast)
-        self.num_draws = num_samples
-        self.origin = self._cached.snapshot.origin
+    def __init__(self, bnn: BayesianClassifier, sampling: Sampling, fast: bool) -> None:
+        self._cached = _cached(bnn, sampling)
+        self._settings = (sampling.num_samples, int(sampling.max_memory_mb * 2**20), fast)
+        self.num_draws, self.origin = sampling.num_samples, self._cached.snapshot.origin
+        _warn_of_missing_statistics(self._cached.snapshot, sampling)
 
-    def logits(self, x: Tensor, draws: range) -> Tensor:
+    def mean_network(self) -> nn.Module:
+        return self._cached.snapshot.network({})
+
+    def network(self, draw: int) -> nn.Module:
+        with self._cached.lock:
+            return self._cached.snapshot.network(self._cached.snapshot.state(draw))
+
+    def logits(self, x: Tensor, draws: range, describer: Describer | None = None) -> Tensor:
         cached = self._cached
         x = matched_to(cached.snapshot.net, x)
-        if cached.bank is None or not cached.bank.suits(x, *self._settings):
-            cached.bank = None  # Free the old draws before making new ones.
-            cached.bank = DrawBank(cached.snapshot, x, *self._settings)
-        return cached.bank.logits(x, draws).cpu()
+        # What is cached in inference mode could not be used outside it.
+        with cached.lock, torch.inference_mode(False), torch.no_grad():
+            if cached.bank is None or not cached.bank.suits(x, *self._settings):
+                cached.bank = None  # Free the old draws before making new ones.
+                cached.bank = DrawBank(cached.snapshot, x, *self._settings)
+            return cached.bank.logits(x, draws, describer).cpu()

@@ -4,11 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu.core.choices import BatchNormMode
 from bayes_avu.core.prediction import Prediction
+from bayes_avu.posthoc.novelty import Novelty
+from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.inputs import Data, as_examples, batches
-from bayes_avu.prediction.samplers import Model, make_sampler
+from bayes_avu.prediction.samplers import Model, Sampler, make_sampler, own_novelty
+
+
+def logits_and_novelty(
+    sampler: Sampler, x: Tensor, draws: range, novelty: Novelty | None
+) -> tuple[Tensor, Tensor | None]:
+    """`[draw, example, ..., class]`, and `[example, layer]` if there is a novelty to score."""
+    if novelty is None:
+        return sampler.logits(x, draws), None
+    describer = Describer(novelty.taps)
+    return sampler.logits(x, draws, describer), novelty.score(describer.descriptors())
 
 
 @torch.no_grad()
@@ -24,11 +38,13 @@ def predict(
     max_memory_mb: int | None = None,
     fast: bool = True,
     antithetic: bool | None = None,
+    novelty: Novelty | bool | None = None,
 ) -> Prediction:
     """Uncalibrated logits of each draw, for each example.
 
     Draw s has the same weights for every example and in every call with the same seed. The
-    model's buffers and mode, and the global random state, are left as they were.
+    model's buffers and mode, and the global random state, are left as they were. Any number of
+    threads may call it on one model.
 
     Arguments left at `None` come from `model.sampling`, which a model file stores. For a new model
     that means 32 draws, seed 0, `per_draw`, 2,048 MB and no mirrored pairs.
@@ -37,7 +53,8 @@ def predict(
         model: A `BayesianClassifier`; an ordinary network, a list of them or an `Ensemble`; or a
             Pyro model `model(x, y=None)`.
         data: `[example, ...]` inputs, a pair `(x, y)`, or an iterable of `x` or `(x, y)` batches.
-            With labels for each pixel or token, each of those becomes an example.
+            With labels for each pixel or token, each of those becomes an example. Those labelled
+            −100 are left out.
         num_samples: The number of draws. Ordinary networks give one each, whatever this says.
         seed: Picks the draws.
         guide: The guide of a Pyro model.
@@ -49,6 +66,8 @@ def predict(
         fast: Use the fast paths where they reproduce the plain one.
         antithetic: Make a `BayesianClassifier`'s draws in pairs, mirrored about the mean. That
             steadies probabilities and entropy, and makes mutual information a little noisier.
+        novelty: From `fit_novelty`, to get `prediction.novelty`. By default the model's own, if it
+            has one. `False` leaves it out.
     """
     sampler = make_sampler(
         model,
@@ -61,14 +80,14 @@ def predict(
         fast=fast,
         antithetic=antithetic,
     )
-    logits, labels = [], []
-    # A DataLoader takes a seed from the global generator even when it does not shuffle.
-    with torch.random.fork_rng([]):
+    novelty, parts = own_novelty(model, novelty), []
+    with keeping_global_generator():
         for x, y in batches(data):
-            batch, y = as_examples(sampler.logits(x, range(sampler.num_draws)), y)
-            logits.append(batch)
-            if y is not None:
-                labels.append(y)
-    joined = torch.cat(logits, 1)
-    del logits
-    return Prediction(joined, torch.cat(labels) if labels else None, origin=sampler.origin)
+            logits, scores = logits_and_novelty(sampler, x, range(sampler.num_draws), novelty)
+            parts.append(as_examples(logits, y, scores))
+    logits, labels, scores = (
+        None if column[0] is None else torch.cat(column, axis)
+        for column, axis in zip(zip(*parts, strict=True), (1, 0, 0), strict=True)
+    )
+    del parts
+    return Prediction(logits, labels, layer_novelty=scores, origin=sampler.origin)

@@ -1,28 +1,33 @@
 """Logits from a user's own Pyro model and guide."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from bayes_avu._support.seeding import seeded_globally
+from bayes_avu._support.seeding import GLOBAL_GENERATOR_LOCK, seeded_globally
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.inference.label_site import class_logits, find_label_site
+from bayes_avu.prediction.descriptors import Describer
 
 
 @contextmanager
 def _evaluating_whatever_runs() -> Iterator[None]:
     """A model is a function, so its networks show themselves only by being called."""
     modes: dict[nn.Module, bool] = {}
+    caller = threading.get_ident()
 
     def switch(module: nn.Module, _inputs: object) -> None:
-        modes.setdefault(module, module.training)
-        module.training = False
+        if threading.get_ident() == caller:  # torch's hook is process-wide.
+            modes.setdefault(module, module.training)
+            module.training = False
 
     try:
         with register_module_forward_pre_hook(switch):
@@ -49,8 +54,26 @@ class PyroSampler:
         self.model, self.guide, self.seed, self.obs_site = model, guide, seed, obs_site
         self.num_draws = num_samples
 
-    def logits(self, x: Tensor, draws: range) -> Tensor:
-        with _evaluating_whatever_runs():
+    def mean_network(self) -> nn.Module:
+        raise ValueError("novelty needs a classifier or a network, and not a Pyro model function")
+
+    def network(self, draw: int) -> nn.Module:
+        return self.mean_network()
+
+    def _matched(self, x: Tensor) -> Tensor:
+        """`x` on the device of the guide's or the model's parameters, where those can be found."""
+        owners = (getattr(part, "__self__", part) for part in (self.guide, self.model))
+        own = [p for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()]
+        found = own or [p for _, p in pyro.get_param_store().named_parameters()]
+        devices = {parameter.device for parameter in found}
+        return x.to(devices.pop()) if len(devices) == 1 else x
+
+    def logits(self, x: Tensor, draws: range, describer: Describer | None = None) -> Tensor:
+        if describer is not None:
+            self.mean_network()
+        x = self._matched(x)
+        # Pyro's handlers and torch's generator are shared by all threads.
+        with GLOBAL_GENERATOR_LOCK, _evaluating_whatever_runs():
             return torch.stack([self._draw_logits(x, draw) for draw in draws]).cpu()
 
     def _draw_logits(self, x: Tensor, draw: int) -> Tensor:

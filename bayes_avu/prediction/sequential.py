@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from bayes_avu.core.checks import check_logit_values
+from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.uncertainty import (
@@ -19,8 +19,10 @@ from bayes_avu.core.uncertainty import (
 )
 from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.inputs import Data, batches
-from bayes_avu.prediction.samplers import Model, Sampler, make_sampler
+from bayes_avu.prediction.predictive import logits_and_novelty
+from bayes_avu.prediction.samplers import Model, Sampler, make_sampler, own_novelty
 
 DEFAULT_MOST_DRAWS = 128
 DEFAULT_STANDARD_ERRORS = 3.0
@@ -37,6 +39,7 @@ class SequentialPrediction:
         mutual_information: `[example]`, in nats.
         accept: `[example]` booleans: whether the machine may decide.
         draws_used: `[example]`.
+        novelty: `[example]`, if it was measured.
     """
 
     probs: Tensor
@@ -44,6 +47,7 @@ class SequentialPrediction:
     mutual_information: Tensor
     accept: Tensor
     draws_used: Tensor
+    novelty: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.probs)
@@ -68,26 +72,32 @@ def _checkpoints(most: int) -> list[int]:
 
 
 def _assess(
-    log_probs: Tensor, threshold: float, uncertainty: str, most: int, standard_errors: float
+    log_probs: Tensor,
+    rule: DeferralRule,
+    novelty: Tensor | None,
+    most: int,
+    standard_errors: float,
 ) -> tuple[SequentialPrediction, Tensor]:
     """The answers from `[draw, example, class]`, and which of them more draws would not change."""
     count, probs = len(log_probs), log_probs.exp()
     log_mean = log_mean_probabilities(log_probs)
     entropy, own_entropies = entropy_of(log_mean), entropy_of(log_probs)
     information = (entropy - own_entropies.mean(0)).clamp_min(0)
-    value = entropy if uncertainty == "entropy" else information
-    accept = value.double() <= threshold
-    used = torch.full(accept.shape, count)
-    answers = SequentialPrediction(log_mean.exp(), entropy, information, accept, used)
+    value = entropy if rule.uncertainty == "entropy" else information
+    threshold = rule.thresholds_for(log_mean.argmax(-1))
+    gated = torch.zeros_like(value, dtype=torch.bool) if novelty is None else rule.stops(novelty)
+    accept = (value.double() <= threshold) & ~gated
+    used = torch.full_like(accept, count, dtype=torch.long)
+    answers = SequentialPrediction(log_mean.exp(), entropy, information, accept, used, novelty)
     if count == most:
         return answers, torch.ones_like(accept)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
     terms = -(probs * log_mean).sum(-1)
     spread = terms.std(0)
-    if uncertainty == "mutual_information":
+    if rule.uncertainty == "mutual_information":
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
-        spread = (terms - own_entropies).std(0).clamp_min(math.sqrt(2) * threshold)
+        spread = (terms - own_entropies).std(0).double().clamp_min(math.sqrt(2) * threshold)
     # Student's t, since the spread of a few draws is itself a rough estimate.
     margin = stats.t.isf(stats.norm.sf(standard_errors), count - 1)
     # The goal is the decision after `most` draws, which includes the draws already made.
@@ -96,32 +106,35 @@ def _assess(
     top_two = probs.gather(-1, log_mean.topk(2).indices.expand(count, -1, -1))
     margins = top_two[..., 0] - top_two[..., 1]
     class_settled = margins.mean(0) > reach * margins.std(0)
-    return answers, side_settled & (class_settled | ~accept)
+    return answers, gated | (side_settled & (class_settled | ~accept))
 
 
 def _settle(
     sampler: Sampler,
     x: Tensor,
     calibration: Calibrator | None,
-    threshold: float,
-    uncertainty: str,
+    rule: DeferralRule,
+    novelty: Novelty | None,
     standard_errors: float,
 ) -> dict[str, Tensor]:
-    unsettled, log_probs = torch.arange(len(x)), torch.empty(0)
+    unsettled, log_probs = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
+    layers = None
     results: dict[str, Tensor] = {}
     for count in _checkpoints(sampler.num_draws):
-        logits = sampler.logits(x[unsettled], range(len(log_probs), count))
+        draws = range(len(log_probs), count)
+        logits, scores = logits_and_novelty(
+            sampler, x[unsettled], draws, None if draws.start else novelty
+        )
+        layers = layers if draws.start else scores
         if logits.ndim != 3:
             raise ValueError(f"sequential stopping needs one answer an input; got {logits.shape}")
-        check_logit_values(logits)
-        if calibration is not None:
-            logits = calibration.apply(Prediction(logits)).logits
+        new = Prediction(logits, layer_novelty=None if layers is None else layers[unsettled])
+        logits = (new if calibration is None else calibration.apply(new)).logits
         log_probs = torch.cat([log_probs, log_probabilities(logits)])
-        answers, settled = _assess(
-            log_probs, threshold, uncertainty, sampler.num_draws, standard_errors
-        )
+        answers, settled = _assess(log_probs, rule, new.novelty, sampler.num_draws, standard_errors)
         for name, values in vars(answers).items():
-            results.setdefault(name, values)[unsettled] = values.clone()
+            if values is not None:
+                results.setdefault(name, values.clone())[unsettled] = values
         unsettled, log_probs = unsettled[~settled], log_probs[:, ~settled]
         if not len(unsettled):
             break
@@ -139,6 +152,7 @@ def predict_sequential(
     max_samples: int = DEFAULT_MOST_DRAWS,
     standard_errors: float = DEFAULT_STANDARD_ERRORS,
     seed: int | None = None,
+    novelty: Novelty | bool | None = None,
     **options: Any,
 ) -> SequentialPrediction:
     """Decide each input from as few draws as settle it.
@@ -149,23 +163,26 @@ def predict_sequential(
     Args:
         model: As in `predict`.
         data: As in `predict`. Labels are ignored.
-        threshold: Accept up to this uncertainty, in nats; or a rule, with its own uncertainty.
+        threshold: Accept up to this uncertainty, in nats; or a rule, with its uncertainty and gate.
         calibration: Applied to each draw, as it was when the threshold was fitted.
         uncertainty: `entropy` or `mutual_information`.
         max_samples: The most draws for one input. Decisions aim to match those at this number.
         standard_errors: How clear is clear. More gives closer agreement, from more draws.
         seed: As in `predict`.
+        novelty: As in `predict`.
         **options: `guide`, `batchnorm`, `max_memory_mb` and the other options of `predict`.
     """
-    if isinstance(threshold, DeferralRule):
-        uncertainty, threshold = threshold.uncertainty, threshold.threshold
-    if math.isnan(threshold) or not standard_errors > 0:
+    rule = threshold
+    if not isinstance(rule, DeferralRule):
+        rule = DeferralRule(float(rule), uncertainty, math.nan, None, 0, 0)
+    if math.isnan(rule.threshold) or not standard_errors > 0:
         raise ValueError("threshold must be a number, and standard_errors must be positive")
     sampler = make_sampler(model, num_samples=max_samples, seed=seed, **options)
-    check_uncertainty(uncertainty, sampler.num_draws)
-    with torch.random.fork_rng([]):
+    check_uncertainty(rule.uncertainty, sampler.num_draws)
+    novelty = own_novelty(model, novelty)
+    with keeping_global_generator():
         parts = [
-            _settle(sampler, x, calibration, threshold, uncertainty, standard_errors)
+            _settle(sampler, x, calibration, rule, novelty, standard_errors)
             for x, _ in batches(data)
         ]
     return SequentialPrediction(**{n: torch.cat([part[n] for part in parts]) for n in parts[0]})

@@ -95,6 +95,7 @@ def corrupt(images: Tensor, name: str, level: int, *, seed: int = 0) -> Tensor:
     settings = _SETTINGS[_BY_NAME[name]][large][level - 1]
     scale = side / (_LARGE_SIDE if large else _SMALL_SIDE)
     canvas = Canvas(pixels, scale, seeded_generator(seed, name, level))
-    result = _BY_NAME[name](canvas, *settings if isinstance(settings, tuple) else [settings])
+    with torch.device("cpu"):
+        result = _BY_NAME[name](canvas, *settings if isinstance(settings, tuple) else [settings])
     result = result.clamp(0, 1)
     return ((result * 255).round() if eight_bit else result).to(images)

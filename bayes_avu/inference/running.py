@@ -1,0 +1,72 @@
+"""Running a network with other tensors in the place of its own, so that every layer sees them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from bayes_avu._support import torch_internals
+from bayes_avu.errors import UnsupportedNetworkError
+from bayes_avu.inference.private import private_copy, stand_ins_for
+
+_NEED_PLAIN_LAYOUT: WeakSet[nn.Module] = WeakSet()
+
+
+class _ThroughTwins(nn.Module):
+    """Runs shallow twins of a network's modules, made while a draw is in place.
+
+    Activation checkpointing runs layers again during the backward pass, when the network has its
+    means back. The twins keep the draw. Whatever they note down goes to the network itself.
+    """
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, x: Tensor) -> Any:
+        twins: dict[nn.Module, nn.Module] = {}
+        top = torch_internals.shallow_twin(self.net, twins)
+        before = {module: vars(twin).copy() for module, twin in twins.items()}
+        output = top(x)
+        for module, twin in twins.items():
+            old = before[module]
+            vars(module).update({n: v for n, v in vars(twin).items() if old.get(n, old) is not v})
+        return output
+
+
+def run_with(net: nn.Module, state: Mapping[str, Tensor], x: Tensor, has_ties: bool) -> Any:
+    """`net(x)` in its present mode, with `state` in the place of the tensors of those names."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return functional_call(net, dict(state), (x,), tie_weights=has_ties)
+    if not any(module.training for module in net.modules()):
+        # In this mode layers cache what they derive from their weights.
+        own = {id(parameter): parameter for parameter in net.parameters()}
+        return private_copy(net, own | stand_ins_for(net, state))(x)
+    inner = {f"net.{name}": tensor for name, tensor in state.items()}
+    run = partial(functional_call, _ThroughTwins(net), inner, tie_weights=has_ties)
+    if x.is_cpu and x.ndim == 4 and net not in _NEED_PLAIN_LAYOUT:
+        # A CPU convolves about a quarter faster in this layout. It changes no result.
+        try:
+            return run((x.to(memory_format=torch.channels_last),))
+        except RuntimeError:  # Such as from `.view`. Any other fault shows again below.
+            _NEED_PLAIN_LAYOUT.add(net)
+    return run((x,))
+
+
+def refuse_reentrant_checkpoints(logits: Tensor) -> None:
+    """That older kind of checkpointing cannot pass gradients to a draw, which is no leaf."""
+    nodes, seen = [logits.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        if node.name() == "CheckpointFunctionBackward":
+            raise UnsupportedNetworkError(
+                "the network uses activation checkpointing with use_reentrant=True, which cannot "
+                "pass gradients to a posterior. Pass use_reentrant=False to checkpoint()"
+            )
+        seen.add(node)
+        nodes += [following for following, _ in node.next_functions]

@@ -1,0 +1,145 @@
+"""The part of a forward pass that depends on the draw, so that the rest runs once for all draws.
+
+One pass is watched. Each operation that reads a drawn tensor, or a result of one, is noted, and
+its other arguments are kept as they were. Another draw repeats those operations alone.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bayes_avu._support.operations import Watching, reads_values, tensors_in, written_by
+from bayes_avu._support.torch_internals import is_view
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A tensor that depends on the draw: a drawn one by name, or a result by number."""
+
+    key: str | int
+
+
+class _Step(NamedTuple):
+    operation: Callable
+    arguments: Any
+    results: list[int]
+
+
+@dataclass(frozen=True)
+class _Overwritten:
+    """A kept tensor that the step writes into, so that each draw needs its own copy."""
+
+    value: Tensor
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    if type(value) is dict:
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value)
+
+
+class Tail:
+    """Records one pass, and then repeats its draw-dependent part for other draws.
+
+    Args:
+        draw: The tensors that differ between draws, as the watched pass will use them.
+        lasting: The network's other parameters and buffers, which need no copy.
+
+    Attributes:
+        usable: False if the pass chose its way by a value that depends on the draw.
+        has_trunk: Whether any layer with weights ran before the first drawn tensor was read.
+    """
+
+    def __init__(self, draw: Mapping[str, Tensor], lasting: Collection[Tensor]) -> None:
+        self._slots = WeakIdKeyDictionary({tensor: _Slot(name) for name, tensor in draw.items()})
+        self._lasting = set(map(id, lasting))
+        self._steps: list[_Step] = []
+        self._last_use: dict[str | int, int] = {}
+        self._count, self._with_gradients = 0, torch.is_grad_enabled()
+        self.usable, self.has_trunk = True, False
+
+    def record(self, forward: Callable[[], Any]) -> Any:
+        with Watching(self._note):
+            output = forward()
+        self._output = self._slots.get(output) if isinstance(output, Tensor) else None
+        self.usable &= self._output is not None
+        self._expiring: dict[int, list[str | int]] = {}
+        for key, index in self._last_use.items():
+            if _Slot(key) != self._output:
+                self._expiring.setdefault(index, []).append(key)
+        return output
+
+    def _note(self, operation: Callable, args: tuple, kwargs: dict) -> Any:
+        given = tensors_in((args, kwargs))
+        if not any(tensor in self._slots for tensor in given):
+            result = operation(*args, **kwargs)
+            if not self._steps and isinstance(result, Tensor):
+                self.has_trunk |= any(id(t) in self._lasting and t.ndim > 1 for t in given)
+            return result
+        written = written_by(operation, args, kwargs)
+        if not written and not tensors_in(result := operation(*args, **kwargs)):
+            self.usable &= not reads_values(operation)
+            return result
+        # Gradients that a layer turns off, or writes by hand, would be different in a repeat.
+        self.usable &= torch.is_grad_enabled() == self._with_gradients
+        arguments = _mapped((args, kwargs), lambda value: self._kept(value, written))
+        if written:
+            result = operation(*args, **kwargs)
+        made = [*tensors_in(result), *written]
+        numbers = list(range(self._count, self._count + len(made)))
+        self._count += len(made)
+        self._slots.update({tensor: _Slot(n) for tensor, n in zip(made, numbers, strict=True)})
+        self._steps.append(_Step(operation, arguments, numbers))
+        return result
+
+    def _kept(self, value: Any, written: list[Tensor]) -> Any:
+        if not isinstance(value, Tensor):
+            # Such as a slice that ends at a tensor, or a container of the network's own kind.
+            inside = (value.start, value.stop) if isinstance(value, slice) else value
+            self.usable &= not any(tensor in self._slots for tensor in tensors_in(inside))
+            return value
+        if (slot := self._slots.get(value)) is not None:
+            self._last_use[slot.key] = len(self._steps)
+            return slot
+        if any(value is target for target in written):
+            # The tensor behind a view would change unseen.
+            self.usable &= not is_view(value) and id(value) not in self._lasting
+            return _Overwritten(value.clone())
+        # The pass may go on to change it in place.
+        return value if id(value) in self._lasting else value.clone()
+
+    def repeat(self, draw: Mapping[str, Tensor]) -> Tensor:
+        """What the watched pass would have returned with this draw."""
+        values: dict[str | int, Tensor] = {name: tensor for name, tensor in draw.items()}
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, _Slot):
+                return values[value.key]
+            return value.value.clone() if isinstance(value, _Overwritten) else value
+
+        for index, (operation, arguments, numbers) in enumerate(self._steps):
+            args, kwargs = _mapped(arguments, filled)
+            made = [*tensors_in(operation(*args, **kwargs)), *written_by(operation, args, kwargs)]
+            values.update(zip(numbers, made, strict=True))
+            for key in self._expiring.get(index, ()):
+                del values[key]
+        assert self._output is not None
+        return values[self._output.key]
+
+
+def agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
+    """Whether a fast path runs, and gives the plain path's logits but for rounding."""
+    try:
+        found = attempt()
+    except Exception:  # Such as `.view` on channels-last data, or an operation that vmap lacks.
+        return False
+    # GPUs convolve float32 at about half precision by default.
+    epsilon = torch.finfo(expected.dtype if expected.is_cpu else torch.float16).eps
+    tolerance = epsilon**0.5 * expected.nan_to_num(0, 0, 0).abs().max().item()
+    return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
