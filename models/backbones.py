@@ -21,6 +21,7 @@ class Backbone:
         size: The side of the images that it was designed for.
         num_classes: Of the data that it was designed for.
         mean: Of each channel, for pretrained weights. So too `std`.
+        weights: Its usual pretrained weights, with `{}` for its name.
     """
 
     builder: str
@@ -29,10 +30,11 @@ class Backbone:
     num_classes: int
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    weights: str | None = None
 
 
 _CIFAR = Backbone("bayes_avu.models.cifar:cifar_resnet", "linear", 32, 10)
-_IMAGENET = Backbone("bayes_avu.models.imagenet:imagenet_resnet", "fc", 224, 1000)
+_IMAGENET = Backbone("bayes_avu.models.imagenet:imagenet_resnet", "fc", 224, 1000, weights="timm/{}.a1_in1k")
 
 BACKBONES = {
     **{f"resnet{depth}": _CIFAR for depth in (8, 20, 32, 44, 56, 110)},
@@ -71,6 +73,12 @@ Origin = Literal["ours", "torchvision", "folder", "hub"]
 def find_backbone(name: str) -> Backbone:
     check_choice("the model", name, BACKBONES)
     return BACKBONES[name]
+
+
+def usual_weights(name: str) -> str | None:
+    """For one of our networks. Those of other libraries bring their own."""
+    pattern = BACKBONES[name].weights if name in BACKBONES else None
+    return pattern and pattern.format(name)
 
 
 def origin_of(name: str) -> Origin:

@@ -38,7 +38,8 @@ def describe(name: str, weights: Any) -> Description:
         "takes_size": bool(own.get("fixed_input_size")) or "img_size" in arguments,
     }
     crop, interpolation = min(1.0, own.get("crop_pct", 0.875)), own.get("interpolation", "bicubic")
-    preprocessing = Preprocessing(min(sides), mean, std, crop, interpolation)
+    interpolation = interpolation if interpolation == "bilinear" else "bicubic"
+    preprocessing = Preprocessing(min(sides), mean, std, crop, interpolation=interpolation)
     return Description(saved["architecture"], config, preprocessing)
 
 

@@ -24,7 +24,7 @@ def describe(name: str, weights: Any) -> Description:
     own = record.transforms()
     size, resized = own.crop_size[0], own.resize_size[0]
     preprocessing = Preprocessing(
-        size, own.mean, own.std, min(1.0, size / resized), own.interpolation.value
+        size, own.mean, own.std, min(1.0, size / resized), interpolation=own.interpolation.value
     )
     return Description(name, {}, preprocessing)
 

@@ -85,8 +85,9 @@ def _preprocessing(processor: Any, channels: int) -> Preprocessing:
     crop = min(1.0, size / (sides.get("shortest_edge") or sides.get("height") or size))
     if own.get("crop_pct") and size < 384:  # From 384 on, ConvNeXt's processor does not crop.
         crop = own["crop_pct"]
-    interpolation = Image.Resampling(own.get("resample", Image.Resampling.BILINEAR)).name.lower()
-    return Preprocessing(size, mean, std, crop, interpolation)
+    linear = own.get("resample", Image.Resampling.BILINEAR) == Image.Resampling.BILINEAR
+    interpolation = "bilinear" if linear else "bicubic"
+    return Preprocessing(size, mean, std, crop, interpolation=interpolation)
 
 
 def describe(name: str, weights: Any) -> Description:

@@ -179,6 +179,13 @@ class Prediction:
     def num_classes(self) -> int:
         return self.logits.shape[2]
 
+    @property
+    def novelty_by_layer(self) -> Tensor | None:
+        """`layer_novelty`, or else `novelty` as the one layer of `[example, 1]`."""
+        if self.layer_novelty is None and self.novelty is not None:
+            return self.novelty[:, None]
+        return self.layer_novelty
+
     @cached_property
     def _reduced(self) -> tuple[Tensor, Tensor]:
         """Log mean probabilities and expected entropy, without full-size temporaries."""

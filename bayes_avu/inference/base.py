@@ -30,6 +30,7 @@ class Classifier(nn.Module):
         class_moments: What `decide(adapt=True)` needs.
         class_names: One name for each logit.
         preprocessing: How images become its inputs.
+        run_id: Names the run that made it, which refuses any other model as its own.
     """
 
     sampling: Sampling = Sampling()
@@ -41,6 +42,7 @@ class Classifier(nn.Module):
     class_moments: ClassMoments | None = None
     class_names: list[str] | None = None
     preprocessing: Preprocessing | None = None
+    run_id: str | None = None
 
     def decide(self, images: Any, **options: Any) -> "Decisions":
         """Label images, and say of each whether a person must see it, as `bayes-avu predict` does.

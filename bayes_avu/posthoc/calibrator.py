@@ -3,9 +3,12 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.posthoc.temperature import Calibration
+from bayes_avu.posthoc.adaptive import AdaptiveCalibration
+from bayes_avu.posthoc.calibration import Calibration
 
 
 class Calibrator(Protocol):
@@ -27,6 +30,9 @@ class Calibrator(Protocol):
     def fingerprint(self) -> Hashable:
         """Equal for two calibrators only if `apply` gives the same logits."""
 
+    def temperatures(self, layer_novelty: Tensor | None) -> Tensor | float:
+        """What `apply` divides the logits by: a number or `[example, 1]`, in plain operations."""
+
     def apply(self, prediction: Prediction) -> Prediction:
         """A new, calibrated prediction."""
 
@@ -36,4 +42,4 @@ class Calibrator(Protocol):
 
 def calibrator_from(fields: Mapping[str, Any]) -> Calibrator:
     """The calibrator that a file stored as these fields."""
-    return Calibration(**fields)
+    return (AdaptiveCalibration if "slopes" in fields else Calibration)(**fields)

@@ -7,12 +7,17 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class ClassMoments:
-    """
+    """The mean and the mean square of each BatchNorm layer's input, for each class.
+
     Attributes:
-        layers: `[2, class, channel]` by the layer's name: the mean and the mean square of its input.
+        layers: `[2, class, channel]` by the layer's name, in the order in which they run.
     """
 
     layers: dict[str, Tensor]
+
+    @property
+    def order(self) -> list[str]:
+        return list(self.layers)
 
     def at_mix(self, layer: str, mix: Tensor) -> tuple[Tensor, Tensor]:
         """The `[channel]` mean and variance of training images with these `[class]` shares."""

@@ -2,9 +2,7 @@
 
 import math
 import warnings
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
@@ -17,6 +15,8 @@ from bayes_avu.core.choices import Objective, Uncertainty
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.errors import TemperatureBoundWarning
 from bayes_avu.metrics.certainty import require_both_outcomes
+from bayes_avu.posthoc.adaptive import fit_adaptive
+from bayes_avu.posthoc.calibration import Calibration, logit_checksum
 from bayes_avu.posthoc.threshold import fit_threshold
 
 Bounds = tuple[float, float]
@@ -24,47 +24,6 @@ Bounds = tuple[float, float]
 DEFAULT_BOUNDS: Bounds = (0.05, 20.0)
 # Hard counts and hard gates make the AvU objectives jagged; a grid finds the right valley first.
 _GRID_POINTS = 41
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """A fitted temperature.
-
-    Attributes:
-        temperature: Each draw's logits are divided by it, before the softmax and the mean.
-        threshold: `fit_threshold` of the calibrated validation predictions, in nats.
-        uncertainty: The uncertainty that `threshold` applies to.
-        objective: What chose the temperature.
-        fitted_on: A checksum of the validation logits, by which `fit_deferral` notices reuse.
-    """
-
-    temperature: float
-    threshold: float
-    uncertainty: Uncertainty = "entropy"
-    objective: str = "none"
-    fitted_on: int | None = None
-
-    def __post_init__(self) -> None:
-        if not 0 < self.temperature < math.inf:
-            raise ValueError(f"temperature must be positive and finite; got {self.temperature}")
-
-    @property
-    def fingerprint(self) -> float:
-        return self.temperature
-
-    def describe(self, digits: int = 2) -> str:
-        return f"{self.temperature:.{digits}f}"
-
-    def apply(self, prediction: Prediction) -> Prediction:
-        """A new prediction, at this temperature."""
-        return prediction.with_logits(
-            prediction.logits / self.temperature,
-            fitted_temperature=self.fitted_on == _checksum(prediction),
-        )
-
-
-def _checksum(prediction: Prediction) -> int:
-    return zlib.crc32(prediction.logits[0].contiguous().numpy().data)
 
 
 def _at(prediction: Prediction, temperature: float) -> Prediction:
@@ -107,7 +66,7 @@ def _finish(
                 stacklevel=3,
             )
     threshold = fit_threshold(_at(prediction, temperature), uncertainty=uncertainty)
-    return Calibration(temperature, threshold, uncertainty, objective, _checksum(prediction))
+    return Calibration(temperature, threshold, uncertainty, objective, logit_checksum(prediction))
 
 
 def _likelihood_temperature(prediction: Prediction, bounds: Bounds) -> float:
@@ -120,11 +79,19 @@ def _likelihood_temperature(prediction: Prediction, bounds: Bounds) -> float:
 
 
 def fit_temperature(
-    prediction: Prediction, *, uncertainty: Uncertainty = "entropy", bounds: Bounds = DEFAULT_BOUNDS
+    prediction: Prediction,
+    *,
+    uncertainty: Uncertainty = "entropy",
+    bounds: Bounds = DEFAULT_BOUNDS,
+    shifted: Prediction | None = None,
 ) -> Calibration:
-    """The temperature, within `bounds`, that minimises the NLL of labelled validation data."""
+    """The temperature, within `bounds`, that minimises the NLL of labelled validation data.
+
+    With `shifted`, it depends on each input's novelty, as in `fit_avuts`.
+    """
     temperature = _likelihood_temperature(prediction, bounds)
-    return _finish(prediction, temperature, bounds, "nll", uncertainty)
+    plain = _finish(prediction, temperature, bounds, "nll", uncertainty)
+    return plain if shifted is None else fit_adaptive(prediction, shifted, plain, bounds, None)
 
 
 def _avu_cost(
@@ -150,6 +117,7 @@ def fit_avuts(
     objective: Objective = "balanced",
     uncertainty: Uncertainty = "entropy",
     bounds: Bounds = DEFAULT_BOUNDS,
+    shifted: Prediction | None = None,
 ) -> Calibration:
     """AvU temperature scaling: the temperature that best separates right from wrong answers.
 
@@ -162,8 +130,15 @@ def fit_avuts(
             the result's `objective` is `nll`.
         uncertainty: `entropy` or `mutual_information`.
         bounds: The range of temperatures to search. Ending on one of them warns.
+        shifted: A labelled prediction for perturbed copies of the validation images, such as
+            `perturb` makes. With it, each input gets its own temperature, from its novelty, fitted
+            by the NLL plus the AvUC term. Both predictions need novelty.
     """
     check_choice("objective", objective, get_args(Objective))
+    if shifted is not None:
+        check_choice("with shifted, objective", objective, ("balanced", "paper"))
+        plain = fit_temperature(prediction, uncertainty=uncertainty, bounds=bounds)
+        return fit_adaptive(prediction, shifted, plain, bounds, objective)
     require_both_outcomes(prediction, "a temperature")
     anchor = _likelihood_temperature(prediction, bounds) if objective == "balanced" else 1.0
     threshold = fit_threshold(_at(prediction, anchor), uncertainty=uncertainty)

@@ -16,15 +16,15 @@ from bayes_avu.prediction import batchnorm
 from bayes_avu.prediction.execution import matched_to
 
 
-def _checksum(tensors: Iterable[Tensor]) -> int:
-    checksum = 0
+def checksum(tensors: Iterable[Tensor]) -> int:
+    total = 0
     for tensor in tensors:
-        checksum = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, checksum)
-    return checksum
+        total = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, total)
+    return total
 
 
 def posterior_checksum(bnn: BayesianClassifier) -> int:
-    return _checksum((*bnn.means().values(), *bnn.raw_scales))
+    return checksum((*bnn.means().values(), *bnn.raw_scales))
 
 
 def estimated_layers(bnn: BayesianClassifier) -> list[str]:
@@ -35,11 +35,11 @@ def estimated_layers(bnn: BayesianClassifier) -> list[str]:
 
 def _network_checksum(bnn: BayesianClassifier) -> int:
     tensors = (t for t in bnn.net.state_dict().values() if isinstance(t, Tensor))
-    return _checksum((*tensors, *bnn.raw_scales))
+    return checksum((*tensors, *bnn.raw_scales))
 
 
 def _reference_checksum(bnn: BayesianClassifier) -> int | None:
-    return None if bnn.reference.inputs is None else _checksum([bnn.reference.inputs])
+    return None if bnn.reference.inputs is None else checksum([bnn.reference.inputs])
 
 
 def stored_statistics(bnn: BayesianClassifier) -> DrawStatistics | None:

@@ -15,9 +15,11 @@ from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.storage.fits import restore_fits, store_fits
 from bayes_avu.storage.networks import restore_networks, store_networks
 from bayes_avu.storage.posterior import restore_posterior, store_posterior
+from bayes_avu.storage.reference import restore_reference, store_reference
 
 MODEL_FORMAT = ("model", 2)
 
@@ -30,6 +32,7 @@ def save(
     deferral: DeferralRule | None = None,
     class_names: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
+    novelty: Novelty | None = None,
     include_reference: bool = True,
 ) -> None:
     """Write a model. A failed write leaves an earlier file at `path` whole.
@@ -37,12 +40,14 @@ def save(
     Args:
         path: Usually ends in `.safetensors`.
         bnn: A `BayesianClassifier`, an `Ensemble` or an ordinary network.
-        calibration: By default, the model's own attribute. So too for the next three.
+        calibration: By default, the model's own attribute. So too for the next four.
         deferral: A rule fitted on calibrated predictions.
         class_names: One for each logit.
         preprocessing: How images become inputs.
-        include_reference: The reference inputs for BatchNorm are **training examples**. Leave them
-            out if those are private, and call `set_reference` after loading.
+        novelty: From `fit_novelty`.
+        include_reference: The reference inputs for BatchNorm are **training examples**. The file
+            holds the statistics of the model's own draws either way, so it needs them only to make
+            more draws, or others. Leave them out if they are private.
     """
     model = bnn if isinstance(bnn, Classifier) else Ensemble([bnn])
     names = model.class_names if class_names is None else class_names
@@ -51,12 +56,14 @@ def save(
         "class_names": None if names is None else [str(name) for name in names],
         "preprocessing": None if preprocessing is None else asdict(preprocessing),
         "sampling": asdict(model.sampling),
+        "run": model.run_id,
     }
     stored = Stored({}, header)
-    store_fits(stored, model, calibration=calibration, deferral=deferral)
+    store_fits(stored, model, calibration=calibration, deferral=deferral, novelty=novelty)
     if isinstance(model, BayesianClassifier):
         store_networks(stored, [model.net])
-        store_posterior(stored, model, include_reference)
+        store_posterior(stored, model)
+        store_reference(stored, model, include_reference)
     else:
         assert isinstance(model, Ensemble)
         store_networks(stored, list(model.members))
@@ -80,23 +87,25 @@ def load(path: str | Path, *, net: nn.Module | None = None) -> Classifier:
     """Read a model that `save` wrote. It is on the CPU, or where `net` is.
 
     Args:
-        path: The file.
+        path: The file, or the folder of the run that made it.
         net: A network of the saved kind, with any weights; it is copied. Not needed for those of
             `bayes_avu.models`.
 
     Returns:
-        A `BayesianClassifier`, or an `Ensemble` for ordinary networks, with the attributes
-        `sampling`, `calibration`, `deferral`, `class_names` and `preprocessing` as saved.
+        A `BayesianClassifier`, or an `Ensemble` for ordinary networks, with all that
+        `decide` needs: preprocessing, sampling, novelty, calibration, rule and class names.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
+    path = path / "model.safetensors" if (path / "run.json").is_file() else path
     stored = read_tensors(path, *MODEL_FORMAT)
     header, nets = stored.header, restore_networks(path, stored, net)
     model: Classifier
     if header.get("posterior"):
         model = restore_posterior(stored, nets[0])
+        restore_reference(path, stored, model)
     else:
         model = Ensemble(nets, dropout=header["dropout"])
-    model.class_names = header["class_names"]
+    model.class_names, model.run_id = header["class_names"], header.get("run")
     if header["preprocessing"]:
         model.preprocessing = Preprocessing(**header["preprocessing"])
     if "sampling" in header:

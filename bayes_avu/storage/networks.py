@@ -1,6 +1,5 @@
 """The networks in a model file: their weights, and how to build them again."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import Stored
+from bayes_avu.inference.copying import copy_network
 from bayes_avu.models.builders import Architecture, build_network
 from bayes_avu.models.changes import architecture_and_change
 
@@ -30,7 +30,7 @@ def _network(
     path: Path, state: dict[str, Tensor], architecture: dict | None, given: nn.Module | None
 ) -> nn.Module:
     if given is not None:
-        net = copy.deepcopy(given)
+        net = copy_network(given)
     elif architecture is None:
         raise ValueError(f"{path} holds a network of your own; call load(path, net=YourNetwork())")
     else:

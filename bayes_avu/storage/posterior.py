@@ -20,15 +20,11 @@ def _posterior_tensors(bnn: BayesianClassifier) -> dict[str, Tensor]:
     return tensors
 
 
-def store_posterior(stored: Stored, bnn: BayesianClassifier, include_reference: bool) -> None:
+def store_posterior(stored: Stored, bnn: BayesianClassifier) -> None:
     stored.tensors.update(_posterior_tensors(bnn))
     settings = {name: getattr(bnn, name) for name in _SETTINGS}
     stored.header["posterior"] = settings | {"names": bnn.bayesian_names}
     stored.header["frozen_batch_norms"] = list(bnn.frozen_batch_norms)
-    used = bnn.sampling.batchnorm == "per_draw"
-    if include_reference and used and bnn.reference.inputs is not None:
-        stored.tensors["reference"] = bnn.reference.inputs
-        stored.header["reference_fixed"] = bnn.reference.fixed
 
 
 def restore_posterior(stored: Stored, net: nn.Module) -> BayesianClassifier:
@@ -42,6 +38,4 @@ def restore_posterior(stored: Stored, net: nn.Module) -> BayesianClassifier:
     bnn.frozen_batch_norms = stored.header.get("frozen_batch_norms", bnn.frozen_batch_norms)
     for name, tensor in _posterior_tensors(bnn).items():
         tensor.detach().copy_(stored.tensors[name])
-    bnn.reference.inputs = stored.tensors.get("reference")
-    bnn.reference.fixed = stored.header.get("reference_fixed", False)
     return bnn

@@ -1,0 +1,109 @@
+"""BatchNorm statistics from the images at hand, allowing for their mix of classes.
+
+A batch of one class has unusual statistics with no shift at all, and removing those removes the
+class. So each layer's input is mapped to the statistics that training images *of the same mix* have.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.posthoc.moments import ClassMoments
+from bayes_avu.prediction.execution import matched_to
+from bayes_avu.prediction.predictive import predict
+from bayes_avu.prediction.samplers import make_sampler
+
+FEWEST_IMAGES = 8
+# The early layers say little about the class, so they can adapt before the mix is known.
+EARLY_SHARE = 0.37
+# The batch's statistics are blended with the stored ones, which count as this many images.
+STORED_IMAGES = 1
+# The adapted draws count this many times beside the plain ones.
+ADAPTED_WEIGHT = 2
+_STANDARD_ERRORS = 3.0
+
+Corrections = dict[str, tuple[Tensor, Tensor]]
+"""By layer, the gain and the offset for its input."""
+
+
+def check_adaptable(model: Classifier) -> tuple[ClassMoments, Outcomes]:
+    if isinstance(model, Ensemble) and len(model.members) > 1:
+        raise ValueError("adapting works on one network, and this model is an ensemble")
+    if model.validation is None or model.novelty is None:
+        raise ValueError(
+            "adapting needs what a run records about its training images, and this model lacks "
+            "it. For an older run, make a new one with: bayes-avu train --from RUN --out RUN2"
+        )
+    if model.class_moments is None:
+        raise ValueError(
+            "adapting changes BatchNorm's statistics, and this network has no BatchNorm layers, "
+            "or too many classes to store their statistics"
+        )
+    return model.class_moments, model.validation
+
+
+def _has_drifted(batch: Outcomes, reference: Outcomes) -> bool:
+    """Whether the novelty is clearly above that of validation images of the same classes."""
+    assert batch.novelty is not None
+    assert reference.novelty is not None
+    counts = torch.bincount(reference.predicted, minlength=reference.num_classes) + 1
+    sums = torch.bincount(reference.predicted, reference.novelty, reference.num_classes)
+    usual = (sums + reference.novelty.mean()) / counts
+    mix = torch.bincount(batch.predicted, minlength=batch.num_classes) / len(batch)
+    error = reference.novelty.std() * (1 / len(batch) + (mix.square() / counts).sum()).sqrt()
+    return bool((batch.novelty - usual[batch.predicted]).mean() > _STANDARD_ERRORS * error)
+
+
+def _correct(corrections: Corrections, name: str, _layer: nn.Module, args: tuple) -> Tensor:
+    gain, offset = corrections[name]
+    return torch.addcmul(offset, args[0], gain).to(args[0].dtype)
+
+
+def _estimate(
+    net: nn.Module, x: Tensor, layers: list[str], moments: ClassMoments, mix: Tensor
+) -> tuple[Tensor, Corrections]:
+    """Each layer's correction is found after those before it apply. Also gives the logits."""
+    corrections: Corrections = {}
+
+    def estimate(name: str, layer: Any, args: tuple) -> Tensor:
+        given = args[0].float()
+        axes, shape = (0, *range(2, given.ndim)), (-1, *[1] * (given.ndim - 2))
+        wanted_mean, wanted_variance = (t.to(given).view(shape) for t in moments.at_mix(name, mix))
+        mean = given.mean(axes).view(shape)
+        variance = (given - mean).square().mean(axes).view(shape)
+        share = len(x) / (len(x) + STORED_IMAGES)
+        mean, variance = wanted_mean.lerp(mean, share), wanted_variance.lerp(variance, share)
+        gain = ((wanted_variance + layer.eps) / (variance + layer.eps)).sqrt()
+        corrections[name] = gain, wanted_mean - gain * mean
+        return _correct(corrections, name, layer, args)
+
+    for name in layers:
+        net.get_submodule(name).register_forward_pre_hook(partial(estimate, name))
+    return net(x), corrections
+
+
+@torch.no_grad()
+def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> Prediction:
+    """`predict`'s draws for one `[example, ...]` batch and, if it has drifted, adapted ones too."""
+    (moments, reference), plain = check_adaptable(model), predict(model, x, **options)
+    if len(x) < FEWEST_IMAGES or not _has_drifted(plain.outcomes, reference):
+        return plain
+    sampler, layers = make_sampler(model, **options), moments.order
+    x = matched_to(sampler.mean_network(), x)
+    usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
+    early = layers[: max(1, round(EARLY_SHARE * len(layers)))]
+    logits, _ = _estimate(sampler.mean_network(), x, early, moments, usual_mix)
+    mix = logits.float().softmax(-1).mean(0)
+    _, corrections = _estimate(sampler.mean_network(), x, layers, moments, mix)
+    adapted = []
+    for net in map(sampler.network, range(sampler.num_draws)):
+        for name in corrections:
+            net.get_submodule(name).register_forward_pre_hook(partial(_correct, corrections, name))
+        adapted.append(net(x).float().cpu())
+    return plain.with_logits(torch.cat([plain.logits, *[torch.stack(adapted)] * ADAPTED_WEIGHT]))

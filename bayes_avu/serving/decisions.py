@@ -1,0 +1,114 @@
+"""The answers for some images: the rows and columns of `bayes-avu predict`'s CSV."""
+
+import html
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from bayes_avu.core.outcomes import Outcomes
+
+COLUMNS = ("path", "label", "confidence", "entropy", "mutual_information", "decision")
+LATER_COLUMNS = ("novelty", "reason", "candidates")
+CANDIDATE_SEPARATOR = "|"
+_SHOWN_ROWS = 20
+
+
+def cell_text(value: Any, digits: int = 6) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.{digits}f}"
+    return str(value)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decisions(Sequence):
+    """A sequence with one dict for each image, so `pandas.DataFrame(answers)` works.
+
+    Each column is also an attribute: an `[image]` NumPy array.
+
+    Attributes:
+        path: As it was given, or from the folder that was given. Empty for an image in memory.
+        label: The most probable class's name.
+        confidence: Its calibrated probability.
+        entropy: In nats.
+        mutual_information: In nats. NaN for a model that makes one draw.
+        accept: True where the machine may decide. `decision` says the same in words.
+        novelty: How unlike the training images it is. NaN for a model without novelty.
+        reason: Why it is deferred: `unfamiliar` or `unsure`. Empty if it is accepted.
+        candidates: The classes to consider, most probable first, joined by `|`. Empty for a model
+            without candidate sets.
+        probs: `[image, class]`.
+        draws: How many draws each image took, with `sequential=True`.
+    """
+
+    path: np.ndarray
+    label: np.ndarray
+    confidence: np.ndarray
+    entropy: np.ndarray
+    mutual_information: np.ndarray
+    accept: np.ndarray
+    novelty: np.ndarray
+    reason: np.ndarray
+    candidates: np.ndarray
+    probs: np.ndarray
+    draws: np.ndarray | None = None
+
+    @property
+    def decision(self) -> np.ndarray:
+        return np.where(self.accept, "accept", "defer").astype(object)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*COLUMNS, *(() if self.draws is None else ("draws",)), *LATER_COLUMNS)
+
+    @property
+    def outcomes(self) -> Outcomes:
+        """As tensors, which is how a `DriftMonitor` reads them."""
+        figures = (self.confidence, self.entropy, np.nan_to_num(self.mutual_information))
+        confidence, entropy, information = (torch.tensor(v, device="cpu") for v in figures)
+        unknown = np.isnan(self.novelty).any()
+        return Outcomes(
+            num_draws=1 if np.isnan(self.mutual_information).any() else 2,
+            num_classes=self.probs.shape[1],
+            predicted=torch.tensor(self.probs.argmax(1), device="cpu"),
+            confidence=confidence,
+            entropy=entropy,
+            mutual_information=information,
+            novelty=None if unknown else torch.tensor(self.novelty, device="cpu"),
+        )
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Decisions"]) -> "Decisions":
+        each = [part._arrays() for part in parts]
+        return cls(**{name: np.concatenate([own[name] for own in each]) for name in each[0]})
+
+    def to_dict(self) -> dict[str, list]:
+        """The columns as plain lists."""
+        return {name: getattr(self, name).tolist() for name in self.columns}
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice | np.ndarray) -> "Decisions": ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            return {name: own[0] for name, own in self[np.array([index])].to_dict().items()}
+        return replace(self, **{name: own[index] for name, own in self._arrays().items()})
+
+    def __repr__(self) -> str:
+        return f"Decisions({len(self):,} images, {int(self.accept.sum()):,} accepted)"
+
+    def _repr_html_(self) -> str:
+        rows = [self.columns, *(row.values() for row in self[:_SHOWN_ROWS])]
+        cells = ("".join(f"<td>{html.escape(cell_text(c, 3))}</td>" for c in row) for row in rows)
+        return f"<p>{self!r}</p><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
