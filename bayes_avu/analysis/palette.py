@@ -1,4 +1,4 @@
-"""One colour for each method, from Paul Tol's colour-blind-safe "muted" scheme and a grey."""
+"""One colour for each method, from Paul Tol's colour-blind-safe "muted" and "vibrant" schemes."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,6 +15,8 @@ _COLOURS = {
     "svi-avuc": "#CC6677",
     "vanilla-avuc": "#882255",
     "vanilla-avuts": "#999933",
+    "svi-adaptive": "#EE7733",
+    "vanilla-adaptive": "#0077BB",
 }
 _COLOURS |= {"uncalibrated": _COLOURS["vanilla"], "avuts": _COLOURS["svi-avuts"]}
 _DASHES = ("solid", "dashed", "dotted", "dashdot")

@@ -1,26 +1,18 @@
 """Images in folders, one folder a class."""
 
+import functools
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from bayes_avu.data.images import Images, Source
+from bayes_avu.data.names import IMAGE_SUFFIXES, SPLIT_NAMES
 from bayes_avu.errors import SkippedImageWarning
 
-# With formats that cannot be decoded, such as HEIC, so that they are reported and not overlooked.
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-    | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".avif", ".dcm"}
-)
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 
 
 def _normal(name: str) -> str:
@@ -57,12 +49,36 @@ def _listed(root: Path, paths: list[Path], labels: list[int] | None) -> Images:
     )
 
 
-def _by_class(folder: Path) -> dict[str, list[Path]]:
+def _own_images(folder: Path, homes: dict[Path, str]) -> list[Path]:
+    """A class folder's images, without those that a link borrows from another class."""
+    name, real, own, borrowed = _normal(folder.name), folder.resolve(), list[Path](), list[Path]()
+    real_folder = functools.cache(Path.resolve)
+    for path in walk_images(folder, tuple(real.parents)):
+        parent = path.resolve().parent if path.is_symlink() else real_folder(path.parent)
+        above = (parent,) if parent == real else (parent, *parent.parents)
+        home = next((homes[place] for place in above if place in homes), name)
+        (own if home == name else borrowed).append(path)
+    if borrowed:
+        warnings.warn(
+            f"{len(borrowed)} images are links into another class and are left out, such as "
+            f"{borrowed[0]}",
+            SkippedImageWarning,
+            stacklevel=2,
+        )
+    return own
+
+
+def _by_class(folder: Path, beside: Iterable[Path] = ()) -> dict[str, list[Path]]:
+    """`beside` are the other splits' folders."""
+    entries = [entry for split in (folder, *beside) for entry in _visible(split) if entry.is_dir()]
+    # Where a class folder is a link to another, the real one keeps the images.
+    entries.sort(key=Path.is_symlink, reverse=True)
+    homes = {entry.resolve(): _normal(entry.name) for entry in entries}
     classes: dict[str, list[Path]] = {}
     loose = []
     for entry in _visible(folder):
         if entry.is_dir():
-            if paths := list(walk_images(entry)):
+            if paths := _own_images(entry, homes):
                 classes.setdefault(_normal(entry.name), []).extend(paths)
         elif entry.suffix.lower() in IMAGE_SUFFIXES:
             loose.append(entry)
@@ -79,7 +95,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
     folders = {entry.name.lower(): entry for entry in _visible(root) if entry.is_dir()}
     return {
         split: folders[name]
-        for split, names in _SPLIT_NAMES.items()
+        for split, names in SPLIT_NAMES.items()
         for name in reversed(names)
         if name in folders
     }
@@ -105,7 +121,7 @@ def read_folder(root: Path) -> Source:
     folders = _split_folders(root)
     if "train" not in folders:
         folders = {"train": root}
-    found = {split: _by_class(folder) for split, folder in folders.items()}
+    found = {split: _by_class(folder, folders.values()) for split, folder in folders.items()}
     class_names = sorted(found["train"])
     if len(class_names) < 2:
         raise ValueError(
@@ -126,3 +142,16 @@ def read_unlabelled_folder(root: Path) -> Images:
     if not (paths := list(walk_images(folder))):
         raise ValueError(f"{folder} holds no images")
     return _listed(root, paths, None)
+
+
+def read_labelled_folder(root: Path, class_names: list[str], split: str | None) -> Images:
+    """Class folders for a trained model: `root`'s own, or those of its `split` if it has splits."""
+    folders = _split_folders(root) if not set(class_names) & set(SPLIT_NAMES) else {}
+    chosen = [folders[split]] if split in folders else list(folders.values()) or [root]
+    classes: dict[str, list[Path]] = {}
+    for folder in chosen:
+        for name, paths in _by_class(folder, chosen).items():
+            classes.setdefault(name, []).extend(paths)
+    if not classes:
+        raise ValueError(f"{root} needs a folder of images for each class, and has none")
+    return _numbered(root, root, classes, class_names)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,6 +73,27 @@ class Images:
     @property
     def on_disk(self) -> bool:
         return self.items.ndim == 1
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Images"]) -> "Images":
+        """Parts that are held alike: all as files, or as pixels of one shape."""
+
+        def joined(name: str) -> Any:
+            arrays = [getattr(part, name) for part in parts]
+            return None if arrays[0] is None else np.concatenate(arrays)
+
+        return cls(*map(joined, ("items", "names", "labels", "groups")))
+
+    def renumbered(self, own_names: Sequence[str], class_names: list[str]) -> "Images":
+        """With labels that count `class_names`, where they counted `own_names`."""
+        assert self.labels is not None
+        if unknown := [own_names[i] for i in np.unique(self.labels) if own_names[i] not in class_names]:
+            raise ValueError(
+                f"the images have classes that the run lacks: {', '.join(unknown)}. Its own are "
+                f"{', '.join(class_names)}"
+            )
+        places = {name: place for place, name in enumerate(class_names)}
+        return replace(self, labels=np.array([places.get(n, -1) for n in own_names])[self.labels])
 
     def sample(self, limit: int | None) -> "Images":
         """A fixed random choice of at most `limit`, in order. Smaller ones lie within larger."""
@@ -159,11 +181,12 @@ class Source:
         return [images.fingerprint() for images in self.splits.values()]
 
     def select(self, names: Sequence[str]) -> Images:
-        """The images with these names, which all lie in one split."""
+        """The images with these names, in that order."""
         for images in self.splits.values():
             place = {name: index for index, name in enumerate(images.names)}
             if all(name in place for name in names):
                 return images[[place[name] for name in names]]
         present = {name for images in self.splits.values() for name in images.names}
-        missing = [name for name in names if name not in present]
-        raise ValueError(f"{len(missing)} of the run's images are gone, such as {missing[:3]}")
+        if missing := [name for name in names if name not in present]:
+            raise ValueError(f"{len(missing)} of the run's images are gone, such as {missing[:3]}")
+        return Source({"all": Images.concatenate(list(self.splits.values()))}).select(names)

@@ -3,6 +3,8 @@
 from difflib import get_close_matches
 from pathlib import Path
 
+from bayes_avu.core.choices import did_you_mean
+
 DOWNLOAD_FOLDER = "~/.cache/bayes-avu"
 TORCHVISION_SOURCES = {
     "cifar10": "CIFAR10",
@@ -31,6 +33,30 @@ CORRUPTIONS = (
     "elastic_transform",
 )
 LEVELS = (1, 2, 3, 4, 5)
+# With formats that cannot be decoded, such as HEIC, so that they are reported and not overlooked.
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+    | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".avif", ".dcm"}
+)
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+
+def _nearest_path(path: Path) -> str:
+    """Mends the first part of `path` that does not exist."""
+    wrong = next(part for part in (*reversed(path.parents), path) if not part.exists())
+    entries = [entry.name for entry in wrong.parent.glob("*")]
+    near = get_close_matches(wrong.name, entries, 1)
+    return f". Did you mean {wrong.with_name(near[0]) / path.relative_to(wrong)}?" if near else ""
+
+
+def existing(given: str | Path) -> Path:
+    if not (path := Path(given).expanduser()).exists():
+        raise ValueError(f"{given} does not exist{_nearest_path(path)}")
+    return path
 
 
 def locate(data: str) -> str:
@@ -40,8 +66,7 @@ def locate(data: str) -> str:
         return str(path.resolve())
     if data.lower() in NAMED_SOURCES:
         return data.lower()
-    near = get_close_matches(data.lower(), NAMED_SOURCES, 1)
     raise ValueError(
-        f"{data!r} is no folder, no .npz file, and none of {', '.join(NAMED_SOURCES)}"
-        + (f". Did you mean {near[0]}?" if near else "")
+        f"{data!r} is no folder, no .csv or .npz file, and none of {', '.join(NAMED_SOURCES)}"
+        + ((data and _nearest_path(path)) or did_you_mean(Path(data).name.lower(), NAMED_SOURCES))
     )

@@ -64,5 +64,10 @@ class PublishedCorruptions:
                 f"{name}.npy must be uint8 [5 × images, height, width, channel], with a label for "
                 f"each; it is {pixels.dtype}{list(pixels.shape)}, with {len(labels)} labels"
             )
+        if (classes := int(labels.max()) + 1) != len(self.class_names):
+            raise ValueError(
+                f"{self.root} has labels for {classes} classes, and the run has "
+                f"{len(self.class_names)}"
+            )
         part = slice((level - 1) * count, level * count)
         return Images.from_pixels("test", pixels[part], labels[part].astype(np.int64))

@@ -8,10 +8,12 @@ from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from bayes_avu.data.arrays import read_arrays, read_unlabelled_arrays
-from bayes_avu.data.folders import read_folder, read_unlabelled_folder
+from bayes_avu.data.folders import read_folder, read_labelled_folder, read_unlabelled_folder
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.names import DOWNLOAD_FOLDER, NAMED_SOURCES, TORCHVISION_SOURCES, locate
+from bayes_avu.data.tables import listed_images, read_rows, read_table
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls")
 SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 
 
@@ -39,8 +41,12 @@ def _digits() -> Source:
     return Source({"train": Images.from_pixels("train", pixels, digits.target)}, list("0123456789"))
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir()
+
+
 def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
-    """Labelled images from a folder, an `.npz` file or a data set's name."""
+    """Labelled images from a folder, a table, an `.npz` file or a data set's name."""
     data = locate(data)
     if data in TORCHVISION_SOURCES:
         train, class_names = _download(data, "train", download_folder)
@@ -49,6 +55,8 @@ def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
     if data == "digits":
         return _digits()
     path = SAMPLE_FILE if data == "fashion-mnist-sample" else Path(data)
+    if is_table(path):
+        return read_table(path)
     return read_folder(path) if path.is_dir() else read_arrays(path)
 
 
@@ -57,9 +65,25 @@ def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
     data = locate(data)
     if data in TORCHVISION_SOURCES:
         images, _ = _download(data, "test", download_folder)
-    elif data in NAMED_SOURCES:
+    elif data in NAMED_SOURCES or is_table(Path(data)):
         _, images = open_source(data).splits.popitem()
     else:
         path = Path(data)
         return read_unlabelled_folder(path) if path.is_dir() else read_unlabelled_arrays(path)
     return Images(images.items, images.names)
+
+
+def open_labelled(
+    data: str, class_names: list[str], split: str | None, download_folder: str = DOWNLOAD_FOLDER
+) -> Images:
+    """Images for a trained model, numbered by its classes: `split`, or all if there is none such."""
+    path = Path(data := locate(data))
+    if path.is_dir():
+        return read_labelled_folder(path, class_names, split)
+    if is_table(path):
+        rows = read_rows(path)
+        rows = [row for row in rows if row.get("split", "").lower() == split] or rows
+        return listed_images(path, rows, path.parent, class_names)
+    source = open_source(data, download_folder)
+    images = source.splits.get(split or "") or Images.concatenate(list(source.splits.values()))
+    return images.renumbered(source.class_names, class_names)

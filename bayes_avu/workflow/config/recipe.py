@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from bayes_avu.core.choices import (
     DEFAULT_BETA,
     DEFAULT_DRAWS,
+    DEFAULT_GATE,
     DEFAULT_INIT_SCALE,
     DEFAULT_KL_WEIGHT,
     DEFAULT_MEMORY_MB,
@@ -20,7 +21,7 @@ from bayes_avu.core.choices import (
 )
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.data.names import CORRUPTIONS, DOWNLOAD_FOLDER, LEVELS
-from bayes_avu.models.backbones import ARCHITECTURES
+from bayes_avu.models.backbones import BACKBONES
 from bayes_avu.workflow.config.methods import METHODS
 
 Count = Annotated[int, Field(ge=1)]
@@ -45,15 +46,23 @@ class DataSettings(Section):
     train_limit: Count | None = None
     size: Annotated[int, Field(ge=8, le=1024)] | None = None
     channels: Literal[1, 3] | None = None
+    value_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    folds: Annotated[int, Field(ge=2)] = 5
     skip_unreadable: bool = False
     download_folder: str = DOWNLOAD_FOLDER
 
 
 class ModelSettings(Section):
-    name: Literal[ARCHITECTURES] = "resnet20"  # type: ignore[valid-type]
+    name: str = "resnet20"
     pretrained: str | None = None
+    frozen: bool = False
     dropout: Share = 0.1
     ensemble_size: Annotated[int, Field(ge=2)] = 3
+
+    @property
+    def has_weights(self) -> bool:
+        """Other libraries' models bring their own."""
+        return bool(self.pretrained) or self.name not in BACKBONES
 
 
 class PosteriorSettings(Section):
@@ -62,6 +71,7 @@ class PosteriorSettings(Section):
     moped_delta: Positive = DEFAULT_MOPED_DELTA
     kl_weight: NonNegative = DEFAULT_KL_WEIGHT
     select: list[str] | None = None
+    moped_select: list[str] | None = None
     particles: Count = 1
 
 
@@ -122,7 +132,17 @@ class CalibrationSettings(Section):
     uncertainty: Uncertainty = "entropy"
     max_risk: Share = DEFAULT_MAX_RISK
     review_budget: Share | None = None
+    fallback_budget: Share | None = None
     confidence: Share = 0.95
+    gate: Annotated[float, Field(ge=0, lt=1)] = DEFAULT_GATE
+    per_class: bool | list[str] = False
+    candidates: Share | None = None
+
+    @model_validator(mode="after")
+    def _check_rule(self) -> Self:
+        if self.per_class and self.review_budget:
+            raise ValueError("per_class bounds a risk, so it cannot go with review_budget")
+        return self
 
 
 class EvaluationSettings(Section):
@@ -131,6 +151,7 @@ class EvaluationSettings(Section):
     corruptions: list[Literal[CORRUPTIONS]] = list(CORRUPTIONS)  # type: ignore[valid-type]
     levels: list[Literal[1, 2, 3, 4, 5]] = list(LEVELS)  # type: ignore[arg-type]
     corrupted_data: str | None = None
+    shifted: list[str] = []
     ood: list[str] = []
     precision: Precision = "fp32"
 
@@ -138,7 +159,7 @@ class EvaluationSettings(Section):
 class Recipe(Section):
     """`docs/recipes.md` explains each key."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     method: Literal[tuple(METHODS)] = "svi-avuc"  # type: ignore[valid-type]
     seed: int = 0
     data: DataSettings = DataSettings()
@@ -157,18 +178,29 @@ class Recipe(Section):
         several_particles = method.bayesian and self.posterior.particles > 1
         if method.avuc and self.avuc.uncertainty == "mutual_information" and not several_particles:
             raise ValueError("avuc.uncertainty needs svi-avuc and posterior.particles ≥ 2")
-        one_draw = method.trained_as.startswith("vanilla")
+        one_draw = method.network == "plain"
         if one_draw and self.calibration.uncertainty == "mutual_information":
             raise ValueError(f"{self.method} makes one draw, so it has no mutual information")
         return self
 
     @model_validator(mode="after")
     def _check_frozen_statistics(self) -> Self:
-        usable = self.model.pretrained and self.prediction.batchnorm == "shared"
+        usable = self.model.has_weights and self.prediction.batchnorm == "shared"
         if self.training.freeze_batchnorm and not usable:
             raise ValueError(
                 "training.freeze_batchnorm needs model.pretrained and "
                 'prediction.batchnorm = "shared"'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_frozen_backbone(self) -> Self:
+        if self.model.frozen and not METHODS[self.method].bayesian:
+            names = ", ".join(name for name, method in METHODS.items() if method.bayesian)
+            raise ValueError(f"model.frozen trains a Bayesian head, so use one of {names}")
+        if self.model.frozen and (self.prediction.batchnorm != "shared" or self.posterior.select):
+            raise ValueError(
+                'model.frozen needs prediction.batchnorm = "shared", and no posterior.select'
             )
         return self
 
@@ -181,3 +213,21 @@ class Recipe(Section):
                 {name: value} if section is None else {f"{name}.{k}": section[k] for k in section}
             )
         return flat
+
+
+class ResolvedData(DataSettings):
+    path: str
+    size: Annotated[int, Field(ge=8, le=1024)]
+    channels: Literal[1, 3]
+
+
+class ResolvedTraining(TrainingSettings):
+    learning_rate: Positive
+    head_factor: Positive
+
+
+class ResolvedRecipe(Recipe):
+    """A recipe as a run stores it: what depends on the data and the model is filled in."""
+
+    data: ResolvedData
+    training: ResolvedTraining

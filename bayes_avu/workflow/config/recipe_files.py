@@ -1,16 +1,21 @@
 """Recipes as TOML files, with overrides from the command line."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.core.choices import did_you_mean
+from bayes_avu.models.backbones import BACKBONES, origin_of, usual_weights
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
+
+SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
 
 
 def shipped_recipes() -> dict[str, Any]:
@@ -39,12 +44,18 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{key} is a section, [{key}], and no value"
     if key == "format_version":
         return f"format_version {problem['input']} is unknown to this release; upgrade bayes-avu"
-    return f"{key} = {problem['input']!r}: {problem['msg']}"
+    choices = re.findall(r"'(.+?)'", problem.get("ctx", {}).get("expected", ""))
+    near = did_you_mean(problem["input"], choices)
+    return f"{key} = {problem['input']!r}: {problem['msg']}{near}"
 
 
-def validated(content: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
+def _validated(
+    kind: type[SomeRecipe], content: Mapping[str, Any], overrides: Mapping[str, Any] | None
+) -> SomeRecipe:
     """A recipe from nested `content`, and `overrides` under dotted keys."""
     content = dict(content)
+    if content.get("format_version") == 1 and isinstance(own := content.get("calibration", {}), dict):
+        content["calibration"] = {"gate": 0.0} | own  # Format 1 had no gate.
     for key, value in (overrides or {}).items():
         section, _, name = key.partition(".")
         if name and isinstance(content.setdefault(section, {}), dict):
@@ -52,24 +63,47 @@ def validated(content: Mapping[str, Any], overrides: Mapping[str, Any] | None = 
         else:
             content[key] = value
     try:
-        return Recipe.model_validate(content)
+        return kind.model_validate(content)
     except ValidationError as error:
         raise ValueError("in the recipe, " + "; ".join(map(_explain, error.errors()))) from error
 
 
-def changed(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    return validated(recipe.model_dump(), overrides)
+def validated(content: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
+    return _validated(Recipe, content, overrides)
+
+
+def stored_recipe(content: Mapping[str, Any]) -> ResolvedRecipe:
+    # Format 1 could leave the factor out.
+    training = {"head_factor": 1.0} | content["training"]
+    return _validated(ResolvedRecipe, {**content, "training": training}, None)
+
+
+def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:
+    return _validated(type(recipe), recipe.model_dump(), overrides)
+
+
+def _with_model(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """The weights that a recipe names for its own model are not taken for another's."""
+    section, name = content.get("model"), overrides.get("model.name")
+    if isinstance(section, dict) and isinstance(name, str) and name != section.get("name"):
+        usual = section.get("pretrained") == usual_weights(str(section.get("name")))
+        if name not in BACKBONES or (usual and section.get("pretrained") and usual_weights(name)):
+            overrides = {"model.pretrained": usual_weights(name), **overrides}
+    recipe = validated(content, overrides)
+    origin_of(recipe.model.name)
+    return recipe
 
 
 def read_recipe(name_or_path: str | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """A TOML file, a shipped recipe by name, or with `None` the defaults."""
     if name_or_path is None:
-        return validated({}, overrides)
+        return _with_model({}, overrides or {})
     shipped, path = shipped_recipes(), Path(name_or_path)
     file = path if path.is_file() else shipped.get(name_or_path.removesuffix(".toml"))
     if file is None:
         raise ValueError(
             f"{name_or_path!r} is no file, and none of the shipped recipes: {', '.join(shipped)}"
+            + did_you_mean(name_or_path, [*shipped, *map(str, path.parent.glob("*.toml"))])
         )
     try:
         content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
@@ -77,7 +111,7 @@ def read_recipe(name_or_path: str | None, overrides: Mapping[str, Any] | None = 
         raise ValueError(f"{name_or_path} is not TOML in UTF-8: {error}") from error
     if not content:
         raise ValueError(f"{name_or_path} is empty; leave the recipe out to use the defaults")
-    return validated(content, overrides)
+    return _with_model(content, overrides or {})
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+"""Checks on the paths that a command is given, made before it does any work."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bayes_avu.data.names import IMAGE_SUFFIXES, existing, locate
+from bayes_avu.models.backbones import check_model_name
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed
+
+RECORD_FILE = "run.json"
+MAKER = "bayes-avu"
+_RUN_TEXT_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock")
+_RUN_JSON_FILES = (RECORD_FILE, "splits.json", "evaluation.json", "predicted.json")
+_NEVER_REPLACED = IMAGE_SUFFIXES | {".safetensors", ".npz", ".npy", ".json", ".toml", ".py"}
+_OPENING_BYTES = 4096
+
+
+def with_locations(recipe: SomeRecipe) -> SomeRecipe:
+    """The recipe with absolute paths, so that the run can be used from any folder."""
+    if recipe.data.path is None:
+        raise ValueError("say where the images are, with --data or the recipe's data.path")
+    located: dict[str, Any] = {
+        "data.path": locate(recipe.data.path),
+        "evaluation.ood": [locate(source) for source in recipe.evaluation.ood],
+        "evaluation.shifted": [locate(source) for source in recipe.evaluation.shifted],
+    }
+    for key in ("model.pretrained", "evaluation.corrupted_data"):
+        if (given := recipe.settings()[key]) and (path := Path(given).expanduser()).exists():
+            located[key] = str(path.resolve())
+    return changed(recipe, located)
+
+
+def ready_to_train(recipe: Recipe) -> Recipe:
+    """As `with_locations`, with the model's name and weights checked too."""
+    recipe = with_locations(changed(recipe, {"model.name": check_model_name(recipe.model.name)}))
+    if (weights := recipe.model.pretrained) and weights.endswith(".safetensors"):
+        existing(weights)
+    return recipe
+
+
+def check_run(run: str | Path) -> Path:
+    if not ((path := existing(run)) / RECORD_FILE).is_file():
+        inside = sorted(str(found.parent) for found in path.glob(f"*/{RECORD_FILE}"))
+        hint = f"; it holds the runs {', '.join(inside)}" if inside else ""
+        raise ValueError(f"{path} is no run folder: it has no {RECORD_FILE}{hint}")
+    return path
+
+
+def _belongs_to_run(path: Path) -> bool:
+    folder = path.parent.parent if path.parent.name == "outcomes" else path.parent
+    own = path.name.lower() in _RUN_TEXT_FILES + _RUN_JSON_FILES or path.suffix == ".safetensors"
+    return own and (folder / RECORD_FILE).is_file()
+
+
+def _with_contents(given: Path) -> list[Path]:
+    """A run stands for its files too, and for the table that it was trained on."""
+    if not (given / RECORD_FILE).is_file():
+        return [given]
+    files = [path for path in given.iterdir() if _belongs_to_run(path)]
+    with suppress(ValueError, LookupError, TypeError):  # Reading the run will name its damage.
+        files.append(Path(json.loads((given / RECORD_FILE).read_bytes())["recipe"]["data"]["path"]))
+    return files
+
+
+def check_output(out: str | Path, inputs: Iterable[str | Path] = (), text: bool = True) -> Path:
+    """Every command's result file passes through here. It may replace only an earlier result.
+
+    Args:
+        inputs: What the command reads, under any spelling.
+        text: Whether the result is a table or a page. Other results carry `MAKER` near their start.
+    """
+    path = Path(out).expanduser()
+    if path.is_dir():
+        raise ValueError(f"{out} is a folder; name a file for the result")
+    if not (above := next(p for p in path.absolute().parents if p.exists())).is_dir():
+        raise ValueError(f"cannot write {out}: {above} is a file")
+    cause = "is one of a run's own files" if _belongs_to_run(path.resolve()) else None
+    if cause is None and path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            opening = file.read(_OPENING_BYTES)
+        read = (file for given in inputs for file in _with_contents(Path(given)))
+        foreign = path.resolve().suffix.lower() in _NEVER_REPLACED or b"\0" in opening
+        if any(file.exists() and path.samefile(file) for file in read):
+            cause = "is one of this command's inputs"
+        elif foreign if text else MAKER.encode() not in opening:
+            cause = "holds something other than an earlier result"
+    if cause:
+        raise ValueError(f"{out} {cause}, and would be lost; choose another --out")
+    return path
