@@ -40,6 +40,8 @@ def running_on(name: str) -> Iterator[torch.device]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield device
         return
+    if device.type == "mps":
+        raise ValueError("torchrun cannot share work on Apple's MPS; run one process, or use --device cpu")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     yield device
     dist.destroy_process_group()

@@ -50,10 +50,12 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             names = file.keys()
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is not a whole safetensors file ({error}). Pickled files such as .pt and "
-            ".pth are never opened"
-        ) from error
+        cause = (
+            "It is cut short or damaged"
+            if path.suffix == ".safetensors"
+            else "Pickled files such as .pt and .pth are never opened"
+        )
+        raise ValueError(f"{path} is not a whole safetensors file ({error}). {cause}") from error
 
 
 def read_tensors(path: Path, kind: str, version: int) -> Stored:

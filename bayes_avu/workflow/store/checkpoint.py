@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bayes_avu._support.tensor_files import read_tensors, write_tensors
 from bayes_avu.errors import NonFiniteError
 
-CHECKPOINT_FORMAT = ("checkpoint", 1)
+CHECKPOINT_FORMAT = ("checkpoint", 2)
 
 
 @dataclass
@@ -22,6 +22,9 @@ class Progress:
         sums: Of the loss's three terms over this epoch's steps.
         seconds: Spent on this epoch's steps.
         avuc_state: The threshold and the warm-up.
+        origin: A digest of the data and of all settings that shaped these weights, but for the
+            AvUC term's. `None` in format 1.
+        term: A digest of those, or `None` for a method without the term.
     """
 
     member: int = 0
@@ -30,6 +33,8 @@ class Progress:
     seconds: float = 0.0
     avuc_state: dict[str, Any] | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
+    origin: str | None = None
+    term: str | None = None
 
 
 def write_checkpoint(
@@ -53,7 +58,10 @@ def read_checkpoint(path: Path, model: nn.Module) -> tuple[Progress, dict[int, d
             weights[name] = tensor
         else:
             optimizer_state.setdefault(int(index[0]), {})[name] = tensor
-    model.load_state_dict(weights)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"{path} holds another network; delete it to start again") from error
     return Progress(**header), optimizer_state
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bayes_avu.posthoc.calibrator import Calibrator, calibrator_from
+from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
 
 
@@ -15,8 +16,14 @@ class Fitted:
     calibration: Calibrator
     deferral: DeferralRule
     notes: list[str]
+    candidates: CandidateSets | None = None
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Fitted":
-        calibration, deferral = content["calibration"], content["deferral"]
-        return cls(calibrator_from(calibration), DeferralRule(**deferral), content["notes"])
+        sets = content.get("candidates")
+        return cls(
+            calibrator_from(content["calibration"]),
+            DeferralRule(**content["deferral"]),
+            content["notes"],
+            CandidateSets(**sets) if sets else None,
+        )

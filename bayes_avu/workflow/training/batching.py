@@ -1,11 +1,11 @@
 """Training batches. Each is a function of the seed and the step, so a run can resume anywhere."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
+from bayes_avu._support.loading import in_workers
 from bayes_avu._support.ranks import rank, world_size
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.preprocessing import Preprocessing
@@ -17,7 +17,8 @@ from bayes_avu.workflow.config.recipe import Recipe
 class TrainingBatches:
     """This rank's part of each batch. An epoch leaves out the few images that fill no batch."""
 
-    def __init__(self, images: Images, recipe: Recipe, preprocessing: Preprocessing) -> None:
+    def __init__(self, images: Images, recipe: Recipe, preprocessing: Preprocessing, device: torch.device) -> None:
+        self.device = device
         self.images, self.seed, self.preprocessing = images, recipe.seed, preprocessing
         self.augmentation = Augmentation(preprocessing.size, **recipe.augmentation.model_dump())
         self.batch_size = min(recipe.training.batch_size, len(images))
@@ -26,7 +27,7 @@ class TrainingBatches:
             raise ValueError(f"a batch of {self.batch_size} cannot feed {world_size()} processes")
 
     def _inputs(self, images: Images, generator: torch.Generator) -> Tensor:
-        pixels = images.pixels(self.preprocessing.channels, self.preprocessing.decoded_size)
+        pixels = images.pixels(**self.preprocessing.decoding)
         return self.preprocessing(self.augmentation(pixels, generator))
 
     def _make(self, order: Tensor, *keys: int) -> tuple[Tensor, Tensor]:
@@ -50,13 +51,4 @@ class TrainingBatches:
         shuffler = seeded_generator(self.seed, member, epoch, "order")
         orders = torch.randperm(len(self.images), generator=shuffler).split(self.batch_size)
         jobs = [(orders[i], member, epoch, i) for i in range(start, self.steps_per_epoch)]
-        if not self.images.on_disk:
-            yield from (self._make(*job) for job in jobs)
-            return
-        # The next batch is read while the network works on this one.
-        with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(self._make, *jobs[0])
-            for job in jobs[1:]:
-                ready, coming = coming.result(), reader.submit(self._make, *job)
-                yield ready
-            yield coming.result()
+        return in_workers(self._make, jobs, self.device)

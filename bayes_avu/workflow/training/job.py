@@ -6,23 +6,42 @@ import torch
 
 from bayes_avu._support.ranks import rank, world_size
 from bayes_avu._support.runtime import wait_for_all_ranks
+from bayes_avu.data.images import Source
 from bayes_avu.data.splits import Splits
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.reference import reference_size
-from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
+from bayes_avu.workflow.store.identity import Membership
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
-from bayes_avu.workflow.training import lifecycle, preparation
+from bayes_avu.workflow.store.run_images import RunImages
+from bayes_avu.workflow.training import finishing, lifecycle
 from bayes_avu.workflow.training.batching import TrainingBatches
+from bayes_avu.workflow.training.cross_fitting import FEWEST_IMAGES
+from bayes_avu.workflow.training.frozen import train_on_features
 from bayes_avu.workflow.training.objectives import new_model
+from bayes_avu.workflow.training.preparation import first_splits
+from bayes_avu.workflow.training.resolving import open_data
 from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer
 
 
-def _start_model(record: RunRecord, batches: TrainingBatches) -> Classifier:
-    model = new_model(record.recipe, len(record.class_names), len(batches.images))
+def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, Membership]:
+    splits, preprocessing = first_splits(recipe, source)
+    if recipe.model.frozen and len(splits.train) < FEWEST_IMAGES:
+        raise ValueError(f"cross-fitting needs at least {FEWEST_IMAGES} training images; there are {len(splits.train)}")
+    membership = Membership.of(source, splits._asdict())
+    sizes = {name: len(members) for name, members in membership.names.items()}
+    record = RunRecord(recipe, source.class_names, preprocessing, source.fingerprint(), sizes)
+    record.splits_digest = membership.digest
+    return record, splits, membership
+
+
+def _start_model(record: RunRecord, batches: TrainingBatches, device: torch.device) -> Classifier:
+    recipe = record.recipe
+    model = new_model(recipe, len(record.class_names), len(batches.images), device)
     model.class_names, model.preprocessing = record.class_names, record.preprocessing
-    model.sampling = record.recipe.prediction.sampling()
-    if isinstance(model, BayesianClassifier):
+    model.sampling = recipe.prediction.sampling()
+    if isinstance(model, BayesianClassifier) and not recipe.model.frozen:
         size = reference_size(record.preprocessing.channels * record.preprocessing.size**2)
         model.set_reference(batches.reference(size))
     return model
@@ -39,51 +58,41 @@ def train(
 
     `pause_after` that many epochs leaves the run unfinished, with its checkpoint.
     """
-    folder = RunFolder(out)
-    recipe, source = lifecycle.open_data(recipe)
+    folder, (recipe, source) = RunFolder(out), open_data(recipe)
     with folder.locked():
-        record, names = lifecycle.existing_record(folder, recipe, reused=[]), None
+        record, membership = lifecycle.existing_record(folder, recipe, reused=[]), None
         if record is None:
-            splits, preprocessing = preparation.first_splits(recipe, source)
-            names = {name: images.names.tolist() for name, images in splits._asdict().items()}
-            sizes = {name: len(members) for name, members in names.items()}
-            record = RunRecord(
-                recipe, source.class_names, preprocessing, source.fingerprint(), sizes
-            )
+            record, splits, membership = _begin(recipe, source)
         elif record.data_fingerprint != source.fingerprint():
             raise ValueError(
                 f"the images in {recipe.data.path} are not those that the run in {folder.path} "
                 "began with. Choose another --out, or delete that folder"
             )
         elif record.fitted:
+            folder.load_model(record)
+            folder.read_membership(record)
+            folder.read_validation()
             lifecycle.record_start(folder, record, None)
             return record
         else:
-            splits = Splits(
-                **{
-                    name: preparation.recorded_split(source, members, record.preprocessing)
-                    for name, members in folder.read_splits().items()
-                }
-            )
-        batches = TrainingBatches(splits.train, recipe, record.preprocessing)
+            splits = Splits(*map(RunImages(folder, record, source=source).split, Splits._fields))
+        batches = TrainingBatches(splits.train, record.recipe, record.preprocessing, device)
         # Before anything is written: a wrong `pretrained` must not leave a run to delete.
-        model = _start_model(record, batches)
+        model = _start_model(record, batches, device)
         record.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
-        lifecycle.record_start(folder, record, names)
-        record.history = Trainer(
-            model,
-            recipe,
-            batches,
-            splits.calibration,
-            folder,
-            device,
-            checkpoint_seconds,
-            pause_after,
-        ).train()
+        lifecycle.record_start(folder, record, membership)
+        if not recipe.model.frozen:
+            timing = (checkpoint_seconds, pause_after)
+            trainer = Trainer(model, record, batches, splits.calibration, folder, device, *timing)
+            record.history = trainer.train()
         if rank() == 0 and pause_after is None:
-            logits = lifecycle.validation_logits(
-                model, [splits.calibration, splits.deferral], recipe
-            )
-            lifecycle.finish(folder, record, model, logits)
+            if recipe.model.frozen:
+                assert isinstance(model, BayesianClassifier)
+                held = train_on_features(model.to(device), splits.train, record, folder)
+            else:
+                finishing.learn_familiar(model, splits.train, record)
+                held = finishing.answer_held_out(model, splits.calibration, splits.deferral, record)
+            finishing.calibrate(record, model, held)
+            finishing.store(folder, record, model, held)
         wait_for_all_ranks()
     return folder.read_record()

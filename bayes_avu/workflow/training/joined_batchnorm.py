@@ -13,28 +13,30 @@ from bayes_avu.core.uncertainty import at_least_float32
 
 def _joined_batch_norm(
     x: Tensor,
-    running_mean: Tensor,
-    running_var: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
     *,
-    weight: Tensor,
-    bias: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     momentum: float,
     eps: float,
 ) -> Tensor:
     axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     # Squares are summed about the running mean, so that little cancels in the variance.
-    origin = running_mean.clone()
+    origin = x.new_zeros(x.shape[1], dtype=torch.float32) if running_mean is None else running_mean.clone()
     offsets = at_least_float32(x) - origin.view(shape)
     count = torch.full_like(origin, x.numel() / len(origin))
     sums = torch.stack([count, offsets.sum(axes), offsets.square().sum(axes)])
     count, first, second = sum_across_ranks(sums)
     mean = first / count
     variance = (second / count - mean.square()).clamp_min(0)
-    with torch.no_grad():
-        running_mean.lerp_(origin + mean, momentum)
-        running_var.lerp_(variance * count / (count - 1), momentum)
-    gain = weight * (variance + eps).rsqrt()
-    return torch.addcmul((bias - mean * gain).view(shape), offsets, gain.view(shape)).to(x.dtype)
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(origin + mean, momentum)
+            running_var.lerp_(variance * count / (count - 1), momentum)
+    gain = (1 if weight is None else weight) * (variance + eps).rsqrt()
+    offset = (0 if bias is None else bias) - mean * gain
+    return torch.addcmul(offset.view(shape), offsets, gain.view(shape)).to(x.dtype)
 
 
 class JoinedBatchNorm(TorchFunctionMode):

@@ -1,25 +1,25 @@
-"""Starting a run without overwriting another, and finishing it."""
+"""Starting or resuming a run without overwriting another."""
 
-import warnings
 from dataclasses import replace
 
-from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.files import read_json
 from bayes_avu._support.ranks import rank
 from bayes_avu._support.runtime import wait_for_all_ranks
-from bayes_avu.core.prediction import Prediction
-from bayes_avu.data.images import Images, Source
-from bayes_avu.data.sources import open_source
-from bayes_avu.errors import CalibrationWarning
-from bayes_avu.inference.base import Classifier
-from bayes_avu.storage import save
-from bayes_avu.workflow.config.methods import METHODS, sharing_training_with
-from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
-from bayes_avu.workflow.training import preparation
-from bayes_avu.workflow.training.calibrating import fit_method
+from bayes_avu.core.choices import DEFAULT_GATE
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.store.identity import Membership
+from bayes_avu.workflow.store.run_folder import SPLITS_FORMAT, RunFolder, RunRecord
 
 # Keys that begin so change neither the weights nor the calibration.
 HARMLESS_KEYS = ("evaluation.", "prediction.max_memory_mb", "data.download_folder", "data.path")
+# What a command of format 1's time now asks for without saying so. Its run keeps its own values.
+_MOVED_DEFAULTS = {
+    "format_version": 2,
+    "calibration.gate": DEFAULT_GATE,
+    "posterior.moped_select": ["fc"],  # This and the next are in the recipe imagenet-paper.
+    "posterior.init_scale": 0.0001234,
+}
 
 
 def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...]) -> str:
@@ -31,62 +31,46 @@ def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...]) -> st
     )
 
 
-def open_data(recipe: Recipe) -> tuple[Recipe, Source]:
-    recipe = preparation.with_locations(recipe)
-    assert recipe.data.path is not None
-    source = open_source(recipe.data.path, recipe.data.download_folder)
-    return preparation.resolved(recipe, source), source
+def _is_ours(folder: RunFolder) -> bool:
+    try:
+        return bool(read_json(folder.splits_file, *SPLITS_FORMAT))
+    except (ValueError, OSError):
+        return False
 
 
-def _check_free(folder: RunFolder) -> None:
+def check_free(folder: RunFolder) -> None:
     # The splits are written first, so they alone are what a killed start leaves.
     entries = folder.path.iterdir() if folder.path.exists() else []
-    if any(not e.name.startswith(".") and e != folder.splits_file for e in entries):
-        raise ValueError(f"{folder.path} holds other files; choose a new or empty folder for --out")
+    visible = [entry for entry in entries if not entry.name.startswith(".")]
+    if visible and not (visible == [folder.splits_file] and _is_ours(folder)):
+        raise ValueError(
+            f"{folder.path} holds other files, and no {folder.record_file.name}; choose a new or "
+            "empty folder for --out"
+        )
 
 
-def existing_record(folder: RunFolder, recipe: Recipe, reused: list[str]) -> RunRecord | None:
+def existing_record(folder: RunFolder, recipe: ResolvedRecipe, reused: list[str]) -> RunRecord | None:
     if not folder.record_file.exists():
-        _check_free(folder)
+        check_free(folder)
         return None
     record = folder.read_record()
+    if record.recipe.format_version == 1:
+        stored, asked = record.recipe.settings(), recipe.settings()
+        recipe = changed(recipe, {k: stored[k] for k, new in _MOVED_DEFAULTS.items() if asked[k] == new})
     differences = recipe_differences(record.recipe, recipe, HARMLESS_KEYS)
-    if differences or record.reused != reused:
+    if differences or record.reused != reused or bool(record.updates) > bool(reused):
         raise ValueError(
-            f"{folder.path} holds a run with another recipe: {differences or '--from differs'}. "
-            "Choose another --out, or delete that folder"
+            f"{folder.path} holds a run with another recipe: "
+            f"{differences or 'another command made it'}. Choose another --out, or delete that folder"
         )
     return replace(record, recipe=recipe)
 
 
-def record_start(
-    folder: RunFolder, record: RunRecord, split_names: dict[str, list[str]] | None
-) -> None:
+def record_start(folder: RunFolder, record: RunRecord, membership: Membership | None) -> None:
     wait_for_all_ranks()
     if rank() == 0:
-        if split_names is not None:
-            folder.write_splits(split_names)
-        folder.write_record(record)
+        if membership is not None:
+            folder.write_membership(membership)
+        if not folder.record_file.exists() or folder.read_record() != record:
+            folder.write_record(record)
     wait_for_all_ranks()
-
-
-def validation_logits(model: Classifier, sets: list[Images], recipe: Recipe) -> Prediction:
-    with progress_bar(f"Calibrating {recipe.method}", sum(map(len, sets)), "image") as bar:
-        return preparation.predict_images(model, sets, recipe, bar.update)
-
-
-def finish(folder: RunFolder, record: RunRecord, model: Classifier, logits: Prediction) -> None:
-    """The record is written last: it is what marks a run as finished."""
-    recipe, half = record.recipe, record.split_sizes["calibration"]
-    record.fitted = {
-        name: fit_method(logits[:half], logits[half:], METHODS[name].posthoc, recipe.calibration)
-        for name in sharing_training_with(recipe.method)
-    }
-    own = record.fitted[recipe.method]
-    folder.write_validation(logits)
-    folder.write_history(record.history)
-    save(folder.model_file, model, calibration=own.calibration, deferral=own.deferral)
-    folder.write_record(record)
-    folder.checkpoint_file.unlink(missing_ok=True)
-    for note in own.notes:
-        warnings.warn(f"{recipe.method}: {note}", CalibrationWarning, stacklevel=3)

@@ -14,44 +14,52 @@ from bayes_avu._support.seeding import seeded_globally
 from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core.avuc import score_batch
 from bayes_avu.core.avuc_term import AvUCTerm
-from bayes_avu.core.checks import check_logit_values
+from bayes_avu.core.checks import can_read_freely, check_logit_values
 from bayes_avu.core.choices import DEFAULT_WARMUP_PASSES
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.models.builders import Architecture, build_network
+from bayes_avu.models.builders import head_of
 from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.training.joined_batchnorm import JoinedBatchNorm
+from bayes_avu.workflow.training.resolving import backbone_of
 
 
-def new_model(recipe: Recipe, num_classes: int, dataset_size: int) -> Classifier:
-    """With one seed, all methods start from the same weights."""
-    method, pretrained = METHODS[recipe.method], recipe.model.pretrained
-    dropout = recipe.model.dropout if recipe.method == "dropout" else 0.0
-    assert recipe.data.channels is not None
-    architecture = Architecture(recipe.model.name, num_classes, recipe.data.channels, dropout)
+def new_model(
+    recipe: ResolvedRecipe, num_classes: int, dataset_size: int, device: torch.device
+) -> Classifier:
+    """On the CPU, in the layout that suits `device`. With one seed, all methods start alike."""
+    method, backbone, frozen = METHODS[recipe.method], backbone_of(recipe), recipe.model.frozen
+    dropout = recipe.model.dropout if method.network == "dropout" else 0.0
+    options: dict[str, Any] = {"channels_last": device.type != "mps", "standardised": frozen}
     nets = []
-    for member in range(recipe.model.ensemble_size if recipe.method == "ensemble" else 1):
+    for member in range(recipe.model.ensemble_size if method.network == "ensemble" else 1):
         with seeded_globally(torch.device("cpu"), recipe.seed, member, "start"):
-            nets.append(build_network(architecture, pretrained))
+            nets.append(backbone.build(num_classes, dropout=dropout, **options))
     if not method.bayesian:
         return Ensemble(nets, dropout=bool(dropout))
     settings = recipe.posterior.model_dump(exclude={"particles"})
-    settings["moped_delta"] = settings["moped_delta"] if pretrained else None
-    return BayesianClassifier(nets[0], dataset_size=dataset_size, **settings)
+    if frozen or not backbone.pretrained:
+        settings |= {"moped_delta": None, "moped_select": None}
+    if frozen:
+        head_of(nets[0].requires_grad_(False)).requires_grad_()
+    bnn = BayesianClassifier(nets[0], dataset_size=dataset_size, **settings)
+    if frozen:
+        bnn.frozen_batch_norms = batch_norm_layers(bnn.net)
+    return bnn
 
 
 class Objective(nn.Module, ABC):
     """The loss for each example. One forward pass computes all of it, as DDP requires.
 
     Attributes:
-        terms: The last loss's `nll`, weighted `kl` and weighted `avuc`, for each example.
+        terms: `[3]`: the last loss's `nll`, weighted `kl` and weighted `avuc`, for each example.
         stateful: What holds the threshold and the warm-up's progress.
     """
 
-    terms: list[float]
+    terms: Tensor
     stateful: AvUCElbo | AvUCTerm
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
@@ -60,6 +68,11 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def network(self) -> nn.Module:
+        """The one that is being trained."""
 
     @property
     def threshold(self) -> float | None:
@@ -71,10 +84,14 @@ class _Variational(Objective):
         super().__init__()
         self.bnn, self.elbo, self.stateful = bnn, elbo, elbo
 
+    @property
+    def network(self) -> nn.Module:
+        return self.bnn.net
+
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         loss = self.elbo.differentiable_loss(self.bnn.model, self.bnn.guide, x, y)
-        assert self.elbo.terms is not None
-        self.terms = [term / self.bnn.dataset_size for term in self.elbo.terms]
+        assert self.elbo.term_tensor is not None
+        self.terms = self.elbo.term_tensor / self.bnn.dataset_size
         return loss / self.bnn.dataset_size
 
 
@@ -83,20 +100,25 @@ class _CrossEntropy(Objective):
         super().__init__()
         self.net, self.term, self.stateful = net, term, term
 
+    @property
+    def network(self) -> nn.Module:
+        return self.net
+
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         logits = self.net(x)
-        check_logit_values(logits)
+        if can_read_freely(logits):
+            check_logit_values(logits)
         nll, avuc = cross_entropy(logits, y), logits.new_zeros(())
         if self.term.beta:
             scores = score_batch(logits, y, "entropy")
             avuc = self.term.weight * self.term.loss(scores, across_ranks=True)
             self.term.advance(scores, data_share=0)  # Recipes count the warm-up in steps.
-        self.terms = [nll.item(), 0.0, avuc.item()]
+        self.terms = torch.stack([nll.float(), 0 * nll.float(), avuc.float()]).detach()
         return nll + avuc
 
 
 def new_objective(
-    model: Classifier, member: int, recipe: Recipe, steps_per_epoch: int
+    model: Classifier, member: int, recipe: ResolvedRecipe, steps_per_epoch: int
 ) -> Objective:
     for layer in batch_norm_layers(model).values():
         layer.train(not recipe.training.freeze_batchnorm)

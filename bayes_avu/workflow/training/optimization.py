@@ -6,20 +6,21 @@ from bisect import bisect_right
 import torch
 from torch import nn
 
-from bayes_avu.workflow.config.recipe import TrainingSettings
+from bayes_avu.models.builders import head_of
+from bayes_avu.workflow.config.recipe import ResolvedTraining
+from bayes_avu.workflow.training.objectives import Objective
 
 _RISING_SHARE = 0.3
 _STARTING_FACTOR = 1 / 25
 _SGD_MOMENTUM = 0.9
-_HEADS = ("linear", "fc")
 
 
-def new_optimizer(module: nn.Module, training: TrainingSettings) -> torch.optim.Optimizer:
+def new_optimizer(module: Objective, training: ResolvedTraining) -> torch.optim.Optimizer:
     """Weight decay spares the posterior scales: it would pull them towards softplus(0) = 0.69."""
     body, head, scales = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
+    last = set(head_of(module.network).parameters())
     for name, parameter in module.named_parameters():
-        layer = name.split(".")[-2]
-        (scales if layer == "raw_scales" else head if layer in _HEADS else body).append(parameter)
+        (scales if ".raw_scales." in name else head if parameter in last else body).append(parameter)
     groups: list[dict] = [
         {"params": body, "weight_decay": training.weight_decay, "factor": 1.0},
         {"params": head, "weight_decay": training.weight_decay, "factor": training.head_factor},
@@ -30,9 +31,8 @@ def new_optimizer(module: nn.Module, training: TrainingSettings) -> torch.optim.
     return torch.optim.SGD(groups, momentum=_SGD_MOMENTUM, foreach=True)
 
 
-def learning_rate(training: TrainingSettings, step: int, steps_per_epoch: int) -> float:
+def learning_rate(training: ResolvedTraining, step: int, steps_per_epoch: int) -> float:
     """A function of the step alone, so that a resumed run needs no scheduler state."""
-    assert training.learning_rate is not None
     if training.schedule == "steps":
         passed = bisect_right(training.milestones, step // steps_per_epoch)
         return training.learning_rate * [1.0, *training.factors][passed]

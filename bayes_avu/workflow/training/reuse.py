@@ -11,8 +11,14 @@ from bayes_avu._support.runtime import wait_for_all_ranks
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.storage import load
-from bayes_avu.workflow.config.methods import METHODS, sharing_training_with
+from bayes_avu.core.choices import DEFAULT_GATE
+from bayes_avu.data.splits import Splits
+from bayes_avu.workflow.config.paths import check_run
+from bayes_avu.workflow.store.run_images import RunImages
+from bayes_avu.workflow.training import finishing
+from bayes_avu.workflow.training.calibrating import HeldOut
+from bayes_avu.workflow.training.resolving import class_indices
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
@@ -21,19 +27,26 @@ from bayes_avu.workflow.training import lifecycle
 _AFTER_TRAINING = ("method", "prediction.", "calibration.")
 
 
+def _needs_new_answers(recipe: Recipe, parent: RunRecord) -> bool:
+    return recipe.prediction != parent.recipe.prediction or METHODS[recipe.method].adaptive
+
+
 def _check_reusable(recipe: Recipe, records: Sequence[RunRecord]) -> None:
     trained_as = {METHODS[record.recipe.method].trained_as for record in records}
     if len(records) > 1:
-        if recipe.method != "ensemble" or trained_as != {"vanilla"}:
+        members = {METHODS[name] for name in trained_as}
+        plain = all(member.network == "plain" and not member.avuc for member in members)
+        if METHODS[recipe.method].network != "ensemble" or not plain:
             raise ValueError(
                 "several --from runs make an ensemble of vanilla runs, and nothing else"
             )
         if len({record.recipe.seed for record in records}) < len(records):
             raise ValueError("the members of an ensemble need different seeds")
     elif trained_as != {METHODS[recipe.method].trained_as}:
+        served = [name for name, method in METHODS.items() if method.trained_as in trained_as]
         raise ValueError(
             f"{recipe.method} cannot reuse a {records[0].recipe.method} run, which serves "
-            f"{', '.join(sharing_training_with(records[0].recipe.method))}"
+            f"{', '.join(served)}"
         )
     ignored = (
         lifecycle.HARMLESS_KEYS
@@ -45,46 +58,71 @@ def _check_reusable(recipe: Recipe, records: Sequence[RunRecord]) -> None:
             raise ValueError(f"--from reuses finished training, but {differences}")
         if record.data_fingerprint != records[0].data_fingerprint:
             raise ValueError("the --from runs were trained on different images")
+    if records[0].cross_fitted and _needs_new_answers(recipe, records[0]):
+        raise ValueError(
+            "a cross-fitted run keeps no images apart to predict again, so --from cannot change "
+            "its draws or fit an adaptive temperature; train it anew with those settings"
+        )
 
 
 def _members(models: Iterable[Classifier]) -> Ensemble:
     return Ensemble(net for model in models if isinstance(model, Ensemble) for net in model.members)
 
 
+def _stored_answers(parents: Sequence[RunFolder], record: RunRecord, limit: float | None) -> HeldOut:
+    stored, first = [p.read_validation() for p in parents], record.split_sizes["calibration"]
+    whole = stored[0].with_logits(torch.cat([part.logits for part in stored]))
+    if record.cross_fitted:
+        return HeldOut(whole, whole, novelty_limit=limit)
+    return HeldOut(whole[:first], whole[first:])
+
+
+def _new_answers(model: Classifier, folder: RunFolder, record: RunRecord) -> HeldOut:
+    images = RunImages(folder, record)
+    if model.novelty is None:
+        finishing.learn_familiar(model, images.split("train", finishing.NOVELTY_IMAGES), record)
+    return finishing.answer_held_out(model, images.split("calibration"), images.split("deferral"), record)
+
+
 def reuse(
     runs: Sequence[str | Path], overrides: dict, out: str | Path, device: torch.device
 ) -> RunRecord:
     """A new run from finished ones, without training: another calibration, or their ensemble."""
-    folder, parents = RunFolder(out), [RunFolder(Path(run).resolve()) for run in runs]
+    folder, parents = RunFolder(out), [RunFolder(check_run(run).resolve()) for run in runs]
     records = [parent.read_finished_record() for parent in parents]
     joined = {"method": "ensemble", "model.ensemble_size": len(runs)} if len(runs) > 1 else {}
     recipe = changed(records[0].recipe, joined | overrides)
+    if METHODS[recipe.method].adaptive and recipe.format_version == 1:
+        recipe = changed(recipe, {"calibration.gate": DEFAULT_GATE} | overrides)
     _check_reusable(recipe, records)
+    class_indices(recipe.calibration.per_class, records[0].class_names)
     reused = [str(parent.path) for parent in parents]
     with folder.locked():
         record = lifecycle.existing_record(folder, recipe, reused)
         if record is not None and record.fitted:
+            folder.load_model(record)
             return record
-        record = replace(records[0], recipe=recipe, reused=reused, fitted={})
+        record = replace(records[0], recipe=recipe, reused=reused, fitted={}, run_id=None)
         record.history = [
             row | {"member": row["member"] + member}
             for member, parent in enumerate(records)
             for row in parent.history
         ]
-        names = parents[0].read_splits()
-        lifecycle.record_start(folder, record, names)
+        models = [parent.load_model(own) for parent, own in zip(parents, records, strict=True)]
+        model = models[0] if len(models) == 1 else _members(models)
+        model.class_names, model.preprocessing = record.class_names, record.preprocessing
+        model.sampling, model.novelty = recipe.prediction.sampling(), models[0].novelty
+        reference = model.validation
+        lacks_novelty = model.novelty is None and recipe.calibration.gate > 0
+        anew = _needs_new_answers(recipe, records[0]) or lacks_novelty
+        limit = records[0].own.deferral.novelty_limit if record.updates and recipe.calibration.gate else None
+        held = None if anew else _stored_answers(parents, record, limit)
+        lifecycle.record_start(folder, record, parents[0].read_membership(records[0]))
         if rank() == 0:
-            models = [load(parent.model_file) for parent in parents]
-            model = models[0] if len(models) == 1 else _members(models)
-            model.class_names, model.preprocessing = record.class_names, record.preprocessing
-            model.sampling = recipe.prediction.sampling()
-            if recipe.prediction == records[0].recipe.prediction:
-                stored = [parent.read_validation() for parent in parents]
-                logits = Prediction(torch.cat([part.logits for part in stored]), stored[0].labels)
-            else:
-                _, source = lifecycle.open_data(recipe)
-                sets = [source.select(names[split]) for split in ("calibration", "deferral")]
-                logits = lifecycle.validation_logits(model.to(device), sets, recipe)
-            lifecycle.finish(folder, record, model, logits)
+            held = held or _new_answers(model.to(device), folder, record)
+            finishing.calibrate(record, model, held)
+            if record.updates:  # The alarm's reference also covers the domains before the update.
+                model.validation = reference
+            finishing.store(folder, record, model, held)
         wait_for_all_ranks()
     return folder.read_record()

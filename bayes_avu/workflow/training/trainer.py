@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,20 @@ from bayes_avu.data.images import Images
 from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.store.identity import digest
 from bayes_avu.workflow.store import checkpoint
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.training.batching import TrainingBatches
 from bayes_avu.workflow.training.objectives import Objective, new_objective
 from bayes_avu.workflow.training.optimization import learning_rate, new_optimizer
-from bayes_avu.workflow.training.preparation import predict_images
+from bayes_avu.workflow.training.passes import predict_images
 
 CHECKPOINT_SECONDS = 60.0
 # Scores after each epoch only draw the training curves, and should cost little beside it.
 _MONITORED_IMAGES, _MONITORED_DRAWS = 1000, 2
+# Reading the loss makes an accelerator finish its queue, so there it is read only this often.
+_STEPS_BETWEEN_READINGS = 50
 
 
 def distributed(objective: Objective) -> nn.Module:
@@ -43,13 +45,34 @@ class Trainer:
     """
 
     model: Classifier
-    recipe: Recipe
+    record: RunRecord
     batches: TrainingBatches
     validation: Images
     folder: RunFolder
     device: torch.device
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     pause_after: int | None = None
+
+    def __post_init__(self) -> None:
+        self.recipe = recipe = self.record.recipe
+        self.method, self.unread = METHODS[recipe.method], list[Tensor]()
+        shaping = recipe.model_dump(include={"seed", "model", "posterior", "augmentation", "training"})
+        self.origin = digest([shaping, self.method.network, self.record.splits_digest, asdict(self.record.preprocessing)])
+        self.term = digest(recipe.avuc.model_dump()) if self.method.avuc else None
+
+    def _adopt(self) -> None:
+        """Take the checkpoint if it is this run's, or one without the term and within the warm-up."""
+        progress, avuc = self.progress, self.recipe.avuc
+        if progress.origin is None and self.record.splits_digest is None:
+            return
+        warmup = round((avuc.warmup_epochs or 0) * self.batches.steps_per_epoch)
+        # A threshold that is learned or refitted depends on the warm-up's batches.
+        shared = avuc.threshold is not None and not avuc.refit_epochs and progress.step <= warmup
+        allowed = (self.term, None) if shared else (self.term,)
+        if progress.origin != self.origin or progress.term not in allowed:
+            raise self.folder.refuse(self.folder.checkpoint_file, "delete it to start again")
+        if progress.term != self.term and progress.avuc_state is not None:
+            progress.avuc_state |= {"threshold": avuc.threshold, "steps": progress.step}
 
     def train(self) -> list[dict]:
         """Returns a row of metrics for each epoch."""
@@ -58,6 +81,7 @@ class Trainer:
             self.progress, optimizer_state = checkpoint.read_checkpoint(
                 self.folder.checkpoint_file, self.model
             )
+            self._adopt()
         self.model.to(self.device)
         wait_for_all_ranks()
         members = len(self.model.members) if isinstance(self.model, Ensemble) else 1
@@ -98,11 +122,12 @@ class Trainer:
         progress, per_epoch = self.progress, self.batches.steps_per_epoch
         clock = time.monotonic()
         for x, y in self.batches.epoch(progress.member, epoch, progress.step % per_epoch):
-            self._step(x.to(self.device), y.to(self.device))
+            self._step(x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True))
             progress.seconds += time.monotonic() - clock
             clock = time.monotonic()
             if progress.step % per_epoch and clock - self.saved_at >= self.checkpoint_seconds:
                 self._save()
+        self._read_terms()
         if rank() == 0:
             progress.history.append(self._epoch_metrics(epoch))
         progress.sums, progress.seconds = [0.0] * 3, 0.0
@@ -115,26 +140,34 @@ class Trainer:
             group["lr"] = rate * group["factor"]
         self.optimizer.zero_grad()
         # Every rank draws the same weights, so the step is that of one process on the whole batch.
-        seeding = seeded_globally(self.device, self.recipe.seed, progress.member, progress.step)
+        # Without such weights, each takes its own dropout masks.
+        own = [rank()] if rank() and not self.method.bayesian else []
+        seeding = seeded_globally(self.device, self.recipe.seed, progress.member, progress.step, *own)
         with seeding, autocast(self.device, training.precision):
             loss = self.loss_of(x, y)
         share = len(x) / self.batches.batch_size
         (loss * (share * world_size())).backward()
-        terms = sum_across_ranks(share * loss.new_tensor(self.objective.terms)).tolist()
-        if not math.isfinite(sum(terms)):
-            raise NonFiniteError("the loss is not finite")
+        self.unread.append(sum_across_ranks(share * self.objective.terms))
+        if loss.is_cpu or len(self.unread) >= _STEPS_BETWEEN_READINGS:
+            self._read_terms()
         self.optimizer.step()
         progress.step += 1
-        progress.sums = [total + term for total, term in zip(progress.sums, terms, strict=True)]
         self.bar.update()
+
+    def _read_terms(self) -> None:
+        unread, self.unread = self.unread, []
+        for terms in torch.stack(unread).tolist() if unread else []:
+            if not math.isfinite(sum(terms)):
+                raise NonFiniteError("the loss is not finite")
+            self.progress.sums = [sum(pair) for pair in zip(self.progress.sums, terms, strict=True)]
 
     def _epoch_metrics(self, epoch: int) -> dict:
         model = self.model
         if isinstance(model, Ensemble):
             model = Ensemble([model.members[self.progress.member]], dropout=model.dropout)
             model.preprocessing = self.model.preprocessing
-        brief = changed(self.recipe, {"prediction.draws": _MONITORED_DRAWS})
-        prediction = predict_images(model, [self.validation.sample(_MONITORED_IMAGES)], brief)
+        images = self.validation.sample(_MONITORED_IMAGES)
+        prediction = predict_images(model, [images], self.recipe, num_samples=_MONITORED_DRAWS)
         nll, kl, avuc = (total / self.batches.steps_per_epoch for total in self.progress.sums)
         self.bar.set_postfix(epoch=epoch + 1, val_accuracy=metrics.accuracy(prediction))
         return {
@@ -153,7 +186,9 @@ class Trainer:
         }
 
     def _save(self) -> None:
+        self._read_terms()
         if rank() == 0:
+            self.progress.origin, self.progress.term = self.origin, self.term
             self.progress.avuc_state = self.objective.stateful.state_dict()
             checkpoint.write_checkpoint(
                 self.folder.checkpoint_file, self.model, self.optimizer, self.progress

@@ -1,0 +1,68 @@
+"""Digests by which a run knows its own files and images."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from bayes_avu.data.images import Images, Source
+
+
+def digest(content: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    total = hashlib.blake2b(digest_size=8)
+    for _, tensor in sorted(model.state_dict().items()):
+        total.update(tensor.cpu().contiguous().numpy().data)
+    return total.hexdigest()
+
+
+def _marks(images: Images) -> list[str]:
+    assert images.labels is not None
+    return [f"{own}:{label}" for own, label in zip(images.checksums(), images.labels, strict=True)]
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The content of `splits.json`.
+
+    Attributes:
+        names: The images of each split.
+        contents: For each of those, `checksum:label`. Empty in a run of format 1.
+    """
+
+    names: dict[str, list[str]]
+    contents: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, source: Source, splits: Mapping[str, Images]) -> "Membership":
+        names = {split: images.names.tolist() for split, images in splits.items()}
+        return cls(names, {split: _marks(source.select(own)) for split, own in names.items()})
+
+    @property
+    def digest(self) -> str:
+        return digest([self.names, self.contents])
+
+    def check(self, split: str, images: Images) -> None:
+        """Refuse images of `split`, as the source holds them, that are not what they were."""
+        if not self.contents:
+            return
+        recorded = dict(zip(self.names[split], self.contents[split], strict=True))
+        then, now = (
+            np.array([mark.split(":") for mark in marks]).reshape(-1, 2)
+            for marks in ([recorded[name] for name in images.names], _marks(images))
+        )
+        for column, part in enumerate(("content", "label")):
+            if altered := images.names[then[:, column] != now[:, column]].tolist():
+                raise ValueError(
+                    f"the {part} of {len(altered)} of the run's {split} images has changed since "
+                    f"it began, such as {altered[:3]}. Put them back, or score them as new data "
+                    "with evaluate --shifted"
+                )

@@ -1,0 +1,58 @@
+"""Filling in, once, the settings that depend on the data and the model."""
+
+from bayes_avu.core.choices import check_choice
+from bayes_avu.data.images import Source
+from bayes_avu.data.sources import open_source
+from bayes_avu.models.backbones import BACKBONES, usual_weights
+from bayes_avu.models.resolving import ResolvedBackbone, resolve_backbone
+from bayes_avu.workflow.config.paths import ready_to_train
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.recipe_files import changed, stored_recipe
+
+LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
+# The low default rate protects pretrained features; the last layer must still be free to move.
+PRETRAINED_HEAD_FACTOR = 400.0
+
+
+def backbone_of(recipe: Recipe) -> ResolvedBackbone:
+    model, data = recipe.model, recipe.data
+    return resolve_backbone(
+        model.name, size=data.size, channels=data.channels, pretrained=model.pretrained
+    )
+
+
+def _resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
+    model, train = recipe.model, source.splits["train"]
+    if model.frozen and not model.pretrained and model.name in BACKBONES:
+        recipe = changed(recipe, {"model.pretrained": usual_weights(model.name)})
+    usual, pretrained = backbone_of(recipe).preprocessing, recipe.model.has_weights
+    size, channels = usual.size, usual.channels
+    if not train.on_disk and not pretrained:
+        side, channels = min(train.items.shape[1:3]), min(3, train.items.shape[3])
+        size = max(8, side) if size == 32 and side <= 64 else size
+    whole_network = pretrained and not model.frozen
+    protected = whole_network and recipe.training.learning_rate is None
+    defaults = {
+        "data.size": size,
+        "data.channels": channels,
+        "training.learning_rate": LEARNING_RATE["pretrained" if whole_network else "scratch"],
+        "training.head_factor": PRETRAINED_HEAD_FACTOR if protected else 1.0,
+    }
+    given = recipe.settings()
+    filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
+    return stored_recipe(filled.model_dump())
+
+
+def open_data(recipe: Recipe) -> tuple[ResolvedRecipe, Source]:
+    recipe = ready_to_train(recipe)
+    source = open_source(str(recipe.data.path), recipe.data.download_folder)
+    class_indices(recipe.calibration.per_class, source.class_names)
+    return _resolved(recipe, source), source
+
+
+def class_indices(per_class: bool | list[str], class_names: list[str]) -> bool | list[int]:
+    if isinstance(per_class, bool):
+        return per_class
+    for name in per_class:
+        check_choice("each of calibration.per_class", name, class_names)
+    return [class_names.index(name) for name in per_class]
