@@ -34,7 +34,9 @@ class Backbone:
 
 
 _CIFAR = Backbone("bayes_avu.models.cifar:cifar_resnet", "linear", 32, 10)
-_IMAGENET = Backbone("bayes_avu.models.imagenet:imagenet_resnet", "fc", 224, 1000, weights="timm/{}.a1_in1k")
+_IMAGENET = Backbone(
+    "bayes_avu.models.imagenet:imagenet_resnet", "fc", 224, 1000, weights="timm/{}.a1_in1k"
+)
 
 BACKBONES = {
     **{f"resnet{depth}": _CIFAR for depth in (8, 20, 32, 44, 56, 110)},

@@ -35,10 +35,17 @@ class ResolvedBackbone:
         return self.weights is not None
 
     def build(
-        self, num_classes: int, *, dropout: float = 0.0, channels_last: bool = True, standardised: bool = False
+        self,
+        num_classes: int,
+        *,
+        dropout: float = 0.0,
+        channels_last: bool = True,
+        standardised: bool = False,
     ) -> nn.Module:
         """The network, with a linear head for `num_classes`. This fetches the weights."""
-        architecture = replace(self.architecture, num_classes=num_classes, dropout=dropout, standardised=standardised)
+        architecture = replace(
+            self.architecture, num_classes=num_classes, dropout=dropout, standardised=standardised
+        )
         return build_network(architecture, self.weights, channels_last=channels_last)
 
 

@@ -22,7 +22,7 @@ def choose_device(name: str = "auto") -> torch.device:
         "cpu": True,
     }
     kinds = [kind for kind, present in available.items() if present]
-    kind, _, index = (kinds[0] if name == "auto" else name).partition(":")
+    kind, _, index = (kinds[0] if name == "auto" else str(name)).partition(":")
     if kind == "cuda" and not index:
         index = os.environ.get("LOCAL_RANK", "0")
     count = torch.cuda.device_count() if kind == "cuda" else 1
@@ -41,7 +41,9 @@ def running_on(name: str) -> Iterator[torch.device]:
         yield device
         return
     if device.type == "mps":
-        raise ValueError("torchrun cannot share work on Apple's MPS; run one process, or use --device cpu")
+        raise ValueError(
+            "torchrun cannot share work on Apple's MPS; run one process, or use --device cpu"
+        )
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     yield device
     dist.destroy_process_group()

@@ -87,7 +87,9 @@ class Images:
     def renumbered(self, own_names: Sequence[str], class_names: list[str]) -> "Images":
         """With labels that count `class_names`, where they counted `own_names`."""
         assert self.labels is not None
-        if unknown := [own_names[i] for i in np.unique(self.labels) if own_names[i] not in class_names]:
+        if unknown := [
+            own_names[i] for i in np.unique(self.labels) if own_names[i] not in class_names
+        ]:
             raise ValueError(
                 f"the images have classes that the run lacks: {', '.join(unknown)}. Its own are "
                 f"{', '.join(class_names)}"

@@ -31,6 +31,7 @@ class PublishedCorruptions:
     def __init__(self, root: Path, class_names: list[str], fitted_on: Collection[str] = ()) -> None:
         self.root, self.class_names = root, class_names
         self._as_arrays = (root / "labels.npy").is_file()
+        self.cropped = not self._as_arrays  # ImageNet-C holds central crops.
         suffix = ".npy" if self._as_arrays else ""
         self.names = [name for name in CORRUPTIONS if (root / f"{name}{suffix}").exists()]
         if not self.names:

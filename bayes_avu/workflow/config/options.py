@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bayes_avu.core.choices import did_you_mean
+from bayes_avu.core.choices import check_choice, did_you_mean
 
 _KEYS = {
     "data": "data.path",
@@ -86,3 +86,7 @@ def overrides_from(
     if overrides.get("calibration.review_budget"):
         overrides["calibration.per_class"] = False
     return overrides
+
+
+def check_device(name: object) -> None:
+    check_choice("the device", str(name).partition(":")[0], ("auto", "cuda", "mps", "cpu"))

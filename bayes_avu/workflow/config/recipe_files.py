@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.models.backbones import BACKBONES, origin_of, usual_weights
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
@@ -54,7 +55,9 @@ def _validated(
 ) -> SomeRecipe:
     """A recipe from nested `content`, and `overrides` under dotted keys."""
     content = dict(content)
-    if content.get("format_version") == 1 and isinstance(own := content.get("calibration", {}), dict):
+    if content.get("format_version") == 1 and isinstance(
+        own := content.get("calibration", {}), dict
+    ):
         content["calibration"] = {"gate": 0.0} | own  # Format 1 had no gate.
     for key, value in (overrides or {}).items():
         section, _, name = key.partition(".")
@@ -80,6 +83,29 @@ def stored_recipe(content: Mapping[str, Any]) -> ResolvedRecipe:
 
 def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:
     return _validated(type(recipe), recipe.model_dump(), overrides)
+
+
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    """Refuse a key or a value that no recipe could have. How keys go together is checked later."""
+    try:
+        validated({}, overrides)
+    except ValueError as error:
+        assert isinstance(error.__cause__, ValidationError)
+        if own := [p for p in error.__cause__.errors() if p["type"] != "value_error"]:
+            raise ValueError("in the recipe, " + "; ".join(map(_explain, own))) from error
+
+
+def recipes_to_compare(recipe: Recipe, methods: Iterable[str]) -> list[Recipe]:
+    """Methods that differ only by a temperature share one run, named for the first of them.
+
+    An adaptive one names the run, since only its runs fit it.
+    """
+    recipes: dict[str, Recipe] = {}
+    for name in methods:
+        own = changed(recipe, {"method": name})
+        if METHODS[name].adaptive or METHODS[name].trained_as not in recipes:
+            recipes[METHODS[name].trained_as] = own
+    return list(recipes.values())
 
 
 def _with_model(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:

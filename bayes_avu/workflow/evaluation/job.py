@@ -1,6 +1,5 @@
 """Evaluating a run on clean, shifted and foreign data, one stored set at a time."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -16,43 +15,39 @@ from bayes_avu._support.seeding import derive_seed
 from bayes_avu._support.spreadsheet import as_text
 from bayes_avu._support.versions import current_versions
 from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.core.prediction import Prediction
-from bayes_avu.storage import load
+from bayes_avu.workflow.config.paths import with_locations
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.evaluation.scoring import scores_of
 from bayes_avu.workflow.evaluation.sets import EvaluationSet, evaluation_sets
 from bayes_avu.workflow.store.gallery import write_thumbnails
-from bayes_avu.workflow.store.outcomes import read_outcomes, write_outcomes
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord, write_table
-from bayes_avu.workflow.training.preparation import predict_pixels, with_locations
+from bayes_avu.workflow.store.identity import weights_digest
+from bayes_avu.workflow.store.outcomes import is_whole, read_outcomes, write_outcomes
+from bayes_avu.workflow.store.run_folder import EVALUATION_FORMAT, RunFolder, RunRecord, write_table
+from bayes_avu.workflow.training.passes import predict_pixels
 
-EVALUATION_FORMAT = ("evaluation", 1)
 TIDY_COLUMNS = ("method", "seed", "kind", "set", "level", "examples", "metric", "value")
 
 _ADJUSTABLE = ("evaluation.", "prediction.", "data.path", "data.skip_", "data.download_")
 
 
-def weights_digest(model: torch.nn.Module) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for _, tensor in sorted(model.state_dict().items()):
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.hexdigest()
-
-
-def _outcome_file(data: EvaluationSet, weights: str, record: RunRecord, recipe: Recipe) -> str:
-    temperatures = {name: fit.calibration.temperature for name, fit in record.fitted.items()}
+def _outcome_file(
+    data: EvaluationSet, weights: str, record: RunRecord, recipe: Recipe, novelty: bool
+) -> str:
+    temperatures = {name: fit.calibration.fingerprint for name, fit in record.fitted.items()}
     drawing = (recipe.prediction.draws, recipe.prediction.batchnorm, recipe.evaluation.precision)
-    mirrored = ["antithetic"] * recipe.prediction.antithetic
-    generated = data.kind == "shift" and recipe.evaluation.corrupted_data is None
-    key = derive_seed(weights, str(temperatures), *drawing, data.fingerprint, generated, *mirrored)
-    name = f"{data.name}-{data.level}" if data.kind == "shift" else data.kind
+    # Left out where they do not apply, so that the files of format 1 keep their names.
+    later = ["antithetic"] * recipe.prediction.antithetic + ["novelty"] * novelty
+    key = derive_seed(
+        weights, str(temperatures), *drawing, data.fingerprint, data.generated, *later
+    )
+    name = f"{data.name}-{data.level}" if data.level else data.kind
     return f"outcomes/{name}-{key:014x}.safetensors"
 
 
 def _take_from_reused_runs(folder: RunFolder, record: RunRecord, file: str) -> None:
     for parent in record.reused:
-        if not (folder.path / file).exists() and (stored := Path(parent, file)).exists():
+        if not is_whole(folder.path / file) and is_whole(stored := Path(parent, file)):
             files.write_bytes(folder.path / file, stored.read_bytes())
 
 
@@ -82,6 +77,7 @@ def _write_results(
     write_table(folder.path / "evaluation.csv", rows, TIDY_COLUMNS)
     content = {
         "method": recipe.method,
+        "run": record.run_id,
         "weights": weights,
         "corruptions": "published" if recipe.evaluation.corrupted_data else "generated",
         "prediction": recipe.prediction.model_dump(),
@@ -94,11 +90,7 @@ def _write_results(
 
 
 def read_evaluation(folder: RunFolder) -> dict[str, Any]:
-    if not folder.evaluation_file.exists():
-        raise ValueError(
-            f"{folder.path} is not evaluated yet; run: bayes-avu evaluate {folder.path}"
-        )
-    return files.read_json(folder.evaluation_file, *EVALUATION_FORMAT)
+    return folder.read_evaluation()
 
 
 def evaluate(
@@ -114,24 +106,26 @@ def evaluate(
     if fixed := [key for key in overrides if not key.startswith(_ADJUSTABLE)]:
         raise ValueError(f"{fixed[0]} was settled in training; change it with train --from")
     with folder.locked():
+        model = folder.load_model(record).to(device)
         test, sets = evaluation_sets(folder, record, recipe)
-        model = load(folder.model_file).to(device)
         weights = weights_digest(model)
-        names = [_outcome_file(data, weights, record, recipe) for data in sets]
+        names = [
+            _outcome_file(data, weights, record, recipe, model.novelty is not None) for data in sets
+        ]
         # Two foreign sources may hold the same images, and so share a file.
         own = list(dict(zip(names, sets, strict=True)).items())[rank() :: world_size()]
         for name, _ in own:
             _take_from_reused_runs(folder, record, name)
-        pending = [(name, data) for name, data in own if not (folder.path / name).exists()]
+        pending = [(name, data) for name, data in own if not is_whole(folder.path / name)]
 
         total = sum(data.size for _, data in own)
         done = total - sum(data.size for _, data in pending)
         with progress_bar(f"Evaluating {recipe.method}", total, "image", done) as bar:
             for name, data in pending:
                 parts: dict[str, list[Outcomes]] = {method: [] for method in record.fitted}
-                for pixels, labels in data.batches():
+                for pixels, labels in data.batches(device):
                     with autocast(device, recipe.evaluation.precision):
-                        raw = Prediction(predict_pixels(model, pixels, recipe).logits, labels)
+                        raw = predict_pixels(model, pixels, recipe).with_labels(labels)
                     for method, fit in record.fitted.items():
                         parts[method].append(fit.calibration.apply(raw).outcomes)
                     bar.update(len(pixels))
@@ -140,10 +134,8 @@ def evaluate(
 
         wait_for_all_ranks()
         if rank() == 0:
-            clean, shape = read_outcomes(folder.path / names[0]), record.preprocessing
-            write_thumbnails(
-                folder.thumbnails_file, test, clean.values(), shape.channels, shape.size
-            )
+            clean = read_outcomes(folder.path / names[0]).values()
+            write_thumbnails(folder.thumbnails_file, test, clean, record.preprocessing, names[0])
             entries = [
                 {"kind": s.kind, "set": s.name, "level": s.level, "examples": s.size, "outcomes": n}
                 for s, n in zip(sets, names, strict=True)

@@ -47,7 +47,10 @@ def scores_of(outcomes: Outcomes, fitted: Fitted, clean: Outcomes | None) -> dic
     deferred, risk = decisions(fitted.deferral, outcomes)
     if risk is not None:
         scores["accepted_risk"] = risk
-    scores["deferred"] = deferred
+    scores["deferred"], scores["accepted"] = deferred, 1 - deferred
+    if outcomes.novelty is not None:
+        scores["mean_novelty"] = outcomes.novelty.double().mean().item()
+        scores["unfamiliar"] = fitted.deferral.unfamiliar(outcomes).double().mean().item()
     scores["mean_confidence"] = outcomes.confidence.double().mean().item()
     for uncertainty in get_args(Uncertainty)[: outcomes.num_draws]:
         scores[f"mean_{uncertainty}"] = outcomes.uncertainty(uncertainty).double().mean().item()

@@ -1,7 +1,7 @@
 """The clean, shifted and foreign sets on which a run is evaluated."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -9,17 +9,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu._support.loading import in_workers
 from bayes_avu.data.corruptions import corrupt
 from bayes_avu.data.images import Images
 from bayes_avu.data.published import PublishedCorruptions
-from bayes_avu.data.sources import open_foreign, open_source
-from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.data.sources import open_foreign, open_labelled
+from bayes_avu.serving.deciding import IMAGES_PER_BATCH
+from bayes_avu.workflow.config.recipe import EvaluationSettings, ResolvedRecipe
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
-from bayes_avu.workflow.training.preparation import in_batches, pixels_of
+from bayes_avu.workflow.store.run_images import RunImages
+from bayes_avu.workflow.training.passes import pixels_of
 
 Kind = Literal["clean", "shift", "ood"]
-Batches = Iterator[tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class EvaluationSet:
     Attributes:
         level: 1 to 5 for a corruption, and otherwise 0.
         fingerprint: Of the images that it is made from.
-        batches: Gives uint8 `[image, channel, size, size]` and the labels.
+        images: Gives those images.
+        read: From some of them to uint8 `[image, channel, size, size]`.
+        generated: Whether the corruption `name` is still to be applied.
     """
 
     kind: Kind
@@ -37,75 +40,84 @@ class EvaluationSet:
     level: int
     size: int
     fingerprint: int
-    batches: Callable[[], Batches]
+    images: Callable[[], Images]
+    read: Callable[[Images], Tensor]
+    generated: bool = False
+
+    def batches(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor | None]]:
+        corruption = (self.name, self.level) if self.generated else None
+        make = partial(_batch, self.images(), self.read, corruption)
+        return in_workers(make, list(enumerate(range(0, self.size, IMAGES_PER_BATCH))), device)
 
 
-def _batches(
-    images: Images, read: Callable[[Images], Tensor], name: str | None = None, level: int = 0
-) -> Batches:
-    for index, batch in enumerate(in_batches(images)):
-        pixels = read(batch) if name is None else corrupt(read(batch), name, level, seed=index)
-        yield pixels, None if batch.labels is None else torch.tensor(batch.labels)
+def _batch(
+    images: Images, read: Callable, corruption: tuple[str, int] | None, index: int, start: int
+) -> tuple[Tensor, Tensor | None]:
+    batch = images[start : start + IMAGES_PER_BATCH]
+    pixels = read(batch) if corruption is None else corrupt(read(batch), *corruption, seed=index)
+    return pixels, None if batch.labels is None else torch.tensor(batch.labels)
+
+
+def _corruptions(settings: EvaluationSettings) -> list[tuple[str, int]]:
+    levels = sorted(set(settings.levels))
+    return [(name, level) for name in dict.fromkeys(settings.corruptions) for level in levels]
 
 
 def _published_sets(
-    recipe: Recipe, record: RunRecord, splits: dict[str, list[str]], limit: int
+    root: Path, settings: EvaluationSettings, images: RunImages, limit: int
 ) -> Iterator[EvaluationSet]:
-    settings, preprocessing = recipe.evaluation, record.preprocessing
-    assert settings.corrupted_data is not None
+    splits, shape = images.membership.names, images.record.preprocessing
     # The published sets are made from the held-out split, and so may be the validation data.
     held_out = splits["test"][0].partition("/")[0]
     fitted_on = [n for n in splits["calibration"] + splits["deferral"] if n.startswith(held_out)]
-    published = PublishedCorruptions(Path(settings.corrupted_data), record.class_names, fitted_on)
-    # They are cropped already.
-    read = partial(Images.pixels, channels=preprocessing.channels, side=preprocessing.size)
+    published = PublishedCorruptions(root, images.record.class_names, fitted_on)
+    read: Callable = partial(pixels_of, preprocessing=shape)
+    if published.cropped:
+        read = partial(Images.pixels, **shape.decoding | {"side": shape.size})
 
-    def batches(name: str, level: int) -> Batches:
-        return _batches(published.read(name, level).sample(limit), read)
+    def sample(name: str, level: int) -> Images:
+        return published.read(name, level).sample(limit)
 
-    for name in (name for name in dict.fromkeys(settings.corruptions) if name in published.names):
-        for level in sorted(set(settings.levels)):
-            images = published.read(name, level).sample(limit)
-            size, fingerprint = len(images), images.fingerprint()
-            yield EvaluationSet(
-                "shift", name, level, size, fingerprint, partial(batches, name, level)
-            )
+    for name, level in _corruptions(settings):
+        if name in published.names:
+            own, again = sample(name, level), partial(sample, name, level)
+            yield EvaluationSet("shift", name, level, len(own), own.fingerprint(), again, read)
 
 
-def _decoded(images: Images, preprocessing: Preprocessing, recipe: Recipe) -> Images:
-    channels, side = preprocessing.channels, preprocessing.decoded_size
-    return images.decoded(channels, side, recipe.data.skip_unreadable)
+def _short_names(sources: list[str]) -> dict[str, str]:
+    names = {source: Path(source).name for source in sources}
+    taken = list(names.values())
+    return {source: name if taken.count(name) == 1 else source for source, name in names.items()}
 
 
 def evaluation_sets(
-    folder: RunFolder, record: RunRecord, recipe: Recipe
+    folder: RunFolder, record: RunRecord, recipe: ResolvedRecipe
 ) -> tuple[Images, list[EvaluationSet]]:
     """The clean test images, and all the sets."""
-    settings, preprocessing, splits = recipe.evaluation, record.preprocessing, folder.read_splits()
-    assert recipe.data.path is not None
-    source = open_source(recipe.data.path, recipe.data.download_folder)
-    test = _decoded(source.select(splits["test"]).sample(settings.limit), preprocessing, recipe)
-    read = partial(pixels_of, preprocessing=preprocessing)
+    settings, data, own = recipe.evaluation, recipe.data, RunImages(folder, record, recipe.data)
+    read = partial(pixels_of, preprocessing=record.preprocessing)
 
     def plain(kind: Kind, name: str, images: Images) -> EvaluationSet:
-        batches = partial(_batches, images, read)
-        return EvaluationSet(kind, name, 0, len(images), images.fingerprint(), batches)
+        return EvaluationSet(kind, name, 0, len(images), images.fingerprint(), lambda: images, read)
 
-    sets = [plain("clean", "test", test)]
-    foreign = list(dict.fromkeys(settings.ood))
-    short_names = [Path(data).name for data in foreign]
-    for data, name in zip(foreign, short_names, strict=True):
-        images = open_foreign(data, recipe.data.download_folder).sample(settings.limit)
-        name = name if short_names.count(name) == 1 else data
-        sets.append(plain("ood", name, _decoded(images, preprocessing, recipe)))
+    def decoded(images: Images) -> Images:
+        decoding = record.preprocessing.decoding
+        return images.sample(settings.limit).decoded(
+            skip_unreadable=data.skip_unreadable, **decoding
+        )
+
+    sets = [plain("clean", "test", test := own.split("test", settings.limit))]
+    for source, name in _short_names(settings.shifted).items():
+        labelled = open_labelled(source, record.class_names, "test", data.download_folder)
+        sets.append(plain("shift", name, decoded(labelled)))
+    for source, name in _short_names(settings.ood).items():
+        sets.append(plain("ood", name, decoded(open_foreign(source, data.download_folder))))
 
     limit = min(settings.shift_limit, settings.limit or settings.shift_limit)
     if settings.corrupted_data is not None:
-        return test, [*sets, *_published_sets(recipe, record, splits, limit)]
-    originals = test.sample(limit)
-    size, fingerprint = len(originals), originals.fingerprint()
-    for name in dict.fromkeys(settings.corruptions):
-        for level in sorted(set(settings.levels)):
-            batches = partial(_batches, originals, read, name, level)
-            sets.append(EvaluationSet("shift", name, level, size, fingerprint, batches))
-    return test, sets
+        return test, [*sets, *_published_sets(Path(settings.corrupted_data), settings, own, limit)]
+    originals = plain("shift", "", test.sample(limit))
+    return test, sets + [
+        replace(originals, name=name, level=level, generated=True)
+        for name, level in _corruptions(settings)
+    ]

@@ -1,4 +1,4 @@
-"""The headline figures as a plain-text table."""
+"""The headline figures as plain-text tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -13,28 +13,79 @@ _COLUMNS = (
     ("shift acc", "shift", "accuracy"),
     ("shift ECE", "shift", "ece"),
     ("shift UCE", "shift", "uce"),
+    ("shift risk", "shift", "accepted_risk"),
     ("OOD AUROC", "ood", "entropy_auroc"),
 )
+_OWN_COLUMNS = {
+    "accuracy": "accuracy",
+    "ECE": "ece",
+    "accepted": "accepted",
+    "risk": "accepted_risk",
+}
+_RISK_NOTE = "Risk is the share of wrong answers among the accepted cases."
 
 Sets = Sequence[Mapping[str, Any]]
 
 
+def is_own_shift(entry: Mapping[str, Any]) -> bool:
+    return entry["kind"] == "shift" and entry.get("level") == 0
+
+
 def mean_score(sets: Sets, method: str, kind: str, metric: str) -> float | None:
-    """Over the `sets` of an `evaluation.json` that are of this kind and define the figure."""
-    values = [entry["scores"][method].get(metric) for entry in sets if entry["kind"] == kind]
+    """Over the `sets` of an `evaluation.json` that are of this kind and define the figure.
+
+    A user's own shifts are left out: each is shown alone.
+    """
+    chosen = [entry for entry in sets if entry["kind"] == kind and not is_own_shift(entry)]
+    values = [entry["scores"][method].get(metric) for entry in chosen]
     defined = [value for value in values if value is not None]
     return fmean(defined) if defined else None
 
 
+def _table(corner: str, headings: Sequence[str], rows: Sequence[tuple[str, list]]) -> str:
+    """Shares as percentages."""
+    cells = [(name, ["-" if v is None else f"{100 * v:.1f}" for v in own]) for name, own in rows]
+    lines = [(corner, list(headings)), *cells]
+    width = max(14, *(len(name) for name, _ in lines))
+    return "\n".join(name.ljust(width) + "".join(c.rjust(11) for c in own) for name, own in lines)
+
+
 def summary_table(evaluations: Iterable[Sets]) -> str:
-    rows = [
-        (method, [mean_score(sets, method, kind, metric) for _, kind, metric in _COLUMNS])
-        for sets in evaluations
-        for method in sets[0]["scores"]
-    ]
+    rows, shifts = [], dict[str, list]()
+    for sets in evaluations:
+        for method in sets[0]["scores"]:
+            rows.append((method, [mean_score(sets, method, *column[1:]) for column in _COLUMNS]))
+            for entry in filter(is_own_shift, sets):
+                figures = [entry["scores"][method].get(name) for name in _OWN_COLUMNS.values()]
+                shifts.setdefault(f"{entry['set']}, {entry['examples']:,} images", []).append(
+                    (method, figures)
+                )
     used = [i for i in range(len(_COLUMNS)) if any(values[i] is not None for _, values in rows)]
-    lines = ["%".ljust(14) + "".join(_COLUMNS[i][0].rjust(11) for i in used)]
-    for method, values in rows:
-        cells = ("-" if (value := values[i]) is None else f"{100 * value:.1f}" for i in used)
-        lines.append(method.ljust(14) + "".join(cell.rjust(11) for cell in cells))
-    return "\n".join(lines)
+    shown = [(method, [values[i] for i in used]) for method, values in rows]
+    tables = [_table("%", [_COLUMNS[i][0] for i in used], shown)]
+    tables += [f"{name}\n{_table('%', list(_OWN_COLUMNS), own)}" for name, own in shifts.items()]
+    return "\n\n".join(tables) + f"\n{_RISK_NOTE}" * bool(shifts)
+
+
+def update_table(update: Mapping[str, Any]) -> str:
+    """From one of a record's `updates`."""
+    rows = [
+        (
+            f"{own['examples']:,} {name}, {when}",
+            [
+                own["right"] / own["examples"],
+                own["accepted"] / own["examples"],
+                own["errors"] / own["accepted"] if own["accepted"] else None,
+            ],
+        )
+        for name, pair in update["scores"].items()
+        for when, own in pair.items()
+    ]
+    text = _table("%", ["accuracy", "accepted", "risk"], rows)
+    text += f"\nEach case was scored by a head that had not learned from it. {_RISK_NOTE}"
+    if unchecked := update["images"] - update["reviewed"]:
+        text += (
+            f"\n{unchecked:,} accepted rows still had the model's own label, so they only count as "
+            "familiar. If a person checked them too, pass --all-reviewed."
+        )
+    return text

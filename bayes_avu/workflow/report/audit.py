@@ -10,19 +10,28 @@ from bayes_avu._support.archives import describe, read_npz
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu._support.versions import current_versions
 from bayes_avu.core.prediction import Prediction
+from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation.scoring import scores_of
 from bayes_avu.workflow.report.results import MethodResults, Origin
-from bayes_avu.workflow.training.calibrating import fit_method
+from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
 
-_POSTHOC = {"uncalibrated": None, "temp-scaling": "nll", "avuts": "avuts"}
+_POSTHOC: dict[str, Posthoc | None] = {
+    "uncalibrated": None,
+    "temp-scaling": "nll",
+    "avuts": "avuts",
+}
 _SCORE_KEYS = ("logits", "probs", "probabilities")
 _PREFIXES = ("", "test_", "val_", "shifted_", "ood_")
 _FEWEST_EXAMPLES = 8
 
 
 def _labels(array: np.ndarray) -> np.ndarray:
-    """Columns and whole floats are how other frameworks often keep labels."""
+    """Columns, one-hot rows and whole floats are how other frameworks often keep labels."""
+    if array.ndim == 2 and array.shape[1] > 1:
+        if not (((array == 1).sum(1) == 1).all() and np.count_nonzero(array) == len(array)):
+            raise ValueError("labels must be class indices, or one-hot rows")
+        return array.argmax(1)
     array = array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array
     if array.dtype.kind not in "biuf" or not (array == np.floor(array)).all():
         raise ValueError("labels must be class indices")
@@ -41,7 +50,7 @@ def _prediction(arrays: dict[str, np.ndarray], prefix: str) -> Prediction | None
     try:
         if arrays[keys[0]].dtype.kind not in "biuf":
             raise ValueError("the values must be numbers")
-        scores = arrays[keys[0]].astype(np.float32)
+        scores = arrays[keys[0]].astype(np.float32, copy=False)
         return make(scores, None if prefix == "ood_" else _labels(labels[0]))
     except ValueError as error:
         raise ValueError(f"in {keys[0]}, {error}") from error
@@ -99,7 +108,7 @@ def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults
 
     results, scores = [], [dict[str, Any](kind=kind, scores={}) for kind in sets]
     for method, posthoc in _POSTHOC.items():
-        fitted = fit_method(*fitting, posthoc, settings)
+        fitted = fit_method(HeldOut(*fitting), posthoc, settings, names)
         outcomes = {kind: fitted.calibration.apply(own).outcomes for kind, own in sets.items()}
         for entry in scores:
             clean = None if entry["kind"] == "clean" else outcomes["clean"]

@@ -13,6 +13,7 @@ from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.metrics.calibration import assign_bins, normalised_entropy
 from bayes_avu.metrics.scores import accuracy
+from bayes_avu.posthoc.bounds import exact_interval
 
 RESAMPLES = 400
 _BINS = 15
@@ -62,9 +63,14 @@ def _resampled_scores(outcomes: Outcomes) -> Tensor:
 def score_estimates(sets: Sequence[Outcomes]) -> dict[str, Estimate]:
     """Accuracy, NLL, ECE and UCE, each as the mean over `sets`."""
     means = torch.stack([_resampled_scores(outcomes) for outcomes in sets]).mean(0).double()
-    # Accuracy often lies exactly between two printed figures, where float32 would tip it.
-    means[0, 0] = fmean(map(accuracy, sets))
-    return dict(zip(("accuracy", "nll", "ece", "uce"), map(_estimate, means.T), strict=True))
+    estimates = dict(zip(("accuracy", "nll", "ece", "uce"), map(_estimate, means.T), strict=True))
+    # Resampling 60 right answers of 60 gives no spread at all. Corrupted sets repeat the same
+    # images, so together they count as one set.
+    value, count = fmean(map(accuracy, sets)), len(sets[0])
+    low, high = exact_interval(round(value * count), count)
+    if len(sets) > 1 and 0 < value < 1:
+        low, high = estimates["accuracy"].low, min(estimates["accuracy"].high, 1.0)
+    return estimates | {"accuracy": Estimate(value, low, high)}
 
 
 def _auroc(low: Tensor, low_weights: Tensor, high: Tensor, high_weights: Tensor) -> Estimate:

@@ -1,5 +1,8 @@
 """Putting the report together."""
 
+import html
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ from PIL import Image
 from bayes_avu._support.files import write_bytes
 from bayes_avu.analysis.palette import line_styles
 from bayes_avu.core.outcomes import require_labels
-from bayes_avu.workflow.report import figures, verdict
+from bayes_avu.workflow.report import figures, promise, verdict
 from bayes_avu.workflow.report.bootstrap import RESAMPLES
 from bayes_avu.workflow.report.results import MethodResults
 from bayes_avu.workflow.report.rows import row_of
@@ -21,6 +24,24 @@ _FLOORED = (
     "AvUTS stopped at the likelihood's temperature, below which it does not go. It equals "
     "temperature scaling here, and hides that method's curves."
 )
+
+
+@dataclass(frozen=True, repr=False)
+class Report(os.PathLike):
+    """A written page, and its opening sentences. A notebook shows the page itself."""
+
+    path: Path
+    sentences: list[str]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return "\n".join(self.sentences) + f"\n\nWrote {self.path}"
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.path.read_text(encoding="utf-8"))
+        return f'<iframe srcdoc="{page}" style="width: 100%; height: 40rem; border: 0"></iframe>'
 
 
 def _example(results: MethodResults, index: int) -> dict[str, Any]:
@@ -65,8 +86,7 @@ def _notes(results: list[MethodResults]) -> dict[str, list[str]]:
     return notes
 
 
-def write_report(results: list[MethodResults], out: Path) -> list[str]:
-    """Write the page. Returns its opening sentences."""
+def write_report(results: list[MethodResults], out: Path) -> Report:
     rows = [row_of(own) for own in results]
     pick, sentences = verdict.recommended(rows), verdict.sentences(rows)
     environment = jinja2.Environment(
@@ -89,11 +109,14 @@ def write_report(results: list[MethodResults], out: Path) -> list[str]:
         rows=rows,
         notes=_notes(results),
         pick=pick,
+        promising=(promising := verdict.promising(rows)),
+        checks=promise.checks(promising),
+        classes=promise.class_rows(promising),
         styles=line_styles(own.label for own in results),
         pictures={section.__name__: section(results) for section in sections},
         galleries=_galleries(results, pick.results),
         origins=list(dict.fromkeys(own.origin for own in results)),
         resamples=RESAMPLES,
     )
-    write_bytes(out, page.encode(errors="backslashreplace"))
-    return sentences
+    write_bytes(out, page.encode(errors="backslashreplace"), share=True)
+    return Report(out, sentences)

@@ -12,7 +12,7 @@ from torch import Tensor
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import as_toml
-from bayes_avu.workflow.evaluation.job import read_evaluation
+from bayes_avu.workflow.evaluation.summary import is_own_shift
 from bayes_avu.workflow.store.fitted import Fitted
 from bayes_avu.workflow.store.gallery import read_thumbnails
 from bayes_avu.workflow.store.outcomes import read_outcomes
@@ -43,6 +43,7 @@ class MethodResults:
         label: The method's name, and in brackets its run if several have this method.
         shifted: By corruption and level.
         own_shifts: The user's labelled shifted sets, by name.
+        in_use: Whether it is the method of its run's model file.
     """
 
     label: str
@@ -52,6 +53,7 @@ class MethodResults:
     shifted: dict[tuple[str, int], Outcomes] = field(default_factory=dict)
     foreign: dict[str, Outcomes] = field(default_factory=dict)
     own_shifts: dict[str, Outcomes] = field(default_factory=dict)
+    in_use: bool = False
 
     @cached_property
     def all_shifted(self) -> Outcomes | None:
@@ -64,19 +66,25 @@ class MethodResults:
 
 def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
     recipe, sizes, sets = record.recipe, record.split_sizes, evaluation["sets"]
-    shifted = [entry for entry in sets if entry["kind"] == "shift"]
-    start = (
-        f"from {Path(recipe.model.pretrained).name}" if recipe.model.pretrained else "from scratch"
-    )
+    shifted = [entry for entry in sets if entry["level"]]
+    start = "pretrained" if recipe.model.has_weights else "from scratch"
+    if recipe.model.pretrained:
+        start = f"from {Path(recipe.model.pretrained).name}"
+    name = Path(recipe.model.name).name + ", frozen," * recipe.model.frozen
+    fitting = f", {sizes['calibration']:,} to fit temperatures, {sizes['deferral']:,} to fit deferral rules"
+    if recipe.model.frozen:
+        fitting = f" and, held out in {recipe.data.folds} folds, to calibrate"
     seconds = sum(row["seconds"] for row in record.history)
     facts = {
         "Data": f"{Path(recipe.data.path or '').name}: {len(record.class_names)} classes; "
-        f"{sizes['train']:,} images to train, {sizes['calibration']:,} to fit temperatures, "
-        f"{sizes['deferral']:,} to fit deferral rules, {sets[0]['examples']:,} to test",
-        "Training": f"{recipe.model.name} {start}, {recipe.training.epochs} epochs, seed "
+        f"{sizes['train']:,} images to train{fitting}, {sets[0]['examples']:,} to test",
+        "Training": f"{name} {start}, {recipe.training.epochs} epochs, seed "
         f"{recipe.seed}; {seconds / 60:.1f} minutes on {record.trained_on}",
     }
-    if METHODS[recipe.method].bayesian or recipe.method == "dropout":
+    if record.updates:
+        learned = (f"{u['reviewed']:,} cases of {Path(u['data']).name}" for u in record.updates)
+        facts["Updated on"] = ", then ".join(learned) + "; the last also fitted the rule"
+    if METHODS[recipe.method].network in ("bayesian", "dropout"):
         facts["Draws"] = str(evaluation["prediction"]["draws"])
     if shifted:
         made = {
@@ -95,21 +103,24 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
 
 def _read_run(folder: RunFolder, evaluation: dict[str, Any]) -> dict[str, MethodResults]:
     record, sets = folder.read_finished_record(), evaluation["sets"]
+    clean = read_outcomes(folder.path / sets[0]["outcomes"])
     origin = Origin(
         folder.path.resolve().name,
         record.class_names,
         _facts(record, evaluation),
         as_toml(record.recipe),
         record.history,
-        read_thumbnails(folder.thumbnails_file),
+        read_thumbnails(folder.thumbnails_file, clean.values(), sets[0]["outcomes"]),
     )
-    clean = read_outcomes(folder.path / sets[0]["outcomes"])
     results = {
         name: MethodResults(name, origin, fit, clean[name]) for name, fit in record.fitted.items()
     }
+    results[record.recipe.method].in_use = True
     for entry in sets[1:]:
         for name, outcomes in read_outcomes(folder.path / entry["outcomes"]).items():
-            if entry["kind"] == "shift":
+            if is_own_shift(entry):
+                results[name].own_shifts[entry["set"]] = outcomes
+            elif entry["kind"] == "shift":
                 results[name].shifted[entry["set"], entry["level"]] = outcomes
             else:
                 results[name].foreign[entry["set"]] = outcomes
@@ -120,11 +131,12 @@ def gather(runs: Sequence[str | Path]) -> list[MethodResults]:
     """Every method of every run. What two runs share, by `train --from`, appears once."""
     found: dict[tuple, MethodResults] = {}
     for folder in map(RunFolder, runs):
-        folder.read_finished_record()
-        evaluation = read_evaluation(folder)
+        evaluation = folder.read_evaluation()
         stored = tuple(entry["outcomes"] for entry in evaluation["sets"])
         for name, results in _read_run(folder, evaluation).items():
-            found.setdefault((name, stored, results.fitted.deferral), results)
+            found.setdefault(
+                (name, stored, results.fitted.deferral), results
+            ).in_use |= results.in_use
     order = {name: place for place, name in enumerate(METHODS)}
     gathered = sorted(found.values(), key=lambda results: order.get(results.label, len(order)))
     repeats, numbers = Counter(results.label for results in gathered), Counter[str]()

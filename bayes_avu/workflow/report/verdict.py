@@ -3,6 +3,8 @@
 import torch
 
 from bayes_avu.core.outcomes import require_labels
+from bayes_avu.workflow.report import promise
+from bayes_avu.workflow.report.results import MethodResults
 from bayes_avu.workflow.report.rows import Row
 
 # A low ECE can be bought with accuracy, so only methods this close to the best compete.
@@ -23,6 +25,11 @@ def recommended(rows: list[Row]) -> Row:
     return _contenders(rows)[0]
 
 
+def promising(rows: list[Row]) -> MethodResults:
+    """The method whose promise opens the report: a run's own, and of several runs the best."""
+    return recommended([row for row in rows if row.results.in_use] or rows).results
+
+
 def _choice(rows: list[Row]) -> str:
     (pick, *others), arena = _contenders(rows), _arena(rows)
     scores, where = getattr(pick, arena), "under shift" if arena == "shift" else "on clean data"
@@ -30,22 +37,30 @@ def _choice(rows: list[Row]) -> str:
     if len(rows) == 1:
         return f"{pick.label} has a calibration error (ECE) of {figures}."
     if not others:
-        return (
-            f"Use {pick.label} here: no other method comes within a point of its clean accuracy. "
-            f"Its calibration error (ECE) is {figures}."
-        )
+        runner_up = sorted(row.clean["accuracy"].high for row in rows if row is not pick)[-1]
+        if runner_up < pick.clean["accuracy"].low:
+            lead = f"Use {pick.label} here: it is clearly the most accurate on clean data."
+        else:
+            lead = f"{pick.label} is the most accurate on clean data, but that is within the noise."
+        return f"{lead} Its calibration error (ECE) is {figures}."
     second = getattr(others[0], arena)
-    close = " The intervals overlap, so either will do." * (second["ece"].low <= scores["ece"].high)
+    clear = second["ece"].low > scores["ece"].high
+    lead = (
+        f"Use {pick.label} here." if clear else "No method is clearly best: the intervals overlap."
+    )
     return (
-        f"Use {pick.label} here. Of the methods within a point of the best clean accuracy, it has "
-        f"the lowest calibration error (ECE): {figures}. Next is {others[0].label}, with "
-        f"{second['ece'].value:.1%} at {second['accuracy'].value:.1%} accuracy.{close}"
+        f"{lead} Of the methods within a point of the best clean accuracy, {pick.label} has the "
+        f"lowest calibration error (ECE): {figures}. Next is {others[0].label}, with "
+        f"{second['ece'].value:.1%} at {second['accuracy'].value:.1%} accuracy."
     )
 
 
 def _cost(pick: Row, rows: list[Row]) -> str:
     accuracy, ece = pick.clean["accuracy"].value, pick.clean["ece"].value
-    text = f"On clean data it is {accuracy:.1%} accurate, with an ECE of {ece:.1%}."
+    text = (
+        f"On {len(pick.results.clean):,} clean test examples {pick.label} is {accuracy:.1%} "
+        f"accurate, with an ECE of {ece:.1%}."
+    )
     best = max(rows, key=lambda row: row.clean["accuracy"].value)
     if (lost := best.clean["accuracy"].value - accuracy) >= 0.0005:
         text += f" That is {100 * lost:.1f} points of accuracy less than {best.label}."
@@ -60,32 +75,6 @@ def _cost(pick: Row, rows: list[Row]) -> str:
     return text
 
 
-def _deferral(pick: Row) -> list[str]:
-    rule = pick.results.fitted.deferral
-    clean, shift, foreign = (pick.decisions[kind] for kind in ("clean", "shift", "ood"))
-    if rule.max_risk is not None and rule.risk_bound is None:
-        return [
-            f"Its rule defers every case: {rule.examples:,} validation examples could not certify "
-            f"a risk of {rule.max_risk:.1%}. Use more of them, a higher risk, or a review budget."
-        ]
-    assert clean is not None
-    text = f"Its rule defers {clean.deferred:.1%} of clean cases to a person"
-    text += "." if clean.risk is None else f", and is wrong on {clean.risk:.1%} of the rest."
-    text += (
-        f" The guarantee is at most {rule.max_risk or rule.risk_bound:.1%} wrong, with "
-        f"{rule.confidence:.0%} confidence, on data like the validation data."
-    )
-    after = []
-    if shift is not None and shift.risk is not None:
-        after.append(
-            f"The guarantee does not cover shift: there the rule defers {shift.deferred:.1%} and "
-            f"is wrong on {shift.risk:.1%} of the rest."
-        )
-    if foreign is not None:
-        after.append(f"It defers {foreign.deferred:.1%} of foreign inputs.")
-    return [text, " ".join(after)] if after else [text]
-
-
 def _same_test_data(one: Row, other: Row) -> bool:
     first, second = one.results, other.results
     return (
@@ -97,7 +86,7 @@ def _same_test_data(one: Row, other: Row) -> bool:
 
 def sentences(rows: list[Row]) -> list[str]:
     pick = recommended(rows)
-    paragraphs = [_choice(rows), _cost(pick, rows), *_deferral(pick)]
+    paragraphs = [*promise.sentences(promising(rows)), _choice(rows), _cost(pick, rows)]
     if not all(_same_test_data(rows[0], row) for row in rows):
         paragraphs.insert(0, "These runs were tested on different data, so compare them with care.")
     return paragraphs

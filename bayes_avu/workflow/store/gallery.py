@@ -31,7 +31,11 @@ def _shown(each_method: Iterable[Outcomes]) -> list[int]:
 
 
 def write_thumbnails(
-    path: Path, images: Images, each_method: Iterable[Outcomes], preprocessing: Preprocessing, key: str
+    path: Path,
+    images: Images,
+    each_method: Iterable[Outcomes],
+    preprocessing: Preprocessing,
+    key: str,
 ) -> None:
     """`key` names the outcomes that chose them."""
     side = min(preprocessing.size, _LARGEST_SIDE)
@@ -44,7 +48,9 @@ def write_thumbnails(
     write_tensors(path, *THUMBNAILS_FORMAT, tensors, {"names": chosen.names.tolist(), "key": key})
 
 
-def read_thumbnails(path: Path, each_method: Iterable[Outcomes], key: str) -> dict[int, tuple[str, Tensor]]:
+def read_thumbnails(
+    path: Path, each_method: Iterable[Outcomes], key: str
+) -> dict[int, tuple[str, Tensor]]:
     """For some of the clean test examples, the name and uint8 `[channel, side, side]`."""
     tensors, header = read_tensors(path, *THUMBNAILS_FORMAT)
     if header.get("key", key) != key or tensors["indices"].tolist() != _shown(each_method):

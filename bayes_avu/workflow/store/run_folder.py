@@ -180,14 +180,18 @@ class RunFolder:
         return prediction
 
     def write_validation(self, prediction: Prediction, run_id: str | None = None) -> None:
-        columns = {name: getattr(prediction, name) for name in ("logits", "labels", "layer_novelty")}
+        columns = {
+            name: getattr(prediction, name) for name in ("logits", "labels", "layer_novelty")
+        }
         tensors = {name: column for name, column in columns.items() if column is not None}
         write_tensors(self.validation_file, *VALIDATION_FORMAT, tensors, {"run": run_id})
 
     def read_evaluation(self) -> dict[str, Any]:
         record = self.read_finished_record()
         if not self.evaluation_file.exists():
-            raise ValueError(f"{self.path} is not evaluated yet; run: bayes-avu evaluate {self.path}")
+            raise ValueError(
+                f"{self.path} is not evaluated yet; run: bayes-avu evaluate {self.path}"
+            )
         content = files.read_json(self.evaluation_file, *EVALUATION_FORMAT)
         fitted = {name: Fitted.from_dict(own) for name, own in content["fitted"].items()}
         if content.get("run") != record.run_id or fitted != record.fitted:

@@ -22,7 +22,9 @@ class RunImages:
         # Format 1 knows only that something changed. A file's name at least holds its class.
         unverifiable = not self.membership.contents and not self.source.splits["train"].on_disk
         if unverifiable and self.source.fingerprint() != record.data_fingerprint:
-            raise ValueError(f"the images in {self.data.path} are not those that the run began with")
+            raise ValueError(
+                f"the images in {self.data.path} are not those that the run began with"
+            )
 
     def split(self, name: str, limit: int | None = None) -> Images:
         """Decoded, if they fit in memory."""

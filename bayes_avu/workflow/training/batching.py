@@ -17,7 +17,9 @@ from bayes_avu.workflow.config.recipe import Recipe
 class TrainingBatches:
     """This rank's part of each batch. An epoch leaves out the few images that fill no batch."""
 
-    def __init__(self, images: Images, recipe: Recipe, preprocessing: Preprocessing, device: torch.device) -> None:
+    def __init__(
+        self, images: Images, recipe: Recipe, preprocessing: Preprocessing, device: torch.device
+    ) -> None:
         self.device = device
         self.images, self.seed, self.preprocessing = images, recipe.seed, preprocessing
         self.augmentation = Augmentation(preprocessing.size, **recipe.augmentation.model_dump())

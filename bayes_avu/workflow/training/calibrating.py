@@ -47,7 +47,9 @@ class HeldOut:
         return Prediction.concatenate([self.for_calibration, self.for_deferral])
 
 
-def _calibration(held: HeldOut, posthoc: Posthoc | None, settings: CalibrationSettings) -> Calibrator:
+def _calibration(
+    held: HeldOut, posthoc: Posthoc | None, settings: CalibrationSettings
+) -> Calibrator:
     data, uncertainty = held.for_calibration, settings.uncertainty
     try:
         require_both_outcomes(data, "a temperature or a threshold")
@@ -107,5 +109,8 @@ def fit_method(
             calibrated.outcomes, settings, per_class=per_class, novelty_limit=held.novelty_limit
         )
         sets = fit_sets(calibrated, settings.candidates) if settings.candidates else None
-    notes = [re.sub(r"\bclass (\d+)", lambda n: f"the class {class_names[int(n[1])]}", str(w.message)) for w in caught]
+    notes = [
+        re.sub(r"\bclass (\d+)", lambda n: f"the class {class_names[int(n[1])]}", str(w.message))
+        for w in caught
+    ]
     return Fitted(calibration, rule, notes, sets)

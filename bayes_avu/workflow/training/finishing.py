@@ -36,7 +36,9 @@ def learn_familiar(model: Classifier, train: Images, record: RunRecord) -> None:
     model.novelty, model.class_moments = Novelty.fit(found.taps, found.descriptors), found.moments
 
 
-def answer_held_out(model: Classifier, calibration: Images, deferral: Images, record: RunRecord) -> HeldOut:
+def answer_held_out(
+    model: Classifier, calibration: Images, deferral: Images, record: RunRecord
+) -> HeldOut:
     recipe, first = record.recipe, len(calibration)
     sets, copies = [calibration, deferral], []
     if METHODS[recipe.method].adaptive:
@@ -47,7 +49,7 @@ def answer_held_out(model: Classifier, calibration: Images, deferral: Images, re
     return HeldOut(clean[:first], clean[first:], shaken)
 
 
-def _as_reference(outcomes: Outcomes) -> Outcomes:
+def as_reference(outcomes: Outcomes) -> Outcomes:
     return outcomes[:: math.ceil(len(outcomes) / MOST_REFERENCES)]
 
 
@@ -59,14 +61,25 @@ def calibrate(record: RunRecord, model: Classifier, held: HeldOut) -> None:
         for name in sharing_training_with(record.recipe.method)
     }
     own = record.own
-    model.calibration, model.deferral, model.candidates = own.calibration, own.deferral, own.candidates
+    model.calibration, model.deferral, model.candidates = (
+        own.calibration,
+        own.deferral,
+        own.candidates,
+    )
     if model.novelty is not None:
-        model.validation = _as_reference(own.calibration.apply(held.whole.with_labels(None)).outcomes)
+        model.validation = as_reference(
+            own.calibration.apply(held.whole.with_labels(None)).outcomes
+        )
 
 
 def store(folder: RunFolder, record: RunRecord, model: Classifier, held: HeldOut) -> None:
     """The record is written last: it is what marks a run as finished."""
-    made_of = [weights_digest(model), asdict(record.own), asdict(model.sampling), record.class_names]
+    made_of = [
+        weights_digest(model),
+        asdict(record.own),
+        asdict(model.sampling),
+        record.class_names,
+    ]
     record.run_id = model.run_id = digest(made_of)
     folder.write_validation(held.whole, record.run_id)
     folder.write_history(record.history)

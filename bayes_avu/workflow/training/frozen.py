@@ -74,7 +74,9 @@ def train_on_features(
     if METHODS[recipe.method].adaptive:
         with progress_bar("Perturbing", len(images), "image") as bar:
             shape = record.preprocessing
-            surveys.append(survey_images(net, images, shape, bar.update, taps=found.taps, perturbed=True))
+            surveys.append(
+                survey_images(net, images, shape, bar.update, taps=found.taps, perturbed=True)
+            )
     views = [Described(own.features[None], own.descriptors, labels) for own in surveys]
     training = HeadTraining(recipe, (recipe.training.learning_rate,) * 2)
 

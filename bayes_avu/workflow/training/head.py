@@ -94,7 +94,10 @@ class HeadTraining:
                     means = torch.stack(terms).mean(0).tolist()
                     row = {"member": 0, "epoch": epoch + 1}
                     row |= dict(zip(("nll", "kl", "avuc"), means, strict=True))
-                    extra = {"threshold": objective.threshold, "learning_rate": self.rates[0] * factor}
+                    extra = {
+                        "threshold": objective.threshold,
+                        "learning_rate": self.rates[0] * factor,
+                    }
                     history.append(row | extra | {"seconds": round(time.monotonic() - clock, 2)})
                     terms, clock = [], time.monotonic()
         return history

@@ -28,7 +28,9 @@ from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer
 def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, Membership]:
     splits, preprocessing = first_splits(recipe, source)
     if recipe.model.frozen and len(splits.train) < FEWEST_IMAGES:
-        raise ValueError(f"cross-fitting needs at least {FEWEST_IMAGES} training images; there are {len(splits.train)}")
+        raise ValueError(
+            f"cross-fitting needs at least {FEWEST_IMAGES} training images; there are {len(splits.train)}"
+        )
     membership = Membership.of(source, splits._asdict())
     sizes = {name: len(members) for name, members in membership.names.items()}
     record = RunRecord(recipe, source.class_names, preprocessing, source.fingerprint(), sizes)

@@ -23,7 +23,11 @@ def _joined_batch_norm(
 ) -> Tensor:
     axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     # Squares are summed about the running mean, so that little cancels in the variance.
-    origin = x.new_zeros(x.shape[1], dtype=torch.float32) if running_mean is None else running_mean.clone()
+    origin = (
+        x.new_zeros(x.shape[1], dtype=torch.float32)
+        if running_mean is None
+        else running_mean.clone()
+    )
     offsets = at_least_float32(x) - origin.view(shape)
     count = torch.full_like(origin, x.numel() / len(origin))
     sums = torch.stack([count, offsets.sum(axes), offsets.square().sum(axes)])

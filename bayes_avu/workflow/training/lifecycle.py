@@ -49,14 +49,18 @@ def check_free(folder: RunFolder) -> None:
         )
 
 
-def existing_record(folder: RunFolder, recipe: ResolvedRecipe, reused: list[str]) -> RunRecord | None:
+def existing_record(
+    folder: RunFolder, recipe: ResolvedRecipe, reused: list[str]
+) -> RunRecord | None:
     if not folder.record_file.exists():
         check_free(folder)
         return None
     record = folder.read_record()
     if record.recipe.format_version == 1:
         stored, asked = record.recipe.settings(), recipe.settings()
-        recipe = changed(recipe, {k: stored[k] for k, new in _MOVED_DEFAULTS.items() if asked[k] == new})
+        recipe = changed(
+            recipe, {k: stored[k] for k, new in _MOVED_DEFAULTS.items() if asked[k] == new}
+        )
     differences = recipe_differences(record.recipe, recipe, HARMLESS_KEYS)
     if differences or record.reused != reused or bool(record.updates) > bool(reused):
         raise ValueError(

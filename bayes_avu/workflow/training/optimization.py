@@ -20,7 +20,9 @@ def new_optimizer(module: Objective, training: ResolvedTraining) -> torch.optim.
     body, head, scales = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
     last = set(head_of(module.network).parameters())
     for name, parameter in module.named_parameters():
-        (scales if ".raw_scales." in name else head if parameter in last else body).append(parameter)
+        (scales if ".raw_scales." in name else head if parameter in last else body).append(
+            parameter
+        )
     groups: list[dict] = [
         {"params": body, "weight_decay": training.weight_decay, "factor": 1.0},
         {"params": head, "weight_decay": training.weight_decay, "factor": training.head_factor},

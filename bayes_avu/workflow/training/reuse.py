@@ -8,21 +8,18 @@ import torch
 
 from bayes_avu._support.ranks import rank
 from bayes_avu._support.runtime import wait_for_all_ranks
-from bayes_avu.core.prediction import Prediction
+from bayes_avu.core.choices import DEFAULT_GATE
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.core.choices import DEFAULT_GATE
-from bayes_avu.data.splits import Splits
-from bayes_avu.workflow.config.paths import check_run
-from bayes_avu.workflow.store.run_images import RunImages
-from bayes_avu.workflow.training import finishing
-from bayes_avu.workflow.training.calibrating import HeldOut
-from bayes_avu.workflow.training.resolving import class_indices
 from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.paths import check_run
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
-from bayes_avu.workflow.training import lifecycle
+from bayes_avu.workflow.store.run_images import RunImages
+from bayes_avu.workflow.training import finishing, lifecycle
+from bayes_avu.workflow.training.calibrating import HeldOut
+from bayes_avu.workflow.training.resolving import class_indices
 
 _AFTER_TRAINING = ("method", "prediction.", "calibration.")
 
@@ -69,7 +66,9 @@ def _members(models: Iterable[Classifier]) -> Ensemble:
     return Ensemble(net for model in models if isinstance(model, Ensemble) for net in model.members)
 
 
-def _stored_answers(parents: Sequence[RunFolder], record: RunRecord, limit: float | None) -> HeldOut:
+def _stored_answers(
+    parents: Sequence[RunFolder], record: RunRecord, limit: float | None
+) -> HeldOut:
     stored, first = [p.read_validation() for p in parents], record.split_sizes["calibration"]
     whole = stored[0].with_logits(torch.cat([part.logits for part in stored]))
     if record.cross_fitted:
@@ -81,7 +80,9 @@ def _new_answers(model: Classifier, folder: RunFolder, record: RunRecord) -> Hel
     images = RunImages(folder, record)
     if model.novelty is None:
         finishing.learn_familiar(model, images.split("train", finishing.NOVELTY_IMAGES), record)
-    return finishing.answer_held_out(model, images.split("calibration"), images.split("deferral"), record)
+    return finishing.answer_held_out(
+        model, images.split("calibration"), images.split("deferral"), record
+    )
 
 
 def reuse(
@@ -115,7 +116,11 @@ def reuse(
         reference = model.validation
         lacks_novelty = model.novelty is None and recipe.calibration.gate > 0
         anew = _needs_new_answers(recipe, records[0]) or lacks_novelty
-        limit = records[0].own.deferral.novelty_limit if record.updates and recipe.calibration.gate else None
+        limit = (
+            records[0].own.deferral.novelty_limit
+            if record.updates and recipe.calibration.gate
+            else None
+        )
         held = None if anew else _stored_answers(parents, record, limit)
         lifecycle.record_start(folder, record, parents[0].read_membership(records[0]))
         if rank() == 0:

@@ -18,8 +18,8 @@ from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.store.identity import digest
 from bayes_avu.workflow.store import checkpoint
+from bayes_avu.workflow.store.identity import digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.training.batching import TrainingBatches
 from bayes_avu.workflow.training.objectives import Objective, new_objective
@@ -56,8 +56,17 @@ class Trainer:
     def __post_init__(self) -> None:
         self.recipe = recipe = self.record.recipe
         self.method, self.unread = METHODS[recipe.method], list[Tensor]()
-        shaping = recipe.model_dump(include={"seed", "model", "posterior", "augmentation", "training"})
-        self.origin = digest([shaping, self.method.network, self.record.splits_digest, asdict(self.record.preprocessing)])
+        shaping = recipe.model_dump(
+            include={"seed", "model", "posterior", "augmentation", "training"}
+        )
+        self.origin = digest(
+            [
+                shaping,
+                self.method.network,
+                self.record.splits_digest,
+                asdict(self.record.preprocessing),
+            ]
+        )
         self.term = digest(recipe.avuc.model_dump()) if self.method.avuc else None
 
     def _adopt(self) -> None:
@@ -142,7 +151,9 @@ class Trainer:
         # Every rank draws the same weights, so the step is that of one process on the whole batch.
         # Without such weights, each takes its own dropout masks.
         own = [rank()] if rank() and not self.method.bayesian else []
-        seeding = seeded_globally(self.device, self.recipe.seed, progress.member, progress.step, *own)
+        seeding = seeded_globally(
+            self.device, self.recipe.seed, progress.member, progress.step, *own
+        )
         with seeding, autocast(self.device, training.precision):
             loss = self.loss_of(x, y)
         share = len(x) / self.batches.batch_size

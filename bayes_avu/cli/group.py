@@ -1,0 +1,72 @@
+"""What all commands share: how they print, warn and fail."""
+
+import errno
+import io
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from bayes_avu.core.choices import did_you_mean
+
+_INTERRUPTED = 130
+_OUT_OF_MEMORY = (
+    "out of memory. Try a lower training.batch_size, prediction.max_memory_mb or --size"
+)
+
+
+def is_first_process() -> bool:
+    """Under `torchrun`, only one process prints and writes the report."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def say(text: object) -> None:
+    if is_first_process():
+        click.echo(str(text))
+
+
+def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(f"Warning: {message}", err=True)
+
+
+class _Commands(click.Group):
+    """A user's mistake ends in one message, and no traceback."""
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            ctx.fail(f"No such command {args[0]!r}{did_you_mean(args[0], self.commands) or '.'}")
+        return super().resolve_command(ctx, args)
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot hold every character.
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = show_warning
+                warnings.simplefilter("default", UserWarning)
+                return super().invoke(ctx)
+        except (ValueError, OSError) as error:
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG)
+            advice = ". Earlier files are whole; make room and run the command again" * full
+            raise click.ClickException(f"{error}{advice}") from error
+        except (MemoryError, RuntimeError) as error:
+            # On a CPU and on MPS, torch tells of it only in a RuntimeError's words.
+            words = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+            if isinstance(error, MemoryError) or any(own in str(error) for own in words):
+                raise click.ClickException(_OUT_OF_MEMORY) from error
+            raise
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Run the same command again to go on.", err=True)
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="bayes-avu")
+def main() -> None:
+    """Train image classifiers that know when they are wrong."""

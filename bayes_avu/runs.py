@@ -1,0 +1,242 @@
+"""The commands, for notebooks and scripts.
+
+Each takes its command's options as keywords, with `_` for `-`. `set` changes any recipe key: it is
+a dict such as `{"training.epochs": 5}`, or a list of `key=value` strings. Bad input raises
+`ValueError`, before torch is imported where that can be told.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bayes_avu.data.names import existing, locate
+from bayes_avu.workflow.config.methods import METHODS, PAPER_METHODS
+from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
+from bayes_avu.workflow.config.paths import check_output, check_run, ready_to_train
+from bayes_avu.workflow.config.recipe_files import (
+    check_overrides,
+    parse_overrides,
+    read_recipe,
+    recipes_to_compare,
+)
+
+if TYPE_CHECKING:
+    from bayes_avu.workflow.monitoring import Watch
+    from bayes_avu.workflow.report.page import Report
+    from bayes_avu.workflow.run import Run
+
+__all__ = [
+    "METHODS",
+    "compare",
+    "evaluate",
+    "monitor",
+    "open",
+    "report",
+    "settings",
+    "train",
+    "update",
+]
+
+Place = str | os.PathLike
+Changes = Mapping[str, Any] | Iterable[str] | None
+
+
+def _overrides(command: str, options: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
+    if not isinstance(changes, Mapping):
+        changes = parse_overrides([changes] if isinstance(changes, str) else changes or [])
+    check_overrides(overrides := overrides_from(command, options, changes))
+    return overrides
+
+
+def _runs(given: Place | Iterable[Place]) -> list[Path]:
+    return [check_run(Path(run)) for run in ([given] if isinstance(given, Place) else given)]
+
+
+def _folder(out: Place) -> Path:
+    if (path := Path(out).expanduser()).is_file():
+        raise ValueError(f"{out} is a file; --out names a folder")
+    return path
+
+
+def open(run: Place) -> "Run":
+    """A run that is already on disk."""
+    path = check_run(Path(run))
+    from bayes_avu.workflow.run import Run
+
+    return Run(path)
+
+
+def settings(recipe: Place | None = None, *, set: Changes = None, **options: Any) -> dict[str, Any]:
+    """Every value that `train` would start from, under its dotted key."""
+    return read_recipe(recipe and os.fspath(recipe), _overrides("train", options, set)).settings()
+
+
+def train(
+    recipe: Place | None = None,
+    *,
+    out: Place,
+    from_: Place | Iterable[Place] = (),
+    set: Changes = None,
+    device: str = "auto",
+    checkpoint_seconds: float = 60.0,
+    pause_after: int | None = None,
+    **options: Any,
+) -> "Run":
+    """Train and calibrate a model. Called again, it resumes.
+
+    Args:
+        recipe: A TOML file, or a shipped recipe such as `"photos"`.
+        out: The run's folder.
+        from_: Finished runs to calibrate anew or to join, in place of training.
+        pause_after: Stop after this many epochs, and leave the run unfinished.
+        **options: `data`, `model`, `pretrained`, `size`, `method`, `epochs`, `seed`, `max_risk`,
+            `review_budget`, `per_class`, `candidates`, `precision`, `skip_unreadable`.
+    """
+    overrides, parents, folder = _overrides("train", options, set), _runs(from_), _folder(out)
+    if parents and recipe:
+        raise ValueError("--from takes its recipe from that run; change keys with flags or --set")
+    chosen = (
+        None if parents else ready_to_train(read_recipe(recipe and os.fspath(recipe), overrides))
+    )
+    check_device(device)
+    from bayes_avu._support.runtime import running_on
+    from bayes_avu.workflow.training import job, reuse
+
+    with running_on(device) as own:
+        if chosen is None:
+            reuse.reuse(parents, overrides, folder, own)
+        else:
+            job.train(chosen, folder, own, checkpoint_seconds, pause_after)
+    return open(folder)
+
+
+def evaluate(run: Place, *, set: Changes = None, device: str = "auto", **options: Any) -> "Run":
+    """Score a run on clean, shifted and foreign data. Called again, it resumes.
+
+    Args:
+        **options: `shifted` and `ood` (one source or a list), `corruptions`, `corrupted_data`,
+            `limit`, `shift_limit`, `draws`, `data`, `precision`, `skip_unreadable`.
+    """
+    overrides, (path,) = _overrides("evaluate", options, set), _runs(run)
+    for source in (*overrides.get("evaluation.ood", ()), *overrides.get("evaluation.shifted", ())):
+        locate(source)
+    if "data.path" in overrides:
+        locate(overrides["data.path"])
+    if published := overrides.get("evaluation.corrupted_data"):
+        existing(published)
+    check_device(device)
+    from bayes_avu._support.runtime import running_on
+    from bayes_avu.workflow.evaluation import job
+
+    with running_on(device) as own:
+        job.evaluate(path, own, overrides)
+    return open(path)
+
+
+def report(runs: Place | Iterable[Place], *more: Place, out: Place | None = None) -> "Report":
+    """Write one HTML page on evaluated runs: by default `report.html`, in the run if there is one."""
+    if not (paths := _runs(runs) + _runs(more)):
+        raise ValueError("a report needs at least one run")
+    page = check_output(
+        Path(out or (paths[0] if len(paths) == 1 else Path()) / "report.html"), paths
+    )
+    from bayes_avu.workflow.report.page import write_report
+    from bayes_avu.workflow.report.results import gather
+
+    return write_report(gather(paths), page)
+
+
+def compare(
+    recipe: Place | None = None,
+    *,
+    out: Place,
+    methods: str | Sequence[str] | None = None,
+    set: Changes = None,
+    device: str = "auto",
+    **options: Any,
+) -> list["Run"]:
+    """Train and evaluate several methods, each in a folder of `out`. Pass the result to `report`.
+
+    Args:
+        methods: By default the paper's ten, or on a frozen backbone its Bayesian ones.
+    """
+    overrides, folder = _overrides("compare", options, set), _folder(out)
+    chosen = ready_to_train(read_recipe(recipe and os.fspath(recipe), overrides))
+    usual = [name for name, own in PAPER_METHODS.items() if own.bayesian or not chosen.model.frozen]
+    recipes_to_compare(chosen, names := names_in(methods or usual))
+    check_device(device)
+    from bayes_avu._support.runtime import running_on
+    from bayes_avu.workflow import comparison
+
+    with running_on(device) as own:
+        return list(map(open, comparison.compare(chosen, names, folder, own)))
+
+
+def update(
+    run: Place,
+    *,
+    data: Place,
+    out: Place,
+    images: Place | None = None,
+    all_reviewed: bool = False,
+    set: Changes = None,
+    device: str = "auto",
+    **options: Any,
+) -> "Run":
+    """Learn from reviewed cases, into a new run. The old one is left as it was.
+
+    Args:
+        data: Class folders, a table, or `predict`'s CSV with its labels corrected.
+        images: The folder where a table's paths start, if the run cannot tell.
+        all_reviewed: A person checked the accepted rows of `predict`'s CSV too.
+        **options: `max_risk`, `review_budget`, `per_class`, `candidates`, `skip_unreadable`.
+    """
+    overrides, (path,), folder = _overrides("update", options, set), _runs(run), _folder(out)
+    reviewed, root = existing(Path(data)), existing(Path(images)) if images else None
+    if folder.resolve().is_relative_to(path.resolve()):
+        raise ValueError(f"update leaves {run} as it was, so --out must lie outside it")
+    check_device(device)
+    from bayes_avu._support.runtime import choose_device
+    from bayes_avu.workflow import updating
+
+    own = choose_device(device)
+    updating.update(path, reviewed, folder, own, overrides, root=root, all_reviewed=all_reviewed)
+    return open(folder)
+
+
+def monitor(
+    run: Place,
+    images: Place,
+    *,
+    reviewed: Place | None = None,
+    state: Place | None = None,
+    out: Place | None = None,
+    reset: bool = False,
+    skip_unreadable: bool = False,
+    device: str = "auto",
+) -> "Watch":
+    """Count the images not seen before towards the drift alarm. The result's `.alarm` tells.
+
+    Args:
+        reviewed: Labels for some cases, which bound the real error rate of the accepted ones.
+        state: What it keeps between calls. By default `monitor.json` in the run.
+        out: The plot. By default beside `state`.
+        reset: Forget earlier calls, and so clear the alarm.
+    """
+    (path,), inputs = _runs(run), existing(Path(images))
+    labels = existing(Path(reviewed)) if reviewed else None
+    state_file = Path(state).expanduser() if state else path / "monitor.json"
+    read = [path, inputs, *([labels] if labels else [])]
+    if state:
+        check_output(state_file, read, text=False)
+    plot = check_output(
+        Path(out or state_file.with_suffix(".png")), [*read, state_file], text=False
+    )
+    check_device(device)
+    from bayes_avu._support.runtime import choose_device
+    from bayes_avu.workflow import monitoring
+
+    switches = {"reset": reset, "skip_unreadable": skip_unreadable}
+    own = choose_device(device)
+    return monitoring.monitor(path, inputs, state_file, plot, own, reviewed=labels, **switches)
