@@ -7,6 +7,7 @@ a dict such as `{"training.epochs": 5}`, or a list of `key=value` strings. Bad i
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "METHODS",
+    "Run",
     "compare",
     "evaluate",
     "monitor",
@@ -57,6 +59,12 @@ def _folder(out: Place) -> Path:
     if (path := Path(out).expanduser()).is_file():
         raise ValueError(f"{out} is a file; --out names a folder")
     return path
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Run":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("bayes_avu.workflow.run").Run
 
 
 def open(run: Place) -> "Run":
@@ -135,7 +143,7 @@ def evaluate(run: Place, *, set: Changes = None, device: str = "auto", **options
 
 
 def report(runs: Place | Iterable[Place], *more: Place, out: Place | None = None) -> "Report":
-    """Write one HTML page on evaluated runs: by default `report.html`, in the run if there is one."""
+    """Write one HTML page on evaluated runs: by default `report.html`, inside a single run."""
     if not (paths := _runs(runs) + _runs(more)):
         raise ValueError("a report needs at least one run")
     page = check_output(

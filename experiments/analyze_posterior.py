@@ -9,10 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from bayes_avu import BayesianClassifier, load, to_arviz
-from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training.preparation import pixels_of, predict_images
+from bayes_avu import BayesianClassifier, predict, runs, to_arviz
 
 POSTERIOR, PRIOR = "#332288", "#999999"
 SHOWN_IMAGES, SHOWN_CLASSES = 8, 4
@@ -79,14 +76,13 @@ def main() -> None:
     parser.add_argument("--max-weights", type=int, default=10_000, help="to export for each draw")
     arguments = parser.parse_args()
 
-    folder = RunFolder(arguments.run)
     try:
-        recipe, bnn = folder.read_finished_record().recipe, load(folder.model_file)
-        if not isinstance(bnn, BayesianClassifier):
-            raise ValueError(f"a {recipe.method} run has no posterior; use an svi or svi-avuc run")
-        source = open_source(recipe.data.path, recipe.data.download_folder)
-        images = source.select(folder.read_splits()["test"]).sample(max(1, arguments.images))
-        prediction = bnn.calibration.apply(predict_images(bnn, [images], recipe))
+        run = runs.open(arguments.run)
+        if not isinstance(bnn := run.model, BayesianClassifier):
+            method = run.settings["method"]
+            raise ValueError(f"a {method} run has no posterior; use an svi or svi-avuc run")
+        pixels, labels = run.images("test", max(1, arguments.images))
+        prediction = bnn.calibration.apply(predict(bnn, (bnn.preprocessing(pixels), labels)))
         data = to_arviz(prediction, bnn=bnn, select="*", max_weights=arguments.max_weights)
     except (ValueError, OSError) as error:
         raise SystemExit(f"Error: {error}") from error
@@ -96,7 +92,7 @@ def main() -> None:
     data.to_netcdf(str(out / "posterior.nc"))
     signal_to_noise(bnn).savefig(out / "signal_to_noise.png")
     prior_against_posterior(data).savefig(out / "prior_against_posterior.png")
-    least_certain(data, pixels_of(images, bnn.preprocessing)).savefig(out / "least_certain.png")
+    least_certain(data, pixels).savefig(out / "least_certain.png")
     print(f"Wrote posterior.nc and three plots to {out}")
 
 

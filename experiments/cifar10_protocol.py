@@ -2,14 +2,13 @@
 
 import argparse
 import csv
+import json
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.config.recipe_files import parse_overrides, read_recipe
-from bayes_avu.workflow.store.run_folder import write_table
+from bayes_avu import runs
 
 Row = dict[str, Any]
 
@@ -47,11 +46,14 @@ def require_checkpoint(
         parser.error("the pretrained track needs --checkpoint")
 
 
-def track_recipe(options: argparse.Namespace, track: str, changes: dict[str, Any]) -> Recipe:
+def track_settings(
+    options: argparse.Namespace, track: str, changes: dict[str, Any], *assignments: str
+) -> dict[str, Any]:
     keys = changes | {"data.path": options.data}
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
-    return read_recipe(TRACKS[track], keys | parse_overrides(options.set))
+    given = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+    return runs.settings(TRACKS[track], set=[*given, *assignments, *options.set])
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -65,4 +67,11 @@ def add_rows(path: Path, rows: list[Row], identity: tuple[str, ...], work: Path)
     """Rows replace those with the same `identity` columns. Several processes may add at once."""
     with FileLock(work / "results.lock"):
         merged = {tuple(str(row[k]) for k in identity): row for row in read_rows(path) + rows}
-        write_table(path, [merged[key] for key in sorted(merged)], list(rows[0]))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (scratch := path.with_suffix(".partial")).open(
+            "w", encoding="utf-8", newline=""
+        ) as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(merged[key] for key in sorted(merged))
+        scratch.replace(path)

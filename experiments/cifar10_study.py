@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from cifar10_protocol import (
@@ -21,21 +22,12 @@ from cifar10_protocol import (
     read_rows,
     require_checkpoint,
     seeds_of,
-    track_recipe,
+    track_settings,
 )
 from scipy.optimize import brentq
 from shared_warmup import train_sharing_warmup
 
-from bayes_avu import Calibration, fit_deferral, fit_threshold, metrics
-from bayes_avu._support.runtime import choose_device
-from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
-from bayes_avu.workflow.evaluation.summary import mean_score
-from bayes_avu.workflow.store.fitted import Fitted
-from bayes_avu.workflow.store.outcomes import read_outcomes
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training.reuse import reuse
+from bayes_avu import Calibration, fit_deferral, fit_threshold, metrics, runs
 
 ABLATIONS = {
     "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},
@@ -72,7 +64,7 @@ FIGURES = {
 }
 
 
-def ece_if_calibrated(outcomes: Outcomes) -> float:
+def ece_if_calibrated(outcomes: Any) -> float:
     """The ECE that chance alone gives: each answer is made right as often as it claims to be."""
     chance = torch.rand(RELABELLINGS, len(outcomes), generator=torch.Generator().manual_seed(0))
     relabelled = outcomes.predicted.where(chance < outcomes.confidence, -1)
@@ -86,51 +78,45 @@ class Study:
 
     def table(self, method: str) -> Path:
         return self.options.results / (
-            "cifar10.csv" if method in METHODS else "cifar10_ablations.csv"
+            "cifar10.csv" if method in runs.METHODS else "cifar10_ablations.csv"
         )
 
     def is_done(self, method: str, seed: int) -> bool:
         done = {(r["track"], r["method"], r["seed"]) for r in read_rows(self.table(method))}
         return (self.track, method, str(seed)) in done
 
-    def folder(self, name: str, seed: int) -> RunFolder:
-        return RunFolder(self.options.work / self.track / f"{name}-{seed}")
+    def folder(self, name: str, seed: int) -> Path:
+        return self.options.work / self.track / f"{name}-{seed}"
 
-    def trained(self, name: str, seed: int) -> RunFolder:
-        folder, device = self.folder(name, seed), choose_device(self.options.device)
+    def trained(self, name: str, seed: int) -> runs.Run:
+        folder, device = self.folder(name, seed), self.options.device
         if name == "ensemble":
-            reuse([self.trained("vanilla", each).path for each in SEEDS], {}, folder.path, device)
-        elif name == "svi-avuc-shared-batchnorm":
-            reuse([self.trained("svi-avuc", seed).path], ABLATIONS[name], folder.path, device)
-        else:
-            changes = {"method": name, "seed": seed, "evaluation.ood": [self.options.ood]}
-            changes |= ABLATIONS.get(name, {})
-            recipe = track_recipe(self.options, self.track, changes)
-            train_sharing_warmup(recipe, folder.path, device, self.options.work / "warm-ups")
-        return folder
+            members = [self.trained("vanilla", each) for each in SEEDS]
+            return runs.train(from_=members, out=folder, device=device)
+        if name == "svi-avuc-shared-batchnorm":
+            parent = self.trained("svi-avuc", seed)
+            return runs.train(from_=parent, set=ABLATIONS[name], out=folder, device=device)
+        changes = {"method": name, "seed": seed, "evaluation.ood": [self.options.ood]}
+        settings = track_settings(self.options, self.track, changes | ABLATIONS.get(name, {}))
+        return train_sharing_warmup(settings, folder, device, self.options.work / "warm-ups")
 
-    def match_confidence(self, svi: RunFolder, seed: int) -> None:
+    def match_confidence(self, svi: runs.Run, seed: int) -> None:
         """Add the temperature that makes SVI as confident as SVI-AvUC on validation images."""
-        rival = self.folder("svi-avuc", seed)
-        if not rival.validation_file.exists():
-            rival = self.trained("svi-avuc", seed)
-        record, logits = svi.read_record(), svi.read_validation()
-        target = rival.read_validation().confidence.mean().item()
+        logits, target = svi.validation, self.trained("svi-avuc", seed).validation.confidence.mean()
         temperature = brentq(
-            lambda t: Calibration(t, 0).apply(logits).confidence.mean().item() - target, 0.01, 100
+            lambda t: float(Calibration(t, 0).apply(logits).confidence.mean() - target), 0.01, 100
         )
         matched = Calibration(temperature, 0).apply(logits)
         calibration = Calibration(temperature, fit_threshold(matched))
-        record.fitted[MATCHED] = Fitted(calibration, fit_deferral(matched, review_budget=0.1), [])
-        svi.write_record(record)
+        svi.add_method(MATCHED, calibration, fit_deferral(matched, review_budget=0.1))
 
-    def record(self, folder: RunFolder, name: str, seed: int, cpu_minutes: float) -> None:
-        record, sets = folder.read_record(), read_evaluation(folder)["sets"]
-        own = record.recipe.method
-        unseen = [entry for entry in sets if entry["set"] not in TUNING_CORRUPTIONS]
-        shifted = [read_outcomes(folder.path / e["outcomes"]) for e in sets if e["kind"] == "shift"]
+    def record(self, run: runs.Run, name: str, seed: int, cpu_minutes: float) -> None:
+        fitted, sets, own = run.methods, run.sets, run.settings["method"]
+        corrupted = [entry for entry in sets if entry["level"]]
+        unseen = [entry for entry in corrupted if entry["set"] not in TUNING_CORRUPTIONS]
+        shifted = list(map(run.outcomes, corrupted))
         # The run's own method comes last, since its row marks the run as done.
-        for method in [own] if name in ABLATIONS else reversed(record.fitted):
+        for method in [own] if name in ABLATIONS else reversed(fitted):
             label = name if name in ABLATIONS else method
             identity: Row = {"track": self.track, "method": label, "seed": seed}
             each_set = [
@@ -141,12 +127,14 @@ class Study:
                 if entry["kind"] != "ood"
             ]
             figures = {
-                column: mean_score(sets, method, *source) for column, source in FIGURES.items()
+                column: run.score(metric, kind, method)
+                for column, (kind, metric) in FIGURES.items()
             }
             for figure in ("accuracy", "ece", "uce"):
-                figures[f"untuned_shift_{figure}"] = mean_score(unseen, method, "shift", figure)
+                values = [entry["scores"][method][figure] for entry in unseen]
+                figures[f"untuned_shift_{figure}"] = fmean(values) if values else None
             figures["chance_shift_ece"] = fmean(ece_if_calibrated(s[method]) for s in shifted)
-            figures["temperature"] = record.fitted[method].calibration.temperature
+            figures["temperature"] = fitted[method].calibration.temperature
             rounded = {column: value and round(value, 5) for column, value in figures.items()}
             rounded["cpu_minutes"] = round(cpu_minutes, 1) if method == own else 0
             table, work = self.options.results / "cifar10_sets.csv", self.options.work
@@ -158,18 +146,18 @@ class Study:
         if seed not in wanted or self.is_done(name, seed):
             return
         started = time.process_time()
-        folder = self.trained(name, seed)
+        run = self.trained(name, seed)
         if name == "svi":
-            self.match_confidence(folder, seed)
-        evaluate(folder.path, choose_device(self.options.device))
-        self.record(folder, name, seed, (time.process_time() - started) / 60)
+            self.match_confidence(run, seed)
+        runs.evaluate(run, device=self.options.device)
+        self.record(run, name, seed, (time.process_time() - started) / 60)
 
 
 def main() -> None:
-    parser, runs = common_parser(__doc__), (*MAIN_RUNS, *ABLATIONS)
+    parser, names = common_parser(__doc__), (*MAIN_RUNS, *ABLATIONS)
     parser.add_argument("--ood", required=True, help="CIFAR-100 test images")
     parser.add_argument("--tracks", nargs="+", choices=TRACKS, default=list(TRACKS))
-    parser.add_argument("--methods", nargs="+", choices=runs, default=runs)
+    parser.add_argument("--methods", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", nargs="+", type=int, choices=SEEDS, default=SEEDS)
     options = parser.parse_args()
     require_checkpoint(parser, options, options.tracks)

@@ -10,7 +10,7 @@ from cifar10_targets import Track, with_interval
 from matplotlib.figure import Figure
 
 from bayes_avu import plots
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.runs import METHODS
 
 COLUMNS = {
     "accuracy": "Accuracy",

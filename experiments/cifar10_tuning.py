@@ -16,36 +16,29 @@ from cifar10_protocol import (
     common_parser,
     read_rows,
     require_checkpoint,
-    track_recipe,
+    track_settings,
 )
 from shared_warmup import train_sharing_warmup
 
-from bayes_avu import Prediction, fit_avuts, load, metrics
-from bayes_avu._support.runtime import choose_device
-from bayes_avu.data.corruptions import LEVELS, corrupt
-from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.config.recipe_files import parse_overrides
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training.preparation import pixels_of, predict_pixels, recorded_split
+from bayes_avu import Prediction, corrupt, fit_avuts, metrics, predict, runs
 
 DRAWS = 4
 SCORES = {"accuracy": metrics.accuracy, "ece": metrics.ece, "uce": metrics.uce}
 
 
-def shifted_validation(folder: RunFolder, device: torch.device) -> list[Prediction]:
+def shifted_validation(run: runs.Run, device: str) -> list[Prediction]:
     """One prediction for each tuning corruption and level, each on its own sample of images."""
-    record, splits = folder.read_record(), folder.read_splits()
-    recipe, model = record.recipe, load(folder.model_file).to(device)
-    source = open_source(str(recipe.data.path), recipe.data.download_folder)
-    images = recorded_split(
-        source, splits["calibration"] + splits["deferral"], record.preprocessing
+    usual = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    model, limit = (
+        run.model.to(usual if device == "auto" else device),
+        run.settings["evaluation.shift_limit"],
     )
-    pixels, labels = pixels_of(images, record.preprocessing), torch.tensor(images.labels)
+    pixels, labels = map(torch.cat, zip(*map(run.images, ("calibration", "deferral")), strict=True))
     shuffler, predictions = torch.Generator().manual_seed(0), []
-    for name, level in itertools.product(TUNING_CORRUPTIONS, LEVELS):
-        chosen = torch.randperm(len(images), generator=shuffler)[: recipe.evaluation.shift_limit]
-        logits = predict_pixels(model, corrupt(pixels[chosen], name, level), recipe).logits
-        predictions.append(Prediction(logits, labels[chosen]))
+    for name, level in itertools.product(TUNING_CORRUPTIONS, range(1, 6)):
+        chosen = torch.randperm(len(labels), generator=shuffler)[:limit]
+        inputs = model.preprocessing(corrupt(pixels[chosen], name, level))
+        predictions.append(predict(model, (inputs, labels[chosen])))
     return predictions
 
 
@@ -64,12 +57,11 @@ def run_trial(options: argparse.Namespace, trial: str) -> None:
     table, identity = options.results / "cifar10_tuning.csv", (options.track, trial)
     if identity in {(row["track"], row["trial"]) for row in read_rows(table)}:
         return
-    started, device = time.monotonic(), choose_device(options.device)
-    changes = {"prediction.draws": DRAWS} | parse_overrides(trial.split())
-    folder = RunFolder(options.work / "tuning" / options.track / trial.replace(" ", ","))
-    recipe = track_recipe(options, options.track, changes)
-    train_sharing_warmup(recipe, folder.path, device, options.work / "warm-ups")
-    row = scores(folder.read_validation(), shifted_validation(folder, device))
+    started, device = time.monotonic(), options.device
+    folder = options.work / "tuning" / options.track / trial.replace(" ", ",")
+    settings = track_settings(options, options.track, {"prediction.draws": DRAWS}, *trial.split())
+    run = train_sharing_warmup(settings, folder, device, options.work / "warm-ups")
+    row = scores(run.validation, shifted_validation(run, device))
     row["minutes"] = round((time.monotonic() - started) / 60, 1)
     named = {"track": options.track, "trial": trial}
     add_rows(table, [named | row], tuple(named), options.work)

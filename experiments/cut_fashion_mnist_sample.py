@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from torchvision.datasets import FashionMNIST
 
-from bayes_avu.data.sources import SAMPLE_FILE
-
+SAMPLE_FILE = Path(__file__).parents[1] / "bayes_avu" / "data" / "sample" / "fashion-mnist.npz"
 IMAGES_PER_CLASS = {"train": 850, "test": 200}
 
 

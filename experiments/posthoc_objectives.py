@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
+
 from bayes_avu import Calibration, Prediction, fit_avuts, fit_deferral, fit_temperature, metrics
-from bayes_avu._support.archives import read_npz
 
 
 def main() -> None:
@@ -12,7 +13,7 @@ def main() -> None:
     parser.add_argument(
         "file", type=Path, help="val_logits, val_labels, test_logits, test_labels, shifted_logits"
     )
-    arrays = read_npz(parser.parse_args().file)
+    arrays = dict(np.load(parser.parse_args().file))
 
     def sets(factor: float) -> list[Prediction]:
         owners = {"val": "val", "test": "test", "shifted": "test"}

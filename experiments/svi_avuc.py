@@ -7,19 +7,35 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from bayes_avu import AvUCElbo, BayesianClassifier, fit_avuts, metrics, predict
-from bayes_avu.data.images import Images
-from bayes_avu.data.sources import open_source
-from bayes_avu.data.splits import make_splits
+from bayes_avu import (
+    AvUCElbo,
+    BayesianClassifier,
+    Preprocessing,
+    fit_avuts,
+    metrics,
+    predict,
+    read_images,
+)
 from bayes_avu.models import bayesian_resnet8
 
 BATCH_SIZE = 128
 LEARNING_RATE = 0.01
+PREPROCESSING = Preprocessing(size=32, mean=(0.5,) * 3, std=(0.25,) * 3)
 
 
-def tensors(images: Images) -> tuple[Tensor, Tensor]:
-    """`[example, 3, 32, 32]` inputs of about unit scale, and `[example]` labels."""
-    return (images.pixels(3, 32) / 255 - 0.5) / 0.25, torch.tensor(images.labels)
+def splits(data: str) -> list[tuple[Tensor, Tensor]]:
+    """Training, validation and test data. Each is `[example, 3, 32, 32]` and `[example]` labels."""
+    given = read_images(data, PREPROCESSING)
+    pixels, labels, *_ = given["train"]
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    tenth = max(2, len(order) // 10)
+    if "test" in given:
+        test, rest = given["test"][:2], order[tenth:]
+    else:
+        held, rest = order[tenth : 3 * tenth], order[3 * tenth :]
+        test = pixels[held], labels[held]
+    parts = [(pixels[rest], labels[rest]), (pixels[order[:tenth]], labels[order[:tenth]]), test]
+    return [(PREPROCESSING(x), y) for x, y in parts]
 
 
 def train(x: Tensor, y: Tensor, elbo: AvUCElbo, epochs: int) -> BayesianClassifier:
@@ -43,9 +59,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
-    splits = make_splits(open_source(arguments.data).splits, validation=0.1, test=0.2)
-    training, test = tensors(splits.train), tensors(splits.test)
-    validation = [tensors(splits.calibration), tensors(splits.deferral)]
+    training, validation, test = splits(arguments.data)
 
     results = {}
     for name, elbo in (("SVI", AvUCElbo(beta=0)), ("SVI-AvUC", AvUCElbo())):

@@ -64,10 +64,12 @@ def tiny(shapes):
 def all_runs(tmp_path_factory, tiny):
     """All ten methods, trained and evaluated, by run name. Tests must not change them."""
     from bayes_avu.workflow.comparison import compare
-    from bayes_avu.workflow.config.methods import METHODS
+    from bayes_avu.workflow.config.methods import PAPER_METHODS
 
     recipe = tiny(evaluation__ood=["digits"], evaluation__limit=90)
-    runs = compare(recipe, list(METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu"))
+    runs = compare(
+        recipe, list(PAPER_METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu")
+    )
     return {run.name: run for run in runs}
 
 

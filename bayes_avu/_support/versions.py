@@ -3,8 +3,14 @@
 import platform
 from importlib.metadata import version
 
-_LIBRARIES = ("bayes-avu", "torch", "torchvision", "pyro-ppl", "numpy")
+import bayes_avu
+
+_LIBRARIES = ("torch", "torchvision", "pyro-ppl", "numpy")
 
 
 def current_versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+    return (
+        {"bayes-avu": bayes_avu.__version__}
+        | {name: version(name) for name in _LIBRARIES}
+        | {"python": platform.python_version()}
+    )

@@ -1,4 +1,4 @@
-"""The commands that put a model to work. Each imports torch only after its options are checked."""
+"""The commands that put a model to work. Each checks its options before it imports torch."""
 
 from pathlib import Path
 from typing import Any

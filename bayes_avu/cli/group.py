@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from bayes_avu import __version__
 from bayes_avu.core.choices import did_you_mean
 
 _INTERRUPTED = 130
@@ -67,6 +68,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="bayes-avu")
+@click.version_option(__version__)
 def main() -> None:
     """Train image classifiers that know when they are wrong."""

@@ -1,4 +1,4 @@
-"""The commands that make and score a model. Each imports torch only after its options are checked."""
+"""The commands that make and score a model. Each checks its options before it imports torch."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -76,7 +76,7 @@ def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
 def open_labelled(
     data: str, class_names: list[str], split: str | None, download_folder: str = DOWNLOAD_FOLDER
 ) -> Images:
-    """Images for a trained model, numbered by its classes: `split`, or all if there is none such."""
+    """Images for a trained model, numbered by its classes: `split`, or all if it has none."""
     path = Path(data := locate(data))
     if path.is_dir():
         return read_labelled_folder(path, class_names, split)

@@ -18,7 +18,7 @@ class Splits(NamedTuple):
 
 
 def _deal(labels: np.ndarray, groups: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
-    """`[image]` part numbers. Each group, largest first, goes where its classes are most lacking."""
+    """`[image]` part numbers. Each group, largest first, goes where its classes lack most."""
     _, members = np.unique(groups, return_inverse=True)
     counts = np.zeros((members.max() + 1, labels.max() + 1))
     np.add.at(counts, (members, labels), 1)

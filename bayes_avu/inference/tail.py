@@ -116,7 +116,7 @@ class Tail:
 
     def repeat(self, draw: Mapping[str, Tensor]) -> Tensor:
         """What the watched pass would have returned with this draw."""
-        values: dict[str | int, Tensor] = {name: tensor for name, tensor in draw.items()}
+        values: dict[str | int, Tensor] = dict(draw.items())
 
         def filled(value: Any) -> Any:
             if isinstance(value, _Slot):

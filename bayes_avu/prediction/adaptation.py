@@ -1,7 +1,7 @@
 """BatchNorm statistics from the images at hand, allowing for their mix of classes.
 
 A batch of one class has unusual statistics with no shift at all, and removing those removes the
-class. So each layer's input is mapped to the statistics that training images *of the same mix* have.
+class. So each layer's input is mapped to the statistics of training images *of the same mix*.
 """
 
 from functools import partial

@@ -66,7 +66,7 @@ def _figures(answers: Prediction, fitted: Fitted) -> dict[str, int]:
 
 
 def _checked(images: Images, before: Outcomes) -> Tensor:
-    """In `predict`'s CSV, an accepted row whose label still stands may never have been looked at."""
+    """In `predict`'s CSV, nobody may have looked at an accepted row whose label still stands."""
     if "decision" not in images.columns:
         return torch.ones(len(images), dtype=torch.bool)
     return torch.tensor(images.columns["decision"] != "accept") | ~before.correct
@@ -79,7 +79,7 @@ def _gate(answers: Prediction, parent: RunRecord, share: float) -> float | None:
 
 
 def _alarm_reference(new: Outcomes, old: Outcomes) -> Outcomes:
-    """Each rank takes the higher of the two novelties, so that neither domain sets off the alarm."""
+    """Each rank takes the higher of the two novelties, so neither domain sets off the alarm."""
     assert new.novelty is not None
     assert old.novelty is not None
     ranks = (new.novelty.argsort().argsort() + 0.5) / len(new)

@@ -12,7 +12,6 @@ from bayes_avu.workflow.config.recipe_files import (
     shipped_recipes,
 )
 from bayes_avu.workflow.training.optimization import learning_rate
-from bayes_avu.workflow.training.preparation import resolved
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

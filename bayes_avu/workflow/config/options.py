@@ -81,7 +81,8 @@ def overrides_from(
             overrides[keys[option]] = _value(option, given)
     # A budget wins over a risk, so asking for a risk must clear the recipe's budget.
     asks_risk = "calibration.max_risk" in overrides or overrides.get("calibration.per_class")
-    if asks_risk and overrides.setdefault("calibration.review_budget"):
+    whole_recipe = "format_version" in overrides  # As `runs.settings` gives it, with both keys.
+    if asks_risk and not whole_recipe and overrides.setdefault("calibration.review_budget"):
         raise ValueError("give either a maximum risk or a review budget")
     if overrides.get("calibration.review_budget"):
         overrides["calibration.per_class"] = False

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError
 
@@ -90,8 +90,9 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
     try:
         validated({}, overrides)
     except ValueError as error:
-        assert isinstance(error.__cause__, ValidationError)
-        if own := [p for p in error.__cause__.errors() if p["type"] != "value_error"]:
+        if own := [
+            p for p in cast(ValidationError, error.__cause__).errors() if p["type"] != "value_error"
+        ]:
             raise ValueError("in the recipe, " + "; ".join(map(_explain, own))) from error
 
 

@@ -21,7 +21,7 @@ def promised_risk(rule: DeferralRule) -> float | None:
 
 @dataclass(frozen=True)
 class Check:
-    """One set under the rule. `errors` counts among the `accepted`, and is `None` without labels."""
+    """One set under the rule. `errors` are among the `accepted`, or `None` without labels."""
 
     name: str
     examples: int

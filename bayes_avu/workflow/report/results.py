@@ -71,7 +71,8 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
     if recipe.model.pretrained:
         start = f"from {Path(recipe.model.pretrained).name}"
     name = Path(recipe.model.name).name + ", frozen," * recipe.model.frozen
-    fitting = f", {sizes['calibration']:,} to fit temperatures, {sizes['deferral']:,} to fit deferral rules"
+    fitting = f", {sizes['calibration']:,} to fit temperatures, "
+    fitting += f"{sizes['deferral']:,} to fit deferral rules"
     if recipe.model.frozen:
         fitting = f" and, held out in {recipe.data.folds} folds, to calibrate"
     seconds = sum(row["seconds"] for row in record.history)

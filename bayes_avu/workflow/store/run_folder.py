@@ -171,7 +171,7 @@ class RunFolder:
         files.write_json(self.splits_file, *SPLITS_FORMAT, content)
 
     def read_validation(self) -> Prediction:
-        """Uncalibrated: the calibration split and then the deferral split, or the held-out folds."""
+        """Uncalibrated: the calibration and then the deferral split, or the held-out folds."""
         record = self.read_record()
         tensors, header = read_tensors(self.validation_file, *VALIDATION_FORMAT)
         prediction = Prediction(**tensors)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The last layer as a Pyro model of its own, trained by SVI on features that are already computed."""
+"""The last layer as a Pyro model of its own, trained by SVI on features computed beforehand."""
 
 import math
 import time
@@ -53,7 +53,8 @@ def standardise(head: BayesianClassifier, features: Tensor) -> None:
 
     Each feature's variance is averaged with that of all, so that a nearly dead one stays small.
     """
-    assert isinstance(layer := head.net, StandardisedLinear)
+    layer = head.net
+    assert isinstance(layer, StandardisedLinear)
     variance = features.var(0, correction=0)
     layer.centre.copy_(features.mean(0))
     layer.spread.copy_(((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6))

@@ -29,7 +29,8 @@ def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, M
     splits, preprocessing = first_splits(recipe, source)
     if recipe.model.frozen and len(splits.train) < FEWEST_IMAGES:
         raise ValueError(
-            f"cross-fitting needs at least {FEWEST_IMAGES} training images; there are {len(splits.train)}"
+            f"cross-fitting needs at least {FEWEST_IMAGES} training images; "
+            f"there are {len(splits.train)}"
         )
     membership = Membership.of(source, splits._asdict())
     sizes = {name: len(members) for name, members in membership.names.items()}

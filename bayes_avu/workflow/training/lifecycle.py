@@ -65,7 +65,8 @@ def existing_record(
     if differences or record.reused != reused or bool(record.updates) > bool(reused):
         raise ValueError(
             f"{folder.path} holds a run with another recipe: "
-            f"{differences or 'another command made it'}. Choose another --out, or delete that folder"
+            f"{differences or 'another command made it'}. Choose another --out, or delete that "
+            "folder"
         )
     return replace(record, recipe=recipe)
 

@@ -26,7 +26,7 @@ def _warn_of_copies(splits: Splits) -> None:
     if copies:
         warnings.warn(
             f"{len(copies)} validation or test images have a duplicate in another split, such as "
-            f"{copies[0]}. That flatters the scores and voids the risk guarantee; remove the copies",
+            f"{copies[0]}. That flatters the scores and voids the risk guarantee",
             DataWarning,
             stacklevel=3,
         )

@@ -70,7 +70,7 @@ class Trainer:
         self.term = digest(recipe.avuc.model_dump()) if self.method.avuc else None
 
     def _adopt(self) -> None:
-        """Take the checkpoint if it is this run's, or one without the term and within the warm-up."""
+        """Take this run's checkpoint, or one that has no term and lies within the warm-up."""
         progress, avuc = self.progress, self.recipe.avuc
         if progress.origin is None and self.record.splits_digest is None:
             return

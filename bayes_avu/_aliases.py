@@ -1,0 +1,90 @@
+"""Import paths of earlier releases. This table is the only place that knows them."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+_PACKAGE = "bayes_avu."
+
+# Each old module, and the modules that now hold its names.
+MOVED = {
+    "core.archives": "_support.archives",
+    "core.files": "_support.files _support.tensor_files",
+    "core.progress": "_support.progress",
+    "core.ranks": "_support.ranks",
+    "core.seeding": "_support.seeding",
+    "inference.batchnorm": "prediction.batchnorm inference.reference _support.torch_internals",
+    "inference.draw_bank": "prediction.draw_bank",
+    "inference.execution": "prediction.execution",
+    "inference.folding": "prediction.folding",
+    "inference.posterior_sampler": "prediction.posterior_sampler",
+    "inference.predictive": "prediction.predictive prediction.samplers prediction.inputs",
+    "inference.pyro_sampler": "prediction.pyro_sampler",
+    "inference.sequential": "prediction.sequential",
+    "inference.snapshot": "prediction.snapshot",
+    "workflow.audit": "workflow.report.audit",
+    "workflow.batching": "workflow.training.batching",
+    "workflow.calibrating": "workflow.training.calibrating",
+    "workflow.checkpoint": "workflow.store.checkpoint",
+    "workflow.evaluation": "workflow.evaluation.job",
+    "workflow.evaluation_sets": "workflow.evaluation.sets",
+    "workflow.gallery": "workflow.store.gallery",
+    "workflow.joined_batchnorm": "workflow.training.joined_batchnorm",
+    "workflow.lifecycle": "workflow.training.lifecycle workflow.training.resolving",
+    "workflow.methods": "workflow.config.methods",
+    "workflow.objectives": "workflow.training.objectives",
+    "workflow.optimization": "workflow.training.optimization",
+    "workflow.outcome_store": "workflow.store.outcomes",
+    "workflow.preparation": "workflow.training.passes workflow.training.preparation "
+    "workflow.training.resolving workflow.config.paths",
+    "workflow.recipe": "workflow.config.recipe",
+    "workflow.recipe_files": "workflow.config.recipe_files",
+    "workflow.reuse": "workflow.training.reuse",
+    "workflow.run_folder": "workflow.store.run_folder",
+    "workflow.runtime": "_support.runtime",
+    "workflow.scoring": "workflow.evaluation.scoring",
+    "workflow.spreadsheet": "_support.spreadsheet",
+    "workflow.summary": "workflow.evaluation.summary",
+    "workflow.trainer": "workflow.training.trainer",
+    "workflow.training": "workflow.training.job",
+}
+_SECTIONS = "Data Model Posterior AvUC Augmentation Training Prediction Calibration Evaluation"
+RENAMED = {
+    "workflow.methods": {"METHODS": "PAPER_METHODS"},
+    "workflow.recipe": {name: f"{name}Settings" for name in _SECTIONS.split()},
+}
+
+
+def find(module: str, name: str) -> Any:
+    """What `name` meant in the old `module`."""
+    old = module.removeprefix(_PACKAGE)
+    new = RENAMED.get(old, {}).get(name, name)
+    # A package's own submodules are asked for by name too, before they are imported.
+    submodule = "__path__" in vars(sys.modules[module]) and find_spec(f"{module}.{name}")
+    if not (name.startswith("__") or submodule):
+        for home in map(import_module, (_PACKAGE + home for home in MOVED[old].split())):
+            if hasattr(home, new):
+                return getattr(home, new)
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+class _Finder:
+    """Asked last, so only for a module that no longer exists."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        moved = name.startswith(_PACKAGE) and name.removeprefix(_PACKAGE) in MOVED
+        return ModuleSpec(name, self) if moved else None  # type: ignore[arg-type]
+
+    def create_module(self, _spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = partial(find, module.__name__)
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())
