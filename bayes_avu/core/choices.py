@@ -8,6 +8,8 @@ Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
 Uncertainty = Literal["entropy", "mutual_information"]
 Objective = Literal["paper", "counts", "balanced"]
 BatchNormMode = Literal["per_draw", "shared"]
+# Written into each binary result, by which a later command knows that it may replace the file.
+MAKER = "bayes-avu"
 DEFAULT_BETA = 1.0
 DEFAULT_VARIANT: Variant = "balanced"
 DEFAULT_WARMUP_PASSES = 2

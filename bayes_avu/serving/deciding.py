@@ -38,7 +38,7 @@ def deciding_parts(model: Classifier) -> tuple[Preprocessing, DeferralRule]:
     return model.preprocessing, model.deferral
 
 
-def _named_items(images: Any) -> Iterator[tuple[str, Item]]:
+def named_items(images: Any) -> Iterator[tuple[str, Item]]:
     if isinstance(images, str | os.PathLike) and (root := Path(images).expanduser()).is_dir():
         return ((path.relative_to(root).as_posix(), path) for path in walk_images(root))
     one_array = isinstance(images, np.ndarray | Tensor) and (
@@ -129,7 +129,7 @@ def decide_in_batches(
         raise ValueError("adapting needs every draw of a batch, so it cannot stop sequentially")
     if adapt:
         check_adaptable(model)
-    for batch in _even_batches(_named_items(images)):
+    for batch in _even_batches(named_items(images)):
         pixels, readable = decode_many(
             [item for _, item in batch],
             skip_unreadable=skip_unreadable,

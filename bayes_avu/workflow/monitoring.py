@@ -12,6 +12,7 @@ from filelock import FileLock
 from bayes_avu._support.files import read_json, write_bytes, write_json
 from bayes_avu._support.progress import progress_bar
 from bayes_avu.analysis.drift_figure import drift_figure
+from bayes_avu.core.choices import MAKER
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.folders import walk_images
@@ -20,7 +21,6 @@ from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.bounds import anytime_interval
 from bayes_avu.posthoc.drift import DriftMonitor
 from bayes_avu.serving.deciding import decide_in_batches, deciding_parts
-from bayes_avu.workflow.config.paths import MAKER
 from bayes_avu.workflow.reviewed import read_reviewed
 from bayes_avu.workflow.store.run_folder import RunFolder
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bayes_avu.core.choices import MAKER
 from bayes_avu.data.names import IMAGE_SUFFIXES, existing, locate
 from bayes_avu.models.backbones import check_model_name
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed
 
 RECORD_FILE = "run.json"
-MAKER = "bayes-avu"
 _RUN_TEXT_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock")
 _RUN_JSON_FILES = (RECORD_FILE, "splits.json", "evaluation.json", "predicted.json")
 _NEVER_REPLACED = IMAGE_SUFFIXES | {".safetensors", ".npz", ".npy", ".json", ".toml", ".py"}

@@ -1,0 +1,149 @@
+"""Building the ONNX graph: one draw is traced, and only what depends on the draw is repeated."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from bayes_avu.errors import UnsupportedNetworkError
+from bayes_avu.serving.onnx_parts import Decider, OneDraw
+
+OPSET = 18
+MOST_BYTES = 2**31 - 2**24  # Protocol buffers hold 2 GB.
+_EXAMPLES = torch.export.Dim.DYNAMIC
+
+
+def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.ModelProto:
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):  # They concern torch's own internals.
+            program = torch.onnx.export(
+                module.eval(),
+                args,
+                dynamic_shapes=shapes,
+                opset_version=OPSET,
+                verbose=False,
+                **names,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UnsupportedNetworkError(f"torch cannot export this network: {cause}") from error
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    traced = program.model_proto
+    for node in traced.graph.node:  # They hold stack traces, with this machine's paths.
+        node.ClearField("metadata_props")
+    return traced
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            wanted.update(node.input)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _renamed(node: onnx.NodeProto, names: set[str], prefix: str) -> onnx.NodeProto:
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    copy.name = prefix + node.name
+    for field in (copy.input, copy.output):
+        field[:] = [prefix + name if name in names else name for name in field]
+    return copy
+
+
+def network_graph(one: OneDraw) -> onnx.ModelProto:
+    """From `image` to `logits`, `[draw, n, class]`, and with a novelty to `layer_novelty`."""
+    size = sum(t.nbytes for tensors in (one.net.parameters(), *one.draws) for t in tensors)
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"{len(one.draws)} draws of this model take {size / 2**30:.1f} GB, and an ONNX file "
+            "holds 2. Use fewer: bayes-avu train --from RUN --set prediction.draws=8 --out RUN2"
+        )
+    inputs = [f"varying_{index}" for index in range(len(one.means))]
+    outputs = ["one_logits", "one_novelty"][: 1 + bool(one.novelty)]
+    shapes = ({0: _EXAMPLES}, [None] * len(inputs))
+    # Copies, or the tracer would take each for the network's own parameter.
+    arguments = (one.example(), [tensor.clone() for tensor in one.means])
+    model = _trace(one, arguments, shapes, input_names=["image", *inputs], output_names=outputs)
+    graph, dependent, shared, repeated = model.graph, set(inputs), [], []
+    for node in graph.node:
+        if dependent.intersection(node.input):
+            dependent.update(filter(None, node.output))
+        (repeated if dependent.intersection(node.output) else shared).append(node)
+
+    nodes, values = list(shared), dict[str, Tensor]()
+
+    def instance(prefix: str, tensors: list[Tensor], output: str) -> str:
+        nodes.extend(_renamed(node, dependent, prefix) for node in _needed(repeated, [output]))
+        values.update({prefix + name: t for name, t in zip(inputs, tensors, strict=True)})
+        return prefix + output if output in dependent else output
+
+    values["first_axis"], each = torch.tensor([0], device="cpu"), []
+    for index, tensors in enumerate(one.draws):
+        logits = instance(f"draw{index}/", tensors, outputs[0])
+        nodes.append(helper.make_node("Unsqueeze", [logits, "first_axis"], [f"stacked{index}"]))
+        each.append(f"stacked{index}")
+    nodes.append(helper.make_node("Concat", each, ["logits"], axis=0))
+    results = {"logits": ["draw", "n", "class"]}
+    if one.novelty:
+        novelty = instance("mean/", one.means, outputs[1])
+        nodes.append(helper.make_node("Identity", [novelty], ["layer_novelty"]))
+        results["layer_novelty"] = ["n", "layer"]
+    nodes = _needed(nodes, results)
+    used = {name for node in nodes for name in node.input}
+    constants = [own for own in graph.initializer if own.name in used] + [
+        numpy_helper.from_array(t.contiguous().numpy(), name)
+        for name, t in values.items()
+        if name in used
+    ]
+    image = helper.make_tensor_value_info(
+        "image", TensorProto.UINT8, ["n", *one.example().shape[1:]]
+    )
+    described = [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in results.items()]
+    whole = helper.make_graph(nodes, "network", [image], described, constants)
+    return helper.make_model(whole, opset_imports=model.opset_import, ir_version=model.ir_version)
+
+
+def add_decision(network: onnx.ModelProto, decider: Decider, example: dict[str, Tensor]) -> None:
+    """Extend `network` in place. `example` holds its outputs for two or more images."""
+    shapes = ({1: _EXAMPLES}, {0: _EXAMPLES})[: len(example)]
+    names = list(decider(**example))
+    traced = _trace(
+        decider, tuple(example.values()), shapes, input_names=list(example), output_names=names
+    )
+    part, graph = traced.graph, network.graph
+    inner = {n for node in part.node for n in node.output} | {own.name for own in part.initializer}
+    inner -= {"", *names}
+    graph.node.extend(_renamed(node, inner, "decision/") for node in part.node)
+    for constant in part.initializer:
+        constant.name = f"decision/{constant.name}"
+    graph.initializer.extend(part.initializer)
+    for output in part.output:
+        output.ClearField("metadata_props")
+        output.type.tensor_type.shape.dim[0].dim_param = "n"
+    graph.ClearField("output")
+    graph.output.extend(part.output)
+
+
+def run_graph(graph: onnx.ModelProto, batches: Iterable[Tensor]) -> list[dict[str, Tensor]]:
+    """Its outputs for each uint8 `[n, side, side, 3]` batch, from ONNX Runtime."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    session = onnxruntime.InferenceSession(
+        graph.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    names = [output.name for output in session.get_outputs()]
+    each = (session.run(None, {"image": batch.contiguous().numpy()}) for batch in batches)
+    return [dict(zip(names, map(torch.from_numpy, own), strict=True)) for own in each]

@@ -1,0 +1,144 @@
+"""The two computations that an exported model is made of, as modules that torch can trace."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from bayes_avu.core.uncertainty import entropy_of
+from bayes_avu.inference.base import Classifier
+from bayes_avu.inference.ensemble import DROPOUTS, Ensemble
+from bayes_avu.posthoc.calibrator import Calibrator
+from bayes_avu.posthoc.candidates import CandidateSets
+from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.novelty import Tap
+from bayes_avu.prediction.descriptors import summarise
+from bayes_avu.prediction.samplers import make_sampler
+from bayes_avu.serving.deciding import deciding_parts
+
+_GREY_WEIGHTS = (19595, 38470, 7471)  # Pillow's, in 65,536ths.
+
+
+def _tensors(net: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: own.detach().cpu() for name, own in (*net.named_parameters(), *net.named_buffers())
+    }
+
+
+def _dropouts(net: nn.Module) -> list[nn.Module]:
+    return [layer for layer in net.modules() if isinstance(layer, DROPOUTS)]
+
+
+class OneDraw(nn.Module):
+    """From pixels, and the tensors that differ between draws, to one draw's logits and novelty.
+
+    Attributes:
+        means: Those tensors in the mean network, which is the one that novelty watches.
+        draws: The same, for each draw.
+    """
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        sampler, self.preprocessing = make_sampler(model), deciding_parts(model)[0]
+        self.net, self.novelty = sampler.mean_network().cpu(), model.novelty
+        self.masked = isinstance(model, Ensemble) and model.dropout
+        mean, changes, masks = _tensors(self.net), [], []
+        for net in map(sampler.network, range(sampler.num_draws)):
+            own = _tensors(net)
+            if {n: t.shape for n, t in own.items()} != {n: t.shape for n, t in mean.items()}:
+                raise ValueError("only an ensemble of networks of one kind can be exported")
+            changes.append(
+                {n: t for n, t in own.items() if t.is_floating_point() and not t.equal(mean[n])}
+            )
+            masks.append(self._masks(net) if self.masked else [])
+        self.names = sorted(set[str]().union(*changes))
+        self.means = [mean[name] for name in self.names] + list(map(torch.ones_like, masks[0]))
+        self.draws = [
+            [own.get(name, mean[name]) for name in self.names] + own_masks
+            for own, own_masks in zip(changes, masks, strict=True)
+        ]
+
+    def example(self) -> Tensor:
+        side = self.preprocessing.decoded_size
+        return torch.zeros(2, side, side, 3, dtype=torch.uint8, device="cpu")
+
+    def _masks(self, net: nn.Module) -> list[Tensor]:
+        """A draw's dropout is a fixed factor, which shows when the layer is given ones."""
+        masks = list[Tensor]()
+        for layer in _dropouts(net):
+            layer.register_forward_pre_hook(lambda _, args: torch.ones_like(args[0]))
+            layer.register_forward_hook(
+                lambda _, __, output: masks.append(output[:1].cpu().clone())
+            )
+        net(self._inputs(self.example()).to(next(net.parameters()).device))
+        return masks
+
+    def _inputs(self, image: Tensor) -> Tensor:
+        pixels = self.preprocessing.crop(image.permute(0, 3, 1, 2)).float()
+        if self.preprocessing.channels == 1:
+            weighted = (pixels * pixels.new_tensor(_GREY_WEIGHTS)[:, None, None]).sum(1, True)
+            pixels = (weighted / 65536 + 0.5).floor()
+        return self.preprocessing(pixels / 255)
+
+    def forward(self, image: Tensor, varying: list[Tensor]) -> tuple[Tensor, ...]:
+        """uint8 `[n, side, side, 3]` to `[n, class]` and, with a novelty, `[n, layer]`."""
+        masks: Iterator[Tensor] = iter(varying[len(self.names) :])
+        taps, seen = self.novelty.taps if self.novelty else (), dict[str, Tensor]()
+        with ExitStack() as hooks:
+            for layer in _dropouts(self.net) if self.masked else ():
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, x: x * next(masks)))
+            for tap in taps:
+
+                def look(_: nn.Module, args: tuple, kwargs: dict, tap: Tap = tap) -> None:
+                    seen.setdefault(tap.layer, summarise(tap, (*args, *kwargs.values())[0]))
+
+                layer = self.net.get_submodule(tap.layer)
+                hooks.enter_context(layer.register_forward_pre_hook(look, with_kwargs=True))
+            state = dict(zip(self.names, varying, strict=False))
+            logits = functional_call(self.net, state, self._inputs(image))
+        if self.novelty is None:
+            return (logits,)
+        return logits, self.novelty.score([seen[tap.layer] for tap in taps])
+
+
+class Decider(nn.Module):
+    """From all draws' logits to the decision, as `decide` makes it."""
+
+    def __init__(
+        self, calibration: Calibrator | None, rule: DeferralRule, sets: CandidateSets | None
+    ) -> None:
+        super().__init__()
+        self.calibration, self.rule, self.sets = calibration, rule, sets
+
+    def forward(self, logits: Tensor, layer_novelty: Tensor | None = None) -> dict[str, Tensor]:
+        """From `[draw, n, class]` and `[n, layer]`."""
+        if self.calibration is not None:
+            logits = logits / self.calibration.temperatures(layer_novelty)
+        log_probs = logits.log_softmax(-1)
+        probs = log_probs.exp().mean(0)
+        entropy = entropy_of(probs.clamp_min(torch.finfo(probs.dtype).tiny).log())
+        information = (entropy - entropy_of(log_probs).mean(0)).clamp_min(0)
+        label, classes = probs.argmax(-1), torch.arange(probs.shape[-1], device="cpu")
+        thresholds = classes.new_full(classes.shape, self.rule.threshold, dtype=torch.float32)
+        for own, threshold in zip(self.rule.per_class, self.rule.class_thresholds, strict=True):
+            thresholds = torch.where(classes == own, threshold, thresholds)
+        accept = (entropy if self.rule.uncertainty == "entropy" else information) <= thresholds[
+            label
+        ]
+        extra = {}
+        if layer_novelty is not None:
+            extra["novelty"] = layer_novelty.mean(1)
+            extra["unfamiliar"] = self.rule.stops(extra["novelty"])
+            accept = accept & ~extra["unfamiliar"]
+        if self.sets is not None:
+            extra["candidates"] = (probs >= self.sets.least_probability) | (
+                classes == label[:, None]
+            )
+        figures = {
+            "confidence": probs.amax(-1),
+            "entropy": entropy,
+            "mutual_information": information,
+        }
+        return {"probs": probs, "accept": accept, "label": label} | figures | extra
