@@ -9,8 +9,9 @@ from cifar10_protocol import RESULTS, TRACKS, Row, read_rows, seeds_of
 from cifar10_targets import Track, with_interval
 from matplotlib.figure import Figure
 
-from bayes_avu import plots
-from bayes_avu.runs import METHODS
+from bayes_avu import plots, runs
+
+METHODS = [name for name, method in runs.METHODS.items() if not method.adaptive]
 
 COLUMNS = {
     "accuracy": "Accuracy",

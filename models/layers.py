@@ -5,22 +5,32 @@ from torch import Tensor, nn
 
 
 class StandardisedLinear(nn.Linear):
-    """A linear layer on `(features − centre) / spread`.
+    """A linear layer on features that are centred, scaled and turned onto their principal axes.
 
-    Folding the two into the weights would tie the bias to them, which no mean-field posterior can
-    express.
+    Weights on correlated features are correlated too, which no mean-field posterior can express.
+    On these axes they are nearly independent, and turning leaves a round prior as it was.
     """
 
     centre: Tensor
-    spread: Tensor
+    projection: Tensor
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features)
         self.register_buffer("centre", torch.zeros(in_features))
-        self.register_buffer("spread", torch.ones(in_features))
+        self.register_buffer("projection", torch.eye(in_features))
+
+    @torch.no_grad()
+    def fit(self, features: Tensor) -> None:
+        """From `[example, feature]`, which then have a length of about 1."""
+        centre, variance = features.double().mean(0), features.double().var(0, correction=0)
+        # Averaged with the variance of all, so that a nearly dead feature stays small.
+        spread = ((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6)
+        scaled = (features - centre) / spread
+        self.centre.copy_(centre)
+        self.projection.copy_(torch.linalg.eigh(scaled.T @ scaled)[1].flip(1) / spread[:, None])
 
     def standardise(self, features: Tensor) -> Tensor:
-        return (features - self.centre) / self.spread
+        return (features - self.centre) @ self.projection
 
     def forward(self, features: Tensor) -> Tensor:
         return super().forward(self.standardise(features))

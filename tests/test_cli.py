@@ -32,7 +32,7 @@ def test_a_shortened_demo_prints_its_table_and_writes_its_report(tmp_path):
         ("train --out new", "say where the images are"),
         ("train --out new --data nowhere", "'nowhere' is no folder"),
         ("train cifar --out new", "shipped recipes: cifar10-paper"),
-        ("train --out new --data digits --model resnet9", "'resnet8'"),
+        ("train --out new --data digits --model resnet9", "Did you mean resnet8?"),
         ("train --out new --data digits --device cuda:99", "not available"),
         ("train --out new --data digits --pretrained gone.safetensors", "no such file"),
         ("train --out new --data digits --set posterior.select=['fc']", "matches no parameter"),

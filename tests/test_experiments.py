@@ -7,7 +7,7 @@ import torch
 from support import CPU, TINY_FLAGS
 
 from bayes_avu import Prediction, load
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import weights_digest
 from bayes_avu.workflow.training.job import train
 
@@ -38,7 +38,7 @@ def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tm
     for name in ("cifar10.csv", "cifar10_ablations.csv"):
         with (tmp_path / name).open() as file:
             rows[name] = {row["method"]: row for row in csv.DictReader(file)}
-    assert rows["cifar10.csv"].keys() == METHODS.keys()
+    assert rows["cifar10.csv"].keys() == PAPER_METHODS.keys()
     assert len(rows["cifar10_ablations.csv"]) == 4
     matched, rival = (
         rows["cifar10_ablations.csv"]["svi-matched-confidence"],
@@ -77,7 +77,7 @@ def test_a_shared_warm_up_changes_no_weight(script, tiny, tmp_path, plain):
         recipe = tiny(method=method, avuc__threshold=0.5, avuc__warmup_epochs=2)
         alone, shared = tmp_path / f"{method}-alone", tmp_path / method
         train(recipe, alone, CPU)
-        train_sharing_warmup(recipe, shared, CPU, tmp_path / "store")
+        train_sharing_warmup(recipe.settings(), shared, "cpu", tmp_path / "store")
         digests |= {
             (method, weights_digest(load(r / "model.safetensors"))) for r in (alone, shared)
         }

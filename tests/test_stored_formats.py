@@ -50,9 +50,8 @@ def test_a_run_is_reported_recalibrated_and_evaluated_again(stored):
     assert again.fitted["svi-avuc"].deferral.coverage == pytest.approx(0.5, abs=0.02)
     before = read_evaluation(folder)["sets"][0]["scores"]["svi-avuc"]
     evaluate(folder.path, CPU)
-    assert read_evaluation(folder)["sets"][0]["scores"]["svi-avuc"] == pytest.approx(
-        before, abs=1e-4
-    )
+    after = read_evaluation(folder)["sets"][0]["scores"]["svi-avuc"]
+    assert {name: after[name] for name in before} == pytest.approx(before, abs=1e-4)
 
 
 def test_a_checkpoint_resumes_from_its_stored_recipe(stored):

@@ -80,6 +80,15 @@ def _lines(ax: Axes, sources: Any, points: Callable[[Any], tuple[Any, Any]], **s
     return _legend(ax, handles)
 
 
+def _as_share(ax: Axes) -> Axes:
+    """Keep the y axis within [0, 1]. Lines on its edges are still drawn whole."""
+    low, high = ax.get_ylim()
+    ax.set_ylim(max(low, 0), min(high, 1))
+    for line in ax.lines:
+        line.set(clip_on=False, in_layout=False)
+    return ax
+
+
 def _diagram(ax: Axes, predictions: Predictions, binned: Callable, bins: int) -> Axes:
     def points(prediction: Scored) -> tuple[Any, Any]:
         claimed, observed, share = binned(prediction, bins)
@@ -87,7 +96,7 @@ def _diagram(ax: Axes, predictions: Predictions, binned: Callable, bins: int) ->
         return claimed[enough], observed[enough]
 
     ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
-    ax.set(xlim=(0, 1), ylim=(0, 1.01))
+    ax.set(xlim=(0, 1), ylim=(0, 1))
     return _lines(ax, predictions, points, marker=".")
 
 
@@ -122,7 +131,7 @@ def avu_vs_threshold(
         return curve.thresholds, getattr(curve, measure)
 
     x_name = f"Threshold on {uncertainty.replace('_', ' ')} (nats)"
-    return _lines(_axes(ax, x_name, _AXIS_NAMES[measure]), predictions, points)
+    return _as_share(_lines(_axes(ax, x_name, _AXIS_NAMES[measure]), predictions, points))
 
 
 def accuracy_vs_confidence(predictions: Predictions, *, ax: Axes | None = None) -> Axes:
@@ -134,7 +143,9 @@ def accuracy_vs_confidence(predictions: Predictions, *, ax: Axes | None = None) 
         enough = kept.sum(1) >= min(_FEWEST_EXAMPLES, len(outcomes))
         return cuts[enough], ((kept & outcomes.correct).sum(1) / kept.sum(1))[enough]
 
-    return _lines(_axes(ax, "Confidence τ", "Accuracy at confidence ≥ τ"), predictions, points)
+    ax = _axes(ax, "Confidence τ", "Accuracy at confidence ≥ τ")
+    ax.set_xlim(0, 1)
+    return _as_share(_lines(ax, predictions, points))
 
 
 def risk_coverage(
@@ -149,7 +160,7 @@ def risk_coverage(
 
     ax = _axes(ax, "Coverage: share accepted", "Risk: error rate among accepted")
     ax.set_xlim(0, 1)
-    return _lines(ax, predictions, points)
+    return _as_share(_lines(ax, predictions, points))
 
 
 def shift_boxes(
@@ -189,7 +200,8 @@ def shift_boxes(
     ax.set_xticks(levels, [str(level or "clean") for level in levels])
     ax.set(xlim=(levels[0] - 0.5, levels[-1] + 0.5), ylim=(0, None))
     ax.xaxis.grid(False)
-    return _legend(ax, handles)
+    shares = all(max(own) <= 1 for by_level in scores.values() for own in by_level.values())
+    return _legend(_as_share(ax) if shares else ax, handles)
 
 
 def uncertainty_histogram(

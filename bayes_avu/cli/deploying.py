@@ -5,14 +5,12 @@ from typing import Any
 
 import click
 
-from bayes_avu import runs
+import bayes_avu
 from bayes_avu.cli import flags
 from bayes_avu.cli.flags import PATH
 from bayes_avu.cli.group import main, say, show_warning
 from bayes_avu.data.names import existing
 from bayes_avu.workflow.config.options import check_device, overrides_from
-from bayes_avu.workflow.config.paths import check_output, check_run
-from bayes_avu.workflow.config.recipe_files import check_overrides
 
 ALARM_STATUS = 3
 
@@ -38,6 +36,9 @@ def predict(
     **options: Any,
 ) -> None:
     """Label each image in a folder, and say whether a person must see it."""
+    from bayes_avu.workflow.config.paths import check_output, check_run
+    from bayes_avu.workflow.config.recipe_files import check_overrides
+
     switches = {name: options.pop(name) for name in ("sequential", "adapt", "skip_unreadable")}
     check_overrides(overrides := overrides_from("predict", options))
     run, images = check_run(run), existing(images)
@@ -75,7 +76,7 @@ def predict(
 @flags.device
 def monitor(**options: Any) -> None:
     """Check that new images still look like the validation data. Exits with 3 on an alarm."""
-    say(found := runs.monitor(**options))
+    say(found := bayes_avu.runs.monitor(**options))
     if found.alarm:
         raise SystemExit(ALARM_STATUS)
 
@@ -91,7 +92,7 @@ def monitor(**options: Any) -> None:
 @flags.set_keys
 def update(**options: Any) -> None:
     """Learn from reviewed cases, into a new run. RUN is left as it was."""
-    say(runs.update(**options).describe())
+    say(bayes_avu.runs.update(**options).describe())
 
 
 @main.command()
@@ -100,6 +101,8 @@ def update(**options: Any) -> None:
 @click.option("--images", type=PATH, help="To check the graph on. By default the run's own.")
 def export(run: Path, out: Path, images: Path | None) -> None:
     """Write one ONNX graph from pixels to the decision, which runs without Python."""
+    from bayes_avu.workflow.config.paths import check_output, check_run
+
     run, images = check_run(run), images and existing(images)
     out = check_output(out, [run], text=False)
     from bayes_avu.workflow.exporting import export_run

@@ -6,23 +6,21 @@ from typing import Any
 
 import click
 
-from bayes_avu import runs
+import bayes_avu
 from bayes_avu.cli import flags
 from bayes_avu.cli.flags import PATH
 from bayes_avu.cli.group import is_first_process, main, say, show_warning
 from bayes_avu.data.names import existing
 from bayes_avu.workflow.config.options import overrides_from
-from bayes_avu.workflow.config.paths import check_output
-from bayes_avu.workflow.config.recipe_files import parse_overrides, read_recipe
 
 
 def _compare(recipe: str | None, out: Path, **options: Any) -> None:
-    made = runs.compare(recipe, out=out, **options)
+    made = bayes_avu.runs.compare(recipe, out=out, **options)
     if is_first_process():
         from bayes_avu.workflow.evaluation.summary import summary_table
 
         say(summary_table([run.sets for run in made]))
-        say(f"\n{runs.report(made, out=out / 'report.html')}")
+        say(f"\n{bayes_avu.runs.report(made, out=out / 'report.html')}")
 
 
 @main.command()
@@ -55,7 +53,7 @@ def train(**options: Any) -> None:
     RECIPE is a TOML file, or one of photos, finetune, cifar10-two-cores, cifar10-pretrained,
     cifar10-paper and imagenet-paper. For your own photos, start with photos.
     """
-    run = runs.train(**options)
+    run = bayes_avu.runs.train(**options)
     say(f"{run.describe()}\nNext: bayes-avu evaluate {run.path}")
 
 
@@ -67,7 +65,7 @@ def train(**options: Any) -> None:
 @flags.set_keys
 def evaluate(run: Path, **options: Any) -> None:
     """Score a run on clean, shifted and foreign data. Run again, it resumes."""
-    sets = runs.evaluate(run, **options).sets
+    sets = bayes_avu.runs.evaluate(run, **options).sets
     from bayes_avu.workflow.evaluation.summary import summary_table
 
     say(summary_table([sets]))
@@ -91,7 +89,7 @@ def compare(**options: Any) -> None:
 @click.option("--out", type=PATH, help="By default RUN/report.html, or report.html for several.")
 def report(folders: Sequence[Path], out: Path | None) -> None:
     """Write one HTML page on one or more evaluated runs."""
-    say(runs.report(folders, out=out))
+    say(bayes_avu.runs.report(folders, out=out))
 
 
 @main.command()
@@ -105,6 +103,9 @@ def audit(file: Path, out: Path | None, set: Sequence[str], **options: Any) -> N
     FILE is an .npz with `labels` and either `logits` or `probs`, shaped [example, class] or
     [draw, example, class]. Keys may start with val_, test_, shifted_ and ood_.
     """
+    from bayes_avu.workflow.config.paths import check_output
+    from bayes_avu.workflow.config.recipe_files import parse_overrides, read_recipe
+
     settings = read_recipe(None, overrides_from("audit", options, parse_overrides(set))).calibration
     file = existing(file)
     page = check_output(out or Path(file.name).with_suffix(".html"), [file])

@@ -55,7 +55,7 @@ def _nearest_path(path: Path) -> str:
 
 def existing(given: str | Path) -> Path:
     if not (path := Path(given).expanduser()).exists():
-        raise ValueError(f"{given} does not exist{_nearest_path(path)}")
+        raise ValueError(f"no such file or folder: {given}{_nearest_path(path)}")
     return path
 
 

@@ -16,7 +16,8 @@ from bayes_avu.posthoc.threshold import fit_threshold
 
 # The weight of the squared slopes, each for a unit of its layer's spread, beside the summed NLL.
 RIDGE = 10.0
-AVUC_WEIGHT = 0.3
+# Chosen on validation images, leaving out one perturbation at a time: more raised the risk.
+AVUC_WEIGHT = 0.1
 # A familiar input may be made this much surer than one temperature would make it.
 _MOST_SHARPENING = 2.0
 _STRANGE_QUANTILE = 0.99

@@ -47,9 +47,9 @@ def _metadata(model: Classifier) -> dict[str, str]:
         "class_names": json.dumps(model.class_names, ensure_ascii=False),
         "size": str(side),
         "interpolation": shape.interpolation,
-        "resize": f"Turn the image upright, convert it to RGB, take its central square and resize "
-        f"that to {side} × {side} with antialiased {shape.interpolation} interpolation, as Pillow's "
-        "ImageOps.fit does.",
+        "resize": f"Turn the image upright, convert it to RGB, take its central square, "
+        f"and resize that to {side} × {side} with antialiased {shape.interpolation} "
+        "interpolation, as Pillow's ImageOps.fit does.",
         "value_range": json.dumps(shape.value_range),
         "risk_bound": json.dumps(rule.risk_bound),
     }

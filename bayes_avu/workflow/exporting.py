@@ -22,6 +22,7 @@ def export_run(run: Path, out: Path, images: Any = None) -> str:
             source = "the run's images"
     gap, side = export_onnx(model, out, images=images), record.preprocessing.decoded_size
     return (
-        f"Wrote {out}, {out.stat().st_size / 1e6:,.1f} MB. Its input is uint8 [n, {side}, {side}, 3]."
-        f"\nIts probabilities are within {gap:.1g} of the model's on {source}."
+        f"Wrote {out}, {out.stat().st_size / 1e6:,.1f} MB.\n"
+        f"Its input is uint8 [n, {side}, {side}, 3].\n"
+        f"Its probabilities are within {gap:.1g} of the model's on {source}."
     )

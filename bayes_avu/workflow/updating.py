@@ -28,7 +28,7 @@ from bayes_avu.workflow.store.run_images import RunImages
 from bayes_avu.workflow.training import finishing, lifecycle
 from bayes_avu.workflow.training.calibrating import HeldOut
 from bayes_avu.workflow.training.cross_fitting import FEWEST_IMAGES, Described, cross_fit, widened
-from bayes_avu.workflow.training.head import HeadTraining, head_alone, put_head
+from bayes_avu.workflow.training.head import HeadTraining, head_alone, head_inputs, put_head
 from bayes_avu.workflow.training.passes import head_name, survey_images
 from bayes_avu.workflow.training.resolving import class_indices
 
@@ -50,7 +50,7 @@ def _describe(model: BayesianClassifier, images: Images, perturbed: bool = False
         options: dict[str, Any] = {"taps": model.novelty.taps, "perturbed": perturbed}
         mean = survey_images(sampler.mean_network(), *settings, **options)
         each = [survey_images(sampler.network(d), *settings, **options).features for d in draws]
-    features = torch.stack(each or [mean.features])
+    features = head_inputs(model, torch.stack(each or [mean.features]))
     return Described(features, mean.descriptors, torch.tensor(images.labels))
 
 

@@ -67,7 +67,7 @@ def test_training_curves_read_csv_rows_and_average_members(ax):
 
 
 def test_each_method_has_its_own_colour_and_repeats_differ_in_dashes():
-    assert len({style["color"] for style in line_styles(METHODS).values()}) == 10
+    assert len({style["color"] for style in line_styles(METHODS).values()}) == 12
     first, second = line_styles(["svi (a)", "svi (b)"]).values()
     assert first["color"] == second["color"]
     assert first["linestyle"] != second["linestyle"]

@@ -163,7 +163,7 @@ def test_added_to_cross_entropy_it_lowers_itself():
     [
         (torch.zeros(4, 3), torch.zeros(4, 1).long(), {}, r"\(4, 3\).*\(4, 1\)"),
         (torch.zeros(4, 3), torch.tensor([0, 1, 2, 3]), {}, r"0\.\.2.*found 3"),
-        (torch.zeros(4, 3), torch.zeros(4), {}, "integer"),
+        (torch.zeros(4, 3), torch.full((4,), 0.5), {}, "whole|integer"),
         (torch.full((1, 3), math.nan), torch.tensor([0]), {}, "NaN"),
         (torch.zeros(0, 3), torch.zeros(0).long(), {}, "empty"),
         (torch.zeros(1, 1), torch.tensor([0]), {}, "two classes"),

@@ -66,7 +66,7 @@ def test_one_draw_has_no_mutual_information():
         (torch.zeros(3), None, r"\[example, class\]"),
         (torch.zeros(0, 3), None, "empty"),
         ([[0.0, math.nan]], None, "NaN"),
-        (torch.zeros(2, 3), [[0], [1]], r"\(2, 1\).*\(2, 3\)"),
+        (torch.zeros(2, 3), [[0, 1], [1, 1]], r"\(2, 2\).*\(2, 3\)"),
         (torch.zeros(2, 3), [0, -1], "found -1"),
     ],
 )

@@ -199,7 +199,7 @@ def test_training_collects_reference_inputs_and_evaluation_leaves_no_trace():
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (torch.zeros(4, 2, 6, 6), torch.zeros(4, 1).long(), r"\(4, 1\).*\(4, 3\)"),
+        (torch.zeros(4, 2, 6, 6), torch.zeros(4, 2).long(), r"\(4, 2\).*\(4, 3\)"),
         (torch.zeros(4, 2, 6, 6), torch.full((4,), 3), "found 3"),
         (torch.full((4, 2, 6, 6), torch.nan), torch.zeros(4).long(), "inputs contain NaN"),
         (torch.zeros(0, 2, 6, 6), torch.zeros(0).long(), "empty"),

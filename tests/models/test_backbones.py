@@ -101,13 +101,13 @@ def test_at_another_size_it_trains_and_opens_again_without_its_folder(kind, fold
 
 
 def test_each_library_gives_its_own_preprocessing(folders):
-    tinted = Preprocessing(32, (0.1, 0.2, 0.3), (0.5,) * 3, 0.8, "bicubic")
+    tinted = Preprocessing(32, (0.1, 0.2, 0.3), (0.5,) * 3, 0.8, interpolation="bicubic")
     imagenet = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     for name, expected in (
         (folders["dino"][0], tinted),
         (folders["timm-vit"][0], tinted),
         (folders["vit"][0], Preprocessing(32, (0.5,) * 3, (0.5,) * 3, 1.0, "bilinear")),
-        ("swin_t", Preprocessing(224, *imagenet, 224 / 232, "bicubic")),
+        ("swin_t", Preprocessing(224, *imagenet, 224 / 232, interpolation="bicubic")),
         ("resnet18", Preprocessing(224, *imagenet, 0.875)),
     ):
         assert resolve_backbone(str(name)).preprocessing == expected

@@ -59,7 +59,7 @@ def test_a_resnet_takes_every_fast_path_and_gives_the_plain_answer():
         (lambda: Awkward("skip"), 0, True),
         (lambda: Awkward("twice"), 0, True),
         (lambda: Awkward("branch"), 0, False),
-        (hooked, 0, True),
+        (hooked, 1, True),
     ],
 )
 def test_what_cannot_be_folded_or_batched_takes_the_plain_path(make, folded, stacks):

@@ -96,8 +96,8 @@ def test_statistics_from_several_passes_are_pooled(monkeypatch):
     monkeypatch.setattr(batchnorm, "_ELEMENTS_PER_PASS", 1)
     net = nn.Sequential(nn.BatchNorm2d(2))
     reference = images(64) + torch.linspace(0, 9, 64)[:, None, None, None]
-    batchnorm.prepare_for_estimation(net)
-    found = batchnorm.estimate_statistics(net, {}, reference)
+    batchnorm.prepare_for_estimation(net, ["0"])
+    found = batchnorm.estimate_statistics(net, ["0"], reference)
     torch.testing.assert_close(found["0.running_mean"], reference.mean((0, 2, 3)))
     torch.testing.assert_close(found["0.running_var"], reference.var((0, 2, 3)), rtol=1e-3, atol=0)
 
@@ -149,7 +149,7 @@ def test_the_network_never_sees_more_than_fits_in_memory():
         (torch.full((1, 2, 6, 6), torch.nan), {}, "inputs contain NaN"),
         (torch.zeros(1, 2, 6, 6).byte(), {}, "uint8"),
         ([(torch.zeros(2, 2, 6, 6), torch.zeros(3).long())], {}, r"\(3,\).*\(2, 2, 6, 6\)"),
-        ([(torch.zeros(2, 2, 6, 6), torch.zeros(2, 1).long())], {}, r"\(2, 1\).*\(2, 3\)"),
+        ([(torch.zeros(2, 2, 6, 6), torch.zeros(2, 2).long())], {}, r"\(2, 2\).*\(2, 3\)"),
         (torch.zeros(1, 2, 6, 6), {"num_samples": 0}, "num_samples"),
     ],
 )

@@ -42,7 +42,9 @@ def test_the_command_prints_the_rule_and_writes_the_report(tmp_path):
     result = cli("audit", tmp_path / "own.npz", "--max-risk", 0.1, "--out", tmp_path / "audit.html")
     assert "avuts: temperature" in result.output
     assert "OOD AUROC" in result.output
-    assert "at most 10.0% wrong" in (tmp_path / "audit.html").read_text(encoding="utf-8")
+    assert "at most 10.0% of the cases it accepts are wrong" in (tmp_path / "audit.html").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,10 @@ def test_rows_use_the_runs_preprocessing_names_calibration_and_rule(
     cli("train", "--from", all_runs["svi"], "--method", "svi-ts", "--out", tmp_path / "run")
     cli("predict", tmp_path / "run", photos, "--out", tmp_path / "out.csv")
     rows = sorted(rows_of(tmp_path / "out.csv"), key=lambda row: row["path"][3:])
-    assert ",".join(rows[0]) == "path,label,confidence,entropy,mutual_information,decision"
+    assert (
+        ",".join(rows[0])
+        == "path,label,confidence,entropy,mutual_information,decision,novelty,reason,candidates"
+    )
 
     model = load(tmp_path / "run" / "model.safetensors")
     x = model.preprocessing(torch.tensor(dict(np.load(shapes))["x_test"]).permute(0, 3, 1, 2))

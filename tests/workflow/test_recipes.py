@@ -3,7 +3,6 @@ import re
 import pytest
 from support import ROOT
 
-from bayes_avu.data.sources import open_source
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import (
     as_toml,
@@ -12,6 +11,7 @@ from bayes_avu.workflow.config.recipe_files import (
     shipped_recipes,
 )
 from bayes_avu.workflow.training.optimization import learning_rate
+from bayes_avu.workflow.training.resolving import open_data
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -39,7 +39,7 @@ def test_the_papers_cifar_schedule():
     ],
 )
 def test_the_last_layer_is_sped_up_only_beside_the_default_pretrained_rate(keys, body, head):
-    training = resolved(read_recipe(None, keys), open_source("digits")).training
+    training = open_data(read_recipe(None, keys | {"data.path": "digits"}))[0].training
     assert training.learning_rate == body
     assert training.learning_rate * training.head_factor == pytest.approx(head)
 
@@ -83,7 +83,7 @@ def test_overrides_are_typed_and_win():
         ("method=svi-avu", "'svi-avuc'"),
         ("training.milestones=[3]", "one of factors each"),
         ("avuc.uncertainty=mutual_information", "particles"),
-        ("format_version=2", "upgrade"),
+        ("format_version=3", "upgrade"),
         ("training=3", "is a section"),
         ("epochs", "key=value"),
     ],

@@ -5,7 +5,7 @@ import pytest
 from support import CPU, calibrated
 
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import evaluate
 from bayes_avu.workflow.report import bootstrap, verdict
 from bayes_avu.workflow.report.page import write_report
@@ -29,10 +29,10 @@ class Page(HTMLParser):
 
 def test_one_self_contained_page_for_all_methods_keeps_class_names_as_text(all_runs, tmp_path):
     results = gather(list(all_runs.values()))
-    sentences = write_report(results, tmp_path / "report.html")
+    sentences = write_report(results, tmp_path / "report.html").sentences
     page = Page(tmp_path / "report.html")
-    assert [own.label for own in results] == list(METHODS)
-    assert {*METHODS, *sentences, "<b>dög</b>"} <= set(page.text)
+    assert [own.label for own in results] == list(PAPER_METHODS)
+    assert {*PAPER_METHODS, *sentences, "<b>dög</b>"} <= set(page.text)
     assert f"{100 * metrics.ece(results[4].clean):.1f}" in page.text
     assert len(page.links) > 40
     assert all(link.startswith("data:image/png") for link in page.links)
@@ -46,7 +46,7 @@ def test_runs_of_one_method_are_told_apart_and_copies_are_not_repeated(all_runs,
     evaluate(other, CPU, {"evaluation.corruptions": []})
     results = gather([run, other])
     assert [own.label for own in results] == ["dropout (dropout)", "dropout (fewer)"]
-    assert "different data" in write_report(results, tmp_path / "report.html")[0]
+    assert "different data" in write_report(results, tmp_path / "report.html").sentences[0]
 
 
 def test_a_low_ece_does_not_make_up_for_lost_accuracy():
@@ -63,9 +63,9 @@ def test_a_low_ece_does_not_make_up_for_lost_accuracy():
         rows.append(row_of(MethodResults(label, origin, fitted, outcomes, {("fog", 1): outcomes})))
     assert min(rows, key=lambda row: row.shift["ece"].value).label == "guessing"
     text = " ".join(verdict.sentences(rows))
-    assert text.startswith("Use slightly-off here")
+    assert "Use slightly-off here" in text
     assert f"at {metrics.accuracy(honest):.1%} accuracy" in text
-    assert "defers 25.0% of clean cases" in text
+    assert "it accepted 1,500 of 2,000" in text
 
 
 def test_intervals_surround_the_metrics_and_have_the_binomial_width():

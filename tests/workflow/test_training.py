@@ -7,15 +7,15 @@ import torch
 from safetensors.torch import save_file
 from support import CPU
 
-from bayes_avu import load
+from bayes_avu import Prediction, load
 from bayes_avu.data import images as images_module
 from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import weights_digest
 from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training import lifecycle
-from bayes_avu.workflow.training.calibrating import fit_method
+from bayes_avu.workflow.training import finishing
+from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
 
@@ -27,13 +27,13 @@ def weights(run):
 def test_all_ten_methods_learn_from_six_runs(all_runs):
     records = [RunFolder(run).read_record() for run in all_runs.values()]
     assert len({weights(run) for run in all_runs.values()}) == 6
-    assert sorted(name for record in records for name in record.fitted) == sorted(METHODS)
+    assert sorted(name for record in records for name in record.fitted) == sorted(PAPER_METHODS)
     for record in records:
-        last, method = record.history[-1], METHODS[record.recipe.method]
+        last, method = record.history[-1], PAPER_METHODS[record.recipe.method]
         assert last["val_accuracy"] > 0.6
         assert (last["kl"] > 0, last["avuc"] > 0) == (method.bayesian, method.avuc)
         for name, fitted in record.fitted.items():
-            assert (fitted.calibration.temperature != 1) == bool(METHODS[name].posthoc)
+            assert (fitted.calibration.temperature != 1) == bool(PAPER_METHODS[name].posthoc)
 
 
 def test_a_run_records_how_it_was_made(all_runs):
@@ -48,6 +48,7 @@ def test_a_run_records_how_it_was_made(all_runs):
     assert float(history[0]["avuc"]) == 0 < float(history[2]["threshold"])
 
 
+@pytest.mark.filterwarnings("ignore:.*duplicate in another split")
 def test_test_data_changes_nothing_that_is_fitted(tiny, tmp_path, photos):
     fitted = []
     for test_class in ("c0", "c1"):
@@ -134,7 +135,7 @@ def test_bf16_trains(tiny, tmp_path, all_runs):
 
 
 def test_posthoc_methods_reuse_the_weights_and_the_stored_logits(all_runs, tmp_path, monkeypatch):
-    monkeypatch.delattr(lifecycle, "validation_logits")
+    monkeypatch.delattr(finishing, "answer_held_out")
     reuse([all_runs["svi"]], {"method": "svi-avuts"}, tmp_path, CPU)
     expected = RunFolder(all_runs["svi"]).read_record().fitted["svi-avuts"]
     model = load(tmp_path / "model.safetensors")
@@ -181,9 +182,10 @@ def test_nothing_is_overwritten_silently(all_runs, tiny, tmp_path, photos):
 def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monkeypatch):
     def flawless(*_):
         labels = torch.arange(108) % 3
-        return lifecycle.Prediction(torch.eye(3)[labels] * (1 + torch.rand(108, 1)), labels)
+        answers = Prediction(torch.eye(3)[labels] * (1 + torch.rand(108, 1)), labels)
+        return HeldOut(answers[:54], answers[54:])
 
-    monkeypatch.setattr(lifecycle, "validation_logits", flawless)
+    monkeypatch.setattr(finishing, "answer_held_out", flawless)
     with pytest.warns(CalibrationWarning, match="contain no errors"):
         train(tiny(method="temp-scaling", training__epochs=0), tmp_path, CPU)
     assert load(tmp_path / "model.safetensors").calibration.temperature == 1
@@ -192,6 +194,6 @@ def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monk
 def test_the_deferral_rule_comes_from_the_half_that_fitted_no_temperature(all_runs):
     folder = RunFolder(all_runs["svi"])
     record, logits = folder.read_record(), folder.read_validation()
-    other = fit_method(logits[:54], logits[54:100], "nll", record.recipe.calibration)
+    other = fit_method(HeldOut(logits[:54], logits[54:100]), "nll", record.recipe.calibration, [])
     assert other.calibration == record.fitted["svi-ts"].calibration
     assert (other.deferral.examples, record.fitted["svi-ts"].deferral.examples) == (46, 54)

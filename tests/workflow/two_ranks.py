@@ -28,7 +28,7 @@ def steps(method, variant, batch_size):
     recipe = read_recipe(
         None, keys | {"model.name": "resnet8", "data.channels": 3, "posterior.particles": 2}
     )
-    model = new_model(recipe, 3, 100).double()
+    model = new_model(recipe, 3, 100, torch.device("cpu")).double()
     objective = new_objective(model, 0, recipe, steps_per_epoch=1)
     wrapped = distributed(objective)
     for step in range(2):

@@ -13,6 +13,8 @@ from bayes_avu.data.images import Images
 from bayes_avu.data.splits import fold_numbers
 from bayes_avu.errors import DataWarning
 from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.models.builders import head_of
+from bayes_avu.models.layers import StandardisedLinear
 from bayes_avu.posthoc.moments import ClassMoments
 from bayes_avu.posthoc.novelty import Novelty, Tap
 from bayes_avu.prediction.samplers import mean_network
@@ -22,7 +24,7 @@ from bayes_avu.workflow.store.identity import digest, weights_digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.training.calibrating import HeldOut
 from bayes_avu.workflow.training.cross_fitting import Described, cross_fit, widened
-from bayes_avu.workflow.training.head import HeadTraining, head_alone, put_head, standardise
+from bayes_avu.workflow.training.head import HeadTraining, head_alone, head_inputs, put_head
 from bayes_avu.workflow.training.passes import survey_images
 
 FEATURES_FORMAT = ("features", 1)
@@ -77,13 +79,18 @@ def train_on_features(
             surveys.append(
                 survey_images(net, images, shape, bar.update, taps=found.taps, perturbed=True)
             )
-    views = [Described(own.features[None], own.descriptors, labels) for own in surveys]
+    layer = head_of(model.net)
+    assert isinstance(layer, StandardisedLinear)
+    layer.fit(found.features)  # It reads no label, so all folds share it.
+    views = [
+        Described(head_inputs(model, own.features)[None], own.descriptors, labels)
+        for own in surveys
+    ]
     training = HeadTraining(recipe, (recipe.training.learning_rate,) * 2)
 
     def learn(chosen: Tensor) -> tuple[BayesianClassifier, Novelty]:
-        head = head_alone(model)
-        standardise(head, found.features[chosen])
-        record.history = training.fit(head, found.features[None, chosen], labels[chosen])
+        head, own = head_alone(model), views[0][chosen]
+        record.history = training.fit(head, own.features, own.labels)
         return head, widened(Novelty(found.taps, ()), found.descriptors, chosen)
 
     head, model.novelty, (clean, *perturbed) = cross_fit(learn, folds, views, model.sampling)

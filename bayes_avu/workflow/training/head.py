@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayes_avu._support.seeding import seeded_globally
 from bayes_avu.core.sampling import Sampling
@@ -34,7 +34,10 @@ def head_alone(bnn: BayesianClassifier) -> BayesianClassifier:
     if "weight" not in scales:
         raise ValueError("this model's last layer is not Bayesian; see its posterior.select")
     settings: dict = {n: getattr(bnn, n) for n in ("dataset_size", "prior_scale", "kl_weight")}
-    head = BayesianClassifier(head_of(bnn.net), select=list(scales), **settings).cpu()
+    layer = head_of(bnn.net)
+    plain = nn.utils.skip_init(nn.Linear, layer.in_features, layer.out_features)
+    plain.load_state_dict(dict(layer.named_parameters()))
+    head = BayesianClassifier(plain, select=list(scales), **settings)
     for name, raw in _raw_scales(head, "").items():
         raw.copy_(scales[name])
     return head
@@ -42,22 +45,16 @@ def head_alone(bnn: BayesianClassifier) -> BayesianClassifier:
 
 @torch.no_grad()
 def put_head(bnn: BayesianClassifier, head: BayesianClassifier) -> None:
-    head_of(bnn.net).load_state_dict(head.net.state_dict())
+    head_of(bnn.net).load_state_dict(head.net.state_dict(), strict=False)
     for name, raw in _raw_scales(bnn, f"{head_name(bnn.net)}.").items():
         raw.copy_(_raw_scales(head, "")[name])
 
 
-@torch.no_grad()
-def standardise(head: BayesianClassifier, features: Tensor) -> None:
-    """Centre `[example, feature]` and scale it to a length of about 1.
-
-    Each feature's variance is averaged with that of all, so that a nearly dead one stays small.
-    """
-    layer = head.net
-    assert isinstance(layer, StandardisedLinear)
-    variance = features.var(0, correction=0)
-    layer.centre.copy_(features.mean(0))
-    layer.spread.copy_(((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6))
+def head_inputs(bnn: BayesianClassifier, features: Tensor) -> Tensor:
+    """What `head_alone` takes, from the backbone's `[..., feature]`."""
+    if not isinstance(layer := head_of(bnn.net), StandardisedLinear):
+        return features
+    return layer.standardise(features.to(layer.centre.device)).cpu()
 
 
 @dataclass(frozen=True)
