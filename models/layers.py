@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor, nn
 
+_LEADING_AXES = 10
+
 
 class StandardisedLinear(nn.Linear):
     """A linear layer on features that are centred, scaled and turned onto their principal axes.
 
     Weights on correlated features are correlated too, which no mean-field posterior can express.
-    On these axes they are nearly independent, and turning leaves a round prior as it was.
+    On these axes they are nearly independent. Axes beyond the leading ones are shrunk by their
+    own spread: they hold mostly noise, and a round prior would put most of its weight there.
     """
 
     centre: Tensor
@@ -26,8 +29,13 @@ class StandardisedLinear(nn.Linear):
         # Averaged with the variance of all, so that a nearly dead feature stays small.
         spread = ((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6)
         scaled = (features - centre) / spread
+        strengths, axes = (own.flip(-1) for own in torch.linalg.eigh(scaled.T @ scaled))
+        strengths = strengths + strengths.mean().clamp_min(1e-12)
+        leading = min(max(self.out_features, _LEADING_AXES), len(strengths))
+        axes = axes * strengths.clamp_max(strengths[leading - 1]).sqrt()
+        length = (scaled @ axes).square().sum(1).mean().sqrt().clamp_min(1e-6)
         self.centre.copy_(centre)
-        self.projection.copy_(torch.linalg.eigh(scaled.T @ scaled)[1].flip(1) / spread[:, None])
+        self.projection.copy_(axes / spread[:, None] / length)
 
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.centre) @ self.projection

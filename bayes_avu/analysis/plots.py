@@ -97,7 +97,7 @@ def _diagram(ax: Axes, predictions: Predictions, binned: Callable, bins: int) ->
 
     ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
     ax.set(xlim=(0, 1), ylim=(0, 1))
-    return _lines(ax, predictions, points, marker=".")
+    return _as_share(_lines(ax, predictions, points, marker="."))
 
 
 def reliability(predictions: Predictions, *, bins: int = 15, ax: Axes | None = None) -> Axes:
@@ -249,4 +249,8 @@ def training_curves(
 
     ax = _axes(ax, "Epoch", _AXIS_NAMES.get(column, column))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _lines(ax, histories, points, marker=".")
+    _lines(ax, histories, points, marker=".")
+    if column in ("val_accuracy", "val_ece", "val_uce"):
+        return _as_share(ax)
+    ax.set_ylim(max(0, ax.get_ylim()[0]))
+    return ax

@@ -157,7 +157,9 @@ def training(results: list[MethodResults]) -> list[Picture]:
     histories = {own.origin: (own.label, own.origin.history) for own in reversed(results)}
     pictures = []
     for column, caption in _TRAINING_CAPTIONS.items():
-        shown = {label: rows for label, rows in histories.values() if any(r[column] for r in rows)}
+        shown = {
+            label: rows for label, rows in histories.values() if any(r.get(column) for r in rows)
+        }
         if shown:
             draw = partial(plots.training_curves, shown, column=column)
             pictures.append(_picture(caption, draw))
