@@ -1,7 +1,7 @@
 """A worked example far from ImageNet: finding defective solar cells, with a bound on those passed.
 
 The images are the ELPV data set of Buerhop-Lutz, Deitsch and others (CC BY-NC-SA 4.0), from
-`pip install elpv-dataset`. The model learns polycrystalline cells; monocrystalline ones are the shift.
+`pip install elpv-dataset`. It learns polycrystalline cells, and monocrystalline ones are the shift.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def print_passed(run: runs.Run) -> None:
         passed, defects = accepted & (own.predicted == good), own.labels != good
         print(
             f"{entry['set']}: {len(own)} cells, {own.correct.float().mean():.1%} right, "
-            f"{accepted.float().mean():.1%} accepted. {passed.sum()} passed as good, and among them "
+            f"{accepted.float().mean():.1%} accepted. {passed.sum()} passed as good, among them "
             f"{(passed & defects).sum()} of the {defects.sum()} defects"
         )
 

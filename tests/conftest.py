@@ -1,6 +1,7 @@
 import os
 import runpy
 import sys
+import warnings
 
 import matplotlib
 import numpy as np
@@ -8,7 +9,7 @@ import pyro
 import pytest
 import torch
 from hypothesis import settings
-from support import ROOT, TINY, write_folder
+from support import FROZEN, ROOT, TINY, write_folder
 
 # The processes that tests start must run this checkout too.
 os.environ["PYTHONPATH"] = str(ROOT)
@@ -71,6 +72,29 @@ def all_runs(tmp_path_factory, tiny):
         recipe, list(PAPER_METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu")
     )
     return {run.name: run for run in runs}
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """Random weights, which keep enough of an image's colour."""
+    from safetensors.torch import save_model
+
+    from bayes_avu.models import Architecture, build_network
+
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("backbone") / "weights.safetensors"
+    save_model(build_network(Architecture("resnet8", 10), channels_last=False), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def frozen_run(tmp_path_factory, photos, backbone):
+    """The recipe `photos`. Tests must not change it."""
+    from bayes_avu import runs
+
+    with warnings.catch_warnings(action="ignore"):  # 81 photos certify no risk.
+        out = tmp_path_factory.mktemp("frozen")
+        return runs.train("photos", data=photos, pretrained=backbone, out=out, set=FROZEN)
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ TINY = {
     "evaluation.corruptions": ["gaussian_noise", "fog"],
     "evaluation.levels": [1, 5],
 }
+FROZEN = {"model.name": "resnet8", "data.size": 8, "training.epochs": 150, "prediction.draws": 8}
 TINY_FLAGS = [f"--set={key}={json.dumps(value)}" for key, value in TINY.items()]
 
 
