@@ -21,6 +21,7 @@ from bayes_avu import (
     corrupt,
     fit_deferral,
     fit_temperature,
+    metrics,
     perturb,
     predict,
     runs,
@@ -46,18 +47,25 @@ def add_rivals(run: runs.Run) -> None:
 def print_methods(run: runs.Run) -> None:
     shifted = [entry for entry in run.sets if entry["level"]]
     print(
-        "method | clean ECE, accepted, risk | shift ECE, UCE, error AUROC, risk | accepted by level"
+        "method | clean ECE, accepted, risk | shift ECE, UCE, error AUROC within sets and pooled, "
+        "risk | accepted by level"
     )
     for method in run.methods:
         each = [entry["scores"][method] for entry in shifted]
         errors = sum(own["accepted"] * own.get("accepted_risk", 0) for own in each)
         risk = errors / max(sum(own["accepted"] for own in each), 1e-12)
+        outcomes = [run.outcomes(entry)[method] for entry in shifted]
+        pooled = metrics.error_auroc(outcomes[0].concatenate(outcomes))
         groups = (
             [
                 run.score(name, "clean", method) or 0
                 for name in ("ece", "accepted", "accepted_risk")
             ],
-            [*(run.score(name, "shift", method) for name in ("ece", "uce", "error_auroc")), risk],
+            [
+                *(run.score(name, "shift", method) for name in ("ece", "uce", "error_auroc")),
+                pooled,
+                risk,
+            ],
             [fmean(own["accepted"] for own in each[level - 1 :: len(LEVELS)]) for level in LEVELS],
         )
         print(f"{method:28}", *(" | " + " ".join(f"{100 * v:5.1f}" for v in own) for own in groups))

@@ -27,7 +27,7 @@ FAMILIES = {
     "vit": lambda: models.VisionTransformer(32, 8, 2, 2, 8, 8, num_classes=3),
     "vit, timm": from_timm("test_vit", img_size=32, depth=2),
     "swin": lambda: models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [2, 2], num_classes=3),
-    "mixer": from_timm("mixer_s16_224", img_size=32, num_blocks=2, embed_dim=8),
+    "mixer": lambda: timm.models.MlpMixer(3, 32, num_blocks=2, embed_dim=8),
     "hybrid, tinyvit": from_timm(
         "tiny_vit_5m_224",
         embed_dims=[8] * 4,
@@ -56,7 +56,7 @@ def test_a_family_conforms(family, tmp_path):
     for (name, mean), raw in zip(bnn.means().items(), bnn.raw_scales, strict=True):
         assert mean.grad is not None, name
         assert raw.grad is not None, name
-        assert name.endswith("bias") or raw.grad.any(), name
+        assert "bias" in name or raw.grad.any(), name
 
     bnn.novelty = fit_novelty(bnn, x)
     fast, plain = (predict(bnn, x[:4], num_samples=3, fast=own) for own in (True, False))

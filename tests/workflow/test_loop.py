@@ -118,7 +118,8 @@ def test_the_alarm_keeps_its_state_and_counts_no_image_twice(run, later, photos,
     answers = runs.open(run).model.decide(later[0])
     assert result.exit_code == 3
     assert answers.path[answers.novelty.argmax()] in result.stdout.splitlines()[2]
-    assert Image.open(run / "monitor.png").width > 500
+    with Image.open(run / "monitor.png") as plot:
+        assert plot.width > 500
     assert cli("monitor", run, usual).exit_code == 3
     assert cli("monitor", run, usual, "--reset").exit_code == 0
 
