@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from bayes_avu import AvUCElbo, BayesianClassifier, Prediction, predict
 from bayes_avu.prediction.folding import FoldedNetwork, foldable_pairs
-from bayes_avu.prediction.snapshot import Snapshot
+from bayes_avu.prediction.samplers import make_sampler
 
 
 def log_probs(model: BayesianClassifier, x: Tensor) -> None:
@@ -30,11 +30,11 @@ def log_probs(model: BayesianClassifier, x: Tensor) -> None:
 
 
 def compiling(model: BayesianClassifier, x: Tensor) -> None:
-    snapshot, x, labels = Snapshot(model, 0, per_draw=True), x[:128], torch.zeros(128).long()
-    folded = FoldedNetwork(snapshot.net, foldable_pairs(snapshot.net), channels_last=True)
+    x, labels = x[:128], torch.zeros(128).long()
     with torch.no_grad():
-        state = folded.convert(snapshot.state(0))
-        eager = partial(functional_call, folded.net, state, (x[:64],))
+        net = make_sampler(model).network(0)
+        folded = FoldedNetwork(net, foldable_pairs(net, x[:2]), channels_last=True)
+        eager = partial(functional_call, folded.net, folded.convert({}), (x[:64],))
         compiled = torch.compile(lambda: eager(), fullgraph=True)
         print(f"\nCompiling the folded network: {seconds(compiled):.0f} s")
         race("One draw on 64 images", {"eager": eager, "compiled": compiled}, rounds=40)

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import torch
 from timing import describe_machine, race, seconds
 
 from bayes_avu import load, predict
@@ -11,7 +12,7 @@ from bayes_avu.data.sources import open_source
 from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.training.batching import TrainingBatches
 from bayes_avu.workflow.training.objectives import new_objective
-from bayes_avu.workflow.training.preparation import pixels_of, recorded_split
+from bayes_avu.workflow.training.passes import pixels_of, recorded_split
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
 
     once = seconds(lambda: held.append(recorded_split(source, names["train"], preprocessing)))
     print(f"Decoding {len(held[0]):,} files, once for a run: {once:.1f} s")
-    batches = TrainingBatches(held[0], recipe, preprocessing)
+    batches = TrainingBatches(held[0], recipe, preprocessing, torch.device("cpu"))
     objective = new_objective(model, 0, recipe, batches.steps_per_epoch)
     stream, (x, y) = batches.epoch(0, 0), next(batches.epoch(0, 0))
     work = {

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from timing import describe_machine, seconds
 
-from bayes_avu import Prediction
+from bayes_avu import Prediction, Preprocessing
 from bayes_avu.data.images import Images
 from bayes_avu.workflow.comparison import compare
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.evaluation.job import read_evaluation
 from bayes_avu.workflow.store.gallery import write_thumbnails
@@ -31,12 +31,17 @@ def enlarge(folder: RunFolder, pictures: Images) -> None:
         signal = (5 - 0.7 * entry["level"]) * torch.eye(10)[labels] * (entry["kind"] != "ood")
         logits = signal + 2 * torch.randn(EXAMPLES, 10)
         outcomes = {
-            method: Prediction(logits * (0.7 + list(METHODS).index(method) / 8), labels).outcomes
+            method: Prediction(
+                logits * (0.7 + list(PAPER_METHODS).index(method) / 8), labels
+            ).outcomes
             for method in evaluation["fitted"]
         }
         write_outcomes(folder.path / entry["outcomes"], outcomes)
     clean = read_outcomes(folder.path / evaluation["sets"][0]["outcomes"])
-    write_thumbnails(folder.thumbnails_file, pictures, clean.values(), 3, 224)
+    shape = Preprocessing(224, (0.0,) * 3, (1.0,) * 3)
+    write_thumbnails(
+        folder.thumbnails_file, pictures, clean.values(), shape, evaluation["sets"][0]["outcomes"]
+    )
 
 
 def main() -> None:
@@ -47,7 +52,7 @@ def main() -> None:
     noise = np.random.default_rng(0).integers(0, 256, (1, 96, 96, 3), np.uint8)
     pictures = Images.from_pixels("test", np.broadcast_to(noise, (EXAMPLES, 96, 96, 3)), None)
     with tempfile.TemporaryDirectory() as scratch:
-        runs = compare(recipe, list(METHODS), Path(scratch), torch.device("cpu"))
+        runs = compare(recipe, list(PAPER_METHODS), Path(scratch), torch.device("cpu"))
         for run in runs:
             enlarge(RunFolder(run), pictures)
         page = Path(sys.argv[1] if len(sys.argv) > 1 else Path(scratch, "report.html"))

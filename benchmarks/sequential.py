@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+import torch
 from peers import bayesian_torch_resnet20, mean_of_draws
 from run_images import model_and_images
 from speed import PEER_BATCH
@@ -43,8 +44,12 @@ def main() -> None:
     x = clean[:: max(1, len(clean) // 125)]
     contenders = {
         "bayes-avu, sequential": partial(stopping, x),
-        "bayesian-torch": partial(
-            mean_of_draws, bayesian_torch_resnet20().eval(), x, DRAWS, PEER_BATCH
+        "bayesian-torch, channels-last": partial(
+            mean_of_draws,
+            bayesian_torch_resnet20().to(memory_format=torch.channels_last).eval(),
+            x,
+            DRAWS,
+            PEER_BATCH,
         ),
     }
     race(f"Decisions for {len(x)} clean images, up to {DRAWS} draws", contenders, 3, warm_up=0)

@@ -9,7 +9,7 @@ import pyro
 import torch
 from bayesian_torch.models.dnn_to_bnn import get_kl_loss
 from bayesian_torch.utils.avuc_loss import AvULoss
-from peers import DATASET_SIZE, PlainPyro, bayesian_torch_resnet20, mean_of_draws
+from peers import DATASET_SIZE, PlainPyro, bayesian_torch_resnet20, mean_of_draws, their_resnet20
 from timing import describe_machine, race, seconds
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -42,15 +42,20 @@ def ours(device: torch.device) -> BayesianClassifier:
 
 def training(device: torch.device) -> None:
     x, y = torch.randn(128, 3, 32, 32, device=device), torch.randint(10, (128,), device=device)
-    bnn, other = (bayesian_resnet20(dataset_size=DATASET_SIZE).to(device) for _ in range(2))
-    net, theirs, plain = (
-        resnet20().to(device),
+    # Both libraries are given the same network, as a user would pass it in, and then channels-last.
+    turned = {"memory_format": torch.channels_last}
+    bnn, other, both = (
+        BayesianClassifier(net, dataset_size=DATASET_SIZE).to(device)
+        for net in (their_resnet20(), their_resnet20(), their_resnet20().to(**turned))
+    )
+    net, plain = their_resnet20().to(device, **turned), PlainPyro(device)
+    theirs, theirs_turned = (
         bayesian_torch_resnet20().to(device),
-        PlainPyro(device),
+        bayesian_torch_resnet20().to(device, **turned),
     )
     elbo, adam = AvUCElbo(threshold=THRESHOLD), pyro.optim.Adam({"lr": 1e-4})
 
-    def their_loss(with_avuc: bool) -> Tensor:
+    def their_loss(theirs: nn.Module, with_avuc: bool = True) -> Tensor:
         logits = theirs(x)
         loss = cross_entropy(logits, y) + get_kl_loss(theirs) / DATASET_SIZE
         return loss + AvULoss()(logits, y, THRESHOLD) if with_avuc else loss
@@ -61,11 +66,17 @@ def training(device: torch.device) -> None:
         "bayes-avu": stepping(bnn, partial(elbo.differentiable_loss, bnn.model, bnn.guide, x, y)),
         "bayes-avu through pyro.infer.SVI": partial(stock.step, x, y),
         "deterministic, channels-last": stepping(net, lambda: cross_entropy(net(x), y)),
-        "bayesian-torch": stepping(theirs, partial(their_loss, True)),
-        "bayesian-torch without AvUC": stepping(theirs, partial(their_loss, False)),
+        "bayesian-torch": stepping(theirs, partial(their_loss, theirs)),
+        "bayes-avu, given channels-last": stepping(
+            both, partial(elbo.differentiable_loss, both.model, both.guide, x, y)
+        ),
+        "bayesian-torch, given channels-last": stepping(
+            theirs_turned, partial(their_loss, theirs_turned)
+        ),
+        "bayesian-torch without AvUC": stepping(theirs, partial(their_loss, theirs, False)),
         "Pyro AutoNormal, without AvUC": partial(auto.step, x, y),
     }
-    race("Training step with AvUC, batch 128", contenders, rounds=48, warm_up=2)
+    race("Training step with AvUC, batch 128", contenders, rounds=24, warm_up=2)
 
 
 def loss(device: torch.device) -> None:
@@ -87,6 +98,9 @@ def _peers(x: Tensor) -> dict[str, Callable[[], object]]:
     plain.guide(x[:2], torch.zeros_like(x[:2, 0, 0, 0], dtype=torch.long))
     forwards = {
         "bayesian-torch": bayesian_torch_resnet20().to(x.device).eval(),
+        "bayesian-torch, channels-last": bayesian_torch_resnet20()
+        .to(x.device, memory_format=torch.channels_last)
+        .eval(),
         "Pyro AutoNormal": plain.draw_logits,
         "deterministic, channels-last, 32 passes": resnet20().to(x.device).eval(),
     }
@@ -94,14 +108,14 @@ def _peers(x: Tensor) -> dict[str, Callable[[], object]]:
 
 
 def many_images(device: torch.device) -> None:
-    x, bnn = torch.randn(2000, 3, 32, 32, device=device), ours(device)
+    x, bnn = torch.randn(512, 3, 32, 32, device=device), ours(device)
     setup = seconds(lambda: predict(bnn, x[:1]))
     print(f"\nMaking 32 draws and their BatchNorm statistics, once: {setup:.2f} s")
     contenders = {
         "bayes-avu": lambda: predict(bnn, x).probs,
-        "bayesian-torch": _peers(x)["bayesian-torch"],
+        **{name: own for name, own in _peers(x).items() if name.startswith("bayesian-torch")},
     }
-    race("predict, 32 draws, 2,000 images", contenders, rounds=3, warm_up=0)
+    race("predict, 32 draws, 512 images", contenders, rounds=3, warm_up=0)
 
 
 def one_image(device: torch.device) -> None:
@@ -115,7 +129,7 @@ def one_image(device: torch.device) -> None:
 
 
 def scaling(device: torch.device) -> None:
-    x = torch.randn(20_000, 3, 32, 32, device=device)
+    x = torch.randn(5000, 3, 32, 32, device=device)
     few, many = ours(device), ours(device)
     for bnn, draws in ((few, 32), (many, 320)):
         bnn.set_reference(x[:16])
@@ -125,9 +139,7 @@ def scaling(device: torch.device) -> None:
         for b, n in ((few, 32), (many, 320))
     }
     race("Ten times the draws, 32 images", by_draws, rounds=3, warm_up=0)
-    by_images = {
-        f"{n:,} images": partial(predict, few, x[:n], num_samples=1) for n in (2000, 20_000)
-    }
+    by_images = {f"{n:,} images": partial(predict, few, x[:n], num_samples=1) for n in (500, 5000)}
     race("Ten times the images, one draw", by_images, rounds=3, warm_up=0)
 
 

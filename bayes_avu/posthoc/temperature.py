@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import get_args
 
 import numpy as np
@@ -24,25 +25,37 @@ Bounds = tuple[float, float]
 DEFAULT_BOUNDS: Bounds = (0.05, 20.0)
 # Hard counts and hard gates make the AvU objectives jagged; a grid finds the right valley first.
 _GRID_POINTS = 41
+_LOGITS_FOR_GRID, _FEWEST_FOR_GRID = 2**20, 1000
 
 
 def _at(prediction: Prediction, temperature: float) -> Prediction:
     return Prediction(prediction.logits / temperature, prediction.labels)
 
 
-def _search(cost: Callable[[float], float], bounds: Bounds) -> float:
+def _search(cost: Callable[[Prediction], float], prediction: Prediction, bounds: Bounds) -> float:
+    """The temperature at which `cost` of the scaled prediction is least."""
     if not 0 < bounds[0] < bounds[1] < math.inf:
         raise ValueError(f"bounds must be (low, high) with 0 < low < high; got {bounds}")
-    grid = np.geomspace(*bounds, _GRID_POINTS)
-    costs = [cost(temperature) for temperature in grid]
-    best = int(np.argmin(costs))
+    grid, size = np.geomspace(*bounds, _GRID_POINTS), prediction.logits.numel()
+
+    @cache
+    def at(temperature: float) -> float:
+        return cost(_at(prediction, temperature))
+
+    # Of very many logits, a part finds the valley, and all of them its floor.
+    stride = min(size // _LOGITS_FOR_GRID, len(prediction) // _FEWEST_FOR_GRID)
+    part = prediction[::stride] if stride > 3 else None
+    best = int(np.argmin([at(t) if part is None else cost(_at(part, t)) for t in grid]))
+    for step in (-1, 1):
+        while 0 <= best + step < _GRID_POINTS and at(grid[best + step]) < at(grid[best]):
+            best += step
     refined = minimize_scalar(
-        lambda log_temperature: cost(math.exp(log_temperature)),
+        lambda log_temperature: at(math.exp(log_temperature)),
         bounds=np.log(grid[[max(best - 1, 0), min(best + 1, _GRID_POINTS - 1)]]),
         method="bounded",
         options={"xatol": 1e-5},
     )
-    return math.exp(refined.x) if refined.fun < costs[best] else float(grid[best])
+    return math.exp(refined.x) if refined.fun < at(grid[best]) else float(grid[best])
 
 
 def _finish(
@@ -75,7 +88,7 @@ def _likelihood_temperature(prediction: Prediction, bounds: Bounds) -> float:
     log_likelihood = prediction.outcomes.log_likelihood
     assert log_likelihood is not None
     possible = prediction[log_likelihood > -1e29]
-    return _search(lambda temperature: metrics.nll(_at(possible, temperature)), bounds)
+    return _search(metrics.nll, possible, bounds)
 
 
 def fit_temperature(
@@ -143,7 +156,7 @@ def fit_avuts(
     anchor = _likelihood_temperature(prediction, bounds) if objective == "balanced" else 1.0
     threshold = fit_threshold(_at(prediction, anchor), uncertainty=uncertainty)
     temperature = _search(
-        lambda trial: _avu_cost(_at(prediction, trial), objective, threshold, uncertainty), bounds
+        lambda trial: _avu_cost(trial, objective, threshold, uncertainty), prediction, bounds
     )
     if objective == "balanced" and temperature <= anchor:
         return _finish(prediction, anchor, bounds, "nll", uncertainty)

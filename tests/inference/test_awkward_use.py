@@ -188,3 +188,21 @@ def test_a_bayesian_head_runs_its_backbone_once():
     calls.clear()
     AvUCElbo(num_particles=4).differentiable_loss(bnn.model, bnn.guide, x, torch.arange(50) % 3)
     assert sum(calls) == 50
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+@pytest.mark.parametrize(("flatten", "turned"), [(nn.Flatten, True), (Viewing, False)])
+def test_training_runs_channels_last_where_that_changes_nothing(flatten, turned):
+    net, seen, x = convnet(), [], images()
+    net[5] = flatten()
+    net[4].register_forward_hook(lambda _, __, out: seen.append(not out.is_contiguous()))
+    bnn = BayesianClassifier(net, dataset_size=12, init_scale=1e-9)
+    bnn(x).square().sum().backward()
+    assert seen[-1] == turned
+    net(x).square().sum().backward()
+    torch.testing.assert_close(bnn.net[0].weight.grad, net[0].weight.grad, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(bnn.net[4].running_mean, net[4].running_mean)

@@ -1,5 +1,6 @@
 """A run knows its own data and files."""
 
+import json
 import os
 import shutil
 
@@ -117,7 +118,8 @@ def test_copies_across_splits_are_counted_and_links_across_classes_left_out(phot
         pytest.warns(DataWarning, match=r"3\d validation or test"),
     ):
         run = runs.train(data=tmp_path / "data", out=tmp_path / "run", set=KEYS, epochs=0)
-    assert len(run.images("train")[1]) + len(run.validation) == 90
+    sizes = json.loads((run.path / "run.json").read_text())["split_sizes"]
+    assert sum(sizes.values()) == 120
 
 
 def test_a_users_own_splits_file_is_kept(photos, tmp_path):
