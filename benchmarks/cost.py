@@ -59,7 +59,8 @@ def loading() -> None:
         models, x = [load(path) for _ in range(5)], torch.randn(1, 3, 32, 32)
     times = sorted(seconds(partial(predict, model, x)) for model in models)
     print(
-        f"\nFrom a loaded ResNet-20 to its first answer, 32 draws: {times[2]:.2f} s ({times[0]:.2f}–{times[-1]:.2f})"
+        f"\nFrom a loaded ResNet-20 to its first answer, 32 draws: "
+        f"{times[2]:.2f} s ({times[0]:.2f}–{times[-1]:.2f})"
     )
 
 

@@ -20,7 +20,6 @@ from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.copying import copy_network
 from bayes_avu.inference.label_site import DATA_SHARE
-from bayes_avu.inference.layout import Layouts
 from bayes_avu.inference.particles import run_particle, sharing_trunks
 from bayes_avu.inference.pyro_internals import announce_parameters, is_only_scoring, refuse_jit
 from bayes_avu.inference.reference import ReferenceInputs
@@ -98,7 +97,7 @@ class BayesianClassifier(Classifier):
         self.net = copy_network(net)
         self._batch_norms = batch_norm_layers(self.net)
         self._frozen: tuple[str, ...] = ()
-        self._graph_checked, self._layouts = False, Layouts()
+        self._graph_checked = False
         self.train()
         self.bayesian_names = bayesian_names(self.net, select)
         self.raw_scales = nn.ParameterList()
@@ -305,8 +304,6 @@ class BayesianClassifier(Classifier):
             name: weights[name].to(raw.dtype)
             for name, raw in zip(self.bayesian_names, self.raw_scales, strict=True)
         }
-        if x.is_cpu and not torch.compiler.is_compiling() and _is_learning():
-            draw = self._layouts.fastest(self.net, draw, x)
         state = dict(draw)
         if not _is_learning():
             # A loss on held-out data must leave no trace of it in the running statistics.

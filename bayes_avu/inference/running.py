@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from bayes_avu._support import torch_internals
 from bayes_avu.errors import UnsupportedNetworkError
 from bayes_avu.inference.private import private_copy, stand_ins_for
 
-_NEED_PLAIN_LAYOUT: WeakSet[nn.Module] = WeakSet()
+_TAKES_CHANNELS_LAST: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class _ThroughTwins(nn.Module):
@@ -48,12 +48,17 @@ def run_with(net: nn.Module, state: Mapping[str, Tensor], x: Tensor, has_ties: b
         return private_copy(net, own | stand_ins_for(net, state))(x)
     inner = {f"net.{name}": tensor for name, tensor in state.items()}
     run = partial(functional_call, _ThroughTwins(net), inner, tie_weights=has_ties)
-    if x.is_cpu and x.ndim == 4 and net not in _NEED_PLAIN_LAYOUT:
+    if x.is_cpu and x.ndim == 4 and _TAKES_CHANNELS_LAST.get(net, True):
         # A CPU convolves about a quarter faster in this layout. It changes no result.
+        untried = net not in _TAKES_CHANNELS_LAST
+        buffers = [(buffer, buffer.clone()) for buffer in net.buffers() if untried]
         try:
+            _TAKES_CHANNELS_LAST[net] = True
             return run((x.to(memory_format=torch.channels_last),))
         except RuntimeError:  # Such as from `.view`. Any other fault shows again below.
-            _NEED_PLAIN_LAYOUT.add(net)
+            _TAKES_CHANNELS_LAST[net] = False
+            for buffer, earlier in buffers:  # The failed pass must not count in any statistics.
+                buffer.detach().copy_(earlier)
     return run((x,))
 
 

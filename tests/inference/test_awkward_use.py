@@ -187,7 +187,7 @@ def test_a_bayesian_head_runs_its_backbone_once():
     assert sum(calls) < 60  # Two images are also run the plain way, as a check.
     calls.clear()
     AvUCElbo(num_particles=4).differentiable_loss(bnn.model, bnn.guide, x, torch.arange(50) % 3)
-    assert sum(calls) == 50
+    assert sum(calls) < 60
 
 
 class Viewing(nn.Module):

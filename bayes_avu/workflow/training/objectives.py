@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -89,7 +90,9 @@ class _Variational(Objective):
         return self.bnn.net
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        loss = self.elbo.differentiable_loss(self.bnn.model, self.bnn.guide, x, y)
+        # Pyro's checks for NaN would each wait for an accelerator; the trainer makes its own.
+        with nullcontext() if can_read_freely(x) else pyro.validation_enabled(False):
+            loss = self.elbo.differentiable_loss(self.bnn.model, self.bnn.guide, x, y)
         assert self.elbo.term_tensor is not None
         self.terms = self.elbo.term_tensor / self.bnn.dataset_size
         return loss / self.bnn.dataset_size
