@@ -6,13 +6,16 @@ theme:
   features: [content.code.copy]
 nav:
   - Getting started: index.md
-  - Your own images: own-images.md
-  - Your own Pyro model: own-model.md
+  - Your own photos: photos.md
+  - Deciding and serving: serving.md
   - Deferral and audits: deferral.md
+  - Staying safe under shift: safety.md
+  - Evaluating: shift.md
+  - Data, methods and runs: own-images.md
+  - Your own Pyro model: own-model.md
   - ArviZ and plots: arviz.md
   - The method: method.md
   - Recipes: recipes.md
-  - Shift and foreign data: shift.md
   - The CIFAR-10 study: study.md
   - Other results: results.md
   - Speed and memory: performance.md
@@ -20,6 +23,7 @@ nav:
   - File formats and limits: formats.md
   - Coming from bayesian-torch: bayesian-torch.md
   - API reference: api.md
+  - Architecture: architecture.md
   - Development: development.md
 markdown_extensions:
   - tables

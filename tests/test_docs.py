@@ -43,4 +43,4 @@ def test_the_example_recipe_is_valid(tmp_path):
 def test_every_export_exists_and_is_in_the_reference():
     for name in bayes_avu.__all__:
         assert getattr(bayes_avu, name)
-        assert f".{name}\n" in PAGES["api"]
+        assert re.search(rf"bayes_avu\.{name}\b", PAGES["api"])

@@ -28,6 +28,5 @@ def test_intervals_are_students_and_gaps_are_paired_by_seed(script):
     ]
     track = Track("scratch", rows)
     # Gaps of 1, 2 and 3 points: 4.303 × 1 / √3.
-    assert track.gap("a", "b", "ece") == ("+2.00 ± 2.48", pytest.approx(2))
-    assert track.ratio("a", "b", "ece", 1.09) == ("1.10 ± 0.00", False)
-    assert track.ratio("a", "b", "ece", 1.11)[1]
+    assert track.gap("a", "b", "ece") == "+2.00 ± 2.48"
+    assert track.ratio("a", "b", "ece") == "1.10 ± 0.00"

@@ -25,7 +25,7 @@ DEFAULT_MEMORY_MB = 2048
 
 def did_you_mean(given: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest spelling, with its leading full stop; or nothing."""
-    near = get_close_matches(str(given), list(choices), 1, cutoff=0.5)
+    near = get_close_matches(str(given).lower(), list(choices), 1, cutoff=0.5)
     return f". Did you mean {near[0]}?" if near else ""
 
 

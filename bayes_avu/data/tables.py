@@ -19,7 +19,7 @@ _HEADINGS = {
     "label": ("label", "class", "category", "target"),
 }
 _DELIMITERS = ",;\t"
-_NAMED = 5
+_NAMED, _TITLE_LINES = 5, 20
 
 Row = dict[str, str]
 
@@ -39,12 +39,23 @@ def _text(table: Path) -> str:
     return text
 
 
+def _column_name(cell: str) -> str:
+    return "_".join(cell.lower().replace('"', "").split())
+
+
+def _is_heading(line: str) -> bool:
+    names = set(map(_column_name, re.split(f"[{_DELIMITERS}]", line)))
+    return bool(names.intersection(_HEADINGS["path"]))
+
+
 def _cells(table: Path) -> list[tuple[int, list[str]]]:
     """Each row that is not blank, with its line number."""
     lines = _text(table).split("\n")
-    lines = ["" if re.fullmatch(r'"?sep=."?\s*', line) else line for line in lines]  # Excel's hint.
-    delimiter = max(_DELIMITERS, key=next((line for line in lines if line.strip()), "").count)
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
+    # A title, or Excel's `sep=;`, may stand above the headings.
+    first = next((i for i, line in enumerate(lines[:_TITLE_LINES]) if _is_heading(line)), 0)
+    delimiter = max(_DELIMITERS, key=lines[first].count)
+    text = io.StringIO("\n".join([""] * first + lines[first:]))
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [
             (reader.line_num, [unicodedata.normalize("NFC", cell).strip() for cell in row])
@@ -56,7 +67,7 @@ def _cells(table: Path) -> list[tuple[int, list[str]]]:
 
 
 def _columns(table: Path, heading: list[str]) -> list[str]:
-    columns = [cell.lower().replace(" ", "_") for cell in heading]
+    columns = list(map(_column_name, heading))
     if repeated := sorted({name for name in columns if name and columns.count(name) > 1}):
         raise ValueError(f"{table} has more than one column called {repeated[0]}")
     for column, spellings in _HEADINGS.items():

@@ -38,7 +38,7 @@ def read(root, content):
     quoting=st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
     heading=st.sampled_from([("path", "label"), ("File Name", " Class ")]),
     rows=st.permutations(ROWS),
-    habits=st.sets(st.sampled_from(["bom", "hint", "backslashes", "blanks"])),
+    habits=st.sets(st.sampled_from(["bom", "hint", "title", "backslashes", "blanks"])),
 )
 def test_a_table_as_people_save_it_reads_the_same(
     root, delimiter, ending, quoting, heading, rows, habits
@@ -49,7 +49,12 @@ def test_a_table_as_people_save_it_reads_the_same(
         (path.replace("/", "\\") if "backslashes" in habits else path, label)
         for path, label in rows
     ]
-    rows = [heading, *rows, *[("", "")] * ("blanks" in habits)]
+    rows = [
+        *[("Labels; March", "")] * ("title" in habits),
+        heading,
+        *rows,
+        *[("", "")] * ("blanks" in habits),
+    ]
     writer = csv.writer(text, delimiter=delimiter, lineterminator=ending, quoting=quoting)
     writer.writerows([*row, *[""] * 2 * ("blanks" in habits)] for row in rows)
     assert read(root, text.getvalue()) == ROWS
