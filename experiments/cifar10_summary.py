@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from cifar10_comparisons import Track, with_interval
 from cifar10_protocol import RESULTS, TRACKS, Row, read_rows, seeds_of
-from cifar10_targets import Track, with_interval
 from matplotlib.figure import Figure
 
 from bayes_avu import plots, runs
@@ -43,13 +43,13 @@ def method_table(track: Track) -> str:
     return table(["Method", *COLUMNS.values()], rows).replace(" ± ", "±")
 
 
-def target_table(tracks: list[Track]) -> str:
+def comparison_table(tracks: list[Track]) -> str:
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     for track in tracks:
-        for target, value, met in track.verdicts():
-            cells[target][track.name] = f"{value}: {'met' if met else '**missed**'}"
-    rows = [[target, *(cells[target].get(t.name, "") for t in tracks)] for target in cells]
-    return table(["Target", *(f"`{track.name}`" for track in tracks)], rows)
+        for name, value in track.comparisons():
+            cells[name][track.name] = value
+    rows = [[name, *(cells[name].get(t.name, "") for t in tracks)] for name in cells]
+    return table(["Comparison", *(f"`{track.name}`" for track in tracks)], rows)
 
 
 def box_plots(rows: list[Row], track: str) -> Figure:
@@ -77,7 +77,7 @@ def main() -> None:
     if missing := sorted(wanted - {(row["track"], row["method"], row["seed"]) for row in rows}):
         parser.error(f"the study lacks {len(missing)} rows, such as {' '.join(missing[0])}")
     tracks = [Track(name, rows + ablations) for name in TRACKS]
-    print(target_table(tracks), *map(method_table, tracks), sep="\n\n")
+    print(comparison_table(tracks), *map(method_table, tracks), sep="\n\n")
     for track in TRACKS:
         box_plots(sets, track).savefig(arguments.plots / f"cifar10-{track}.png")
 

@@ -18,7 +18,7 @@ def test_an_unfinished_study_is_not_summarised(script, tmp_path, capsys):
 
 
 def test_intervals_are_students_and_gaps_are_paired_by_seed(script):
-    from cifar10_targets import Track
+    from cifar10_comparisons import Track
 
     values = {"a": {2: 0.33, 0: 0.11, 1: 0.22}, "b": {0: 0.1, 1: 0.2, 2: 0.3}}
     rows = [
