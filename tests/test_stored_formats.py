@@ -1,14 +1,17 @@
-"""Files that format version 1 wrote. Most channels are zero, to keep them small."""
+"""Files that each format version wrote. Most channels are zero, to keep them small."""
 
 import json
+import shutil
 import tarfile
 
+import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from support import CPU, FIXTURES
 from torch import nn
 
-from bayes_avu import load, predict
+from bayes_avu import load, predict, runs
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.report.results import gather
@@ -61,3 +64,55 @@ def test_a_checkpoint_resumes_from_its_stored_recipe(stored):
     undisturbed = RunFolder(stored / "finished").read_record()
     for name in ("nll", "kl", "avuc", "threshold", "val_nll"):
         assert record.history[-1][name] == pytest.approx(undisturbed.history[-1][name], rel=1e-3)
+
+
+def test_the_old_command_resumes_its_run_with_the_old_defaults(stored):
+    recipe = (stored / "interrupted" / "recipe.toml").read_text().replace("format_version = 1", "")
+    (stored / "typed.toml").write_text(recipe)
+    run = runs.train(stored / "typed.toml", out=stored / "interrupted")
+    assert run.settings["calibration.gate"] == 0
+    assert run.model.deferral.novelty_limit is None
+
+
+def test_a_model_takes_its_draws_from_its_run_and_can_be_given_a_gate(stored):
+    old = runs.open(stored / "finished")
+    assert (
+        load(old.path / "model.safetensors").sampling.num_samples
+        == old.settings["prediction.draws"]
+    )
+    new = runs.train(from_=old, set={"calibration.gate": 0.01}, out=stored / "new")
+    torch.testing.assert_close(new.validation.logits, old.validation.logits, atol=1e-4, rtol=1e-4)
+    assert new.model.deferral.novelty_limit is not None
+    shutil.copy(new.path / "model.safetensors", old.path)
+    with pytest.raises(ValueError, match="belongs to another run"):
+        runs.evaluate(old)
+
+
+@pytest.fixture
+def second(tmp_path):
+    with tarfile.open(FIXTURES / "format-2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_format_2_models_decide_as_they_did(second):
+    images = list((15 * load_digits().images[:4]).astype(np.uint8))
+    for name, expected in json.loads((second / "expected.json").read_text()).items():
+        answers = runs.open(second / name).model.decide(images)
+        np.testing.assert_allclose(answers.probs, expected["probs"], atol=1e-4)
+        np.testing.assert_allclose(answers.novelty, expected["novelty"], atol=1e-2)
+        assert answers.accept.tolist() == expected["accept"]
+        assert answers.candidates.tolist() == expected["candidates"]
+    assert "20 reviewed cases, after" in repr(runs.open(second / "updated"))
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+def test_format_2_runs_are_reported_monitored_and_resumed(second, photos):
+    assert list(gather([second / "finished"])[0].shifted) == [("fog", 3)]
+    assert "110 in all" in runs.monitor(second / "finished", photos).sentences[0]
+    weights = json.dumps(str((second / "w.safetensors").resolve()))
+    for file in (second / "interrupted" / name for name in ("run.json", "recipe.toml")):
+        file.write_text(file.read_text().replace('"w.safetensors"', weights))
+    resumed = runs.train(second / "interrupted" / "recipe.toml", out=second / "interrupted")
+    undisturbed = runs.open(second / "finished").history[-1]
+    assert resumed.history[-1]["nll"] == pytest.approx(undisturbed["nll"], rel=1e-3)

@@ -22,9 +22,7 @@ class Progress:
         sums: Of the loss's three terms over this epoch's steps.
         seconds: Spent on this epoch's steps.
         avuc_state: The threshold and the warm-up.
-        origin: A digest of the data and of all settings that shaped these weights, but for the
-            AvUC term's. `None` in format 1.
-        term: A digest of those, or `None` for a method without the term.
+        origin: That of the run's record. So too `term`.
     """
 
     member: int = 0

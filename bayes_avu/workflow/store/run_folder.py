@@ -48,6 +48,9 @@ class RunRecord:
         reused: The runs whose weights this one took in place of training.
         fitted: For each method that shares this run's training. Empty until the run is finished.
         splits_digest: Of `splits.json`. `None` in a run that began in format 1.
+        origin: A digest of the data and of all settings that shape the weights, but for the AvUC
+            term's. A checkpoint repeats it. `None` in a run that began in format 1.
+        term: Likewise for the term's settings, or `None` for a method without it.
         run_id: Of the finished model, which the run's other files repeat. `None` in format 1.
         updates: What each `update` that led to this run learned from, and what it measured.
     """
@@ -63,6 +66,8 @@ class RunRecord:
     history: list[dict[str, Any]] = field(default_factory=list)
     fitted: dict[str, Fitted] = field(default_factory=dict)
     splits_digest: str | None = None
+    origin: str | None = None
+    term: str | None = None
     run_id: str | None = None
     updates: list[dict[str, Any]] = field(default_factory=list)
 

@@ -1,5 +1,6 @@
 """A run from its recipe to its saved, calibrated model."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -11,8 +12,9 @@ from bayes_avu.data.splits import Splits
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.reference import reference_size
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
-from bayes_avu.workflow.store.identity import Membership
+from bayes_avu.workflow.store.identity import Membership, digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.store.run_images import RunImages
 from bayes_avu.workflow.training import finishing, lifecycle
@@ -35,7 +37,11 @@ def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, M
     membership = Membership.of(source, splits._asdict())
     sizes = {name: len(members) for name, members in membership.names.items()}
     record = RunRecord(recipe, source.class_names, preprocessing, source.fingerprint(), sizes)
+    method = METHODS[recipe.method]
+    shaping = recipe.model_dump(include={"seed", "model", "posterior", "augmentation", "training"})
     record.splits_digest = membership.digest
+    record.origin = digest([shaping, method.network, membership.digest, asdict(preprocessing)])
+    record.term = digest(recipe.avuc.model_dump()) if method.avuc else None
     return record, splits, membership
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.store import checkpoint
-from bayes_avu.workflow.store.identity import digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.training.batching import TrainingBatches
 from bayes_avu.workflow.training.objectives import Objective, new_objective
@@ -54,26 +53,16 @@ class Trainer:
     pause_after: int | None = None
 
     def __post_init__(self) -> None:
-        self.recipe = recipe = self.record.recipe
-        self.method, self.unread = METHODS[recipe.method], list[Tensor]()
-        shaping = recipe.model_dump(
-            include={"seed", "model", "posterior", "augmentation", "training"}
+        self.recipe, self.origin, self.term = (
+            self.record.recipe,
+            self.record.origin,
+            self.record.term,
         )
-        self.origin = digest(
-            [
-                shaping,
-                self.method.network,
-                self.record.splits_digest,
-                asdict(self.record.preprocessing),
-            ]
-        )
-        self.term = digest(recipe.avuc.model_dump()) if self.method.avuc else None
+        self.method, self.unread = METHODS[self.recipe.method], list[Tensor]()
 
     def _adopt(self) -> None:
         """Take this run's checkpoint, or one that has no term and lies within the warm-up."""
         progress, avuc = self.progress, self.recipe.avuc
-        if progress.origin is None and self.record.splits_digest is None:
-            return
         warmup = round((avuc.warmup_epochs or 0) * self.batches.steps_per_epoch)
         # A threshold that is learned or refitted depends on the warm-up's batches.
         shared = avuc.threshold is not None and not avuc.refit_epochs and progress.step <= warmup
