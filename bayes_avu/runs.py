@@ -77,7 +77,7 @@ def open(run: Place) -> "Run":
 
 def settings(recipe: Place | None = None, *, set: Changes = None, **options: Any) -> dict[str, Any]:
     """Every value that `train` would start from, under its dotted key."""
-    return read_recipe(recipe and os.fspath(recipe), _overrides("train", options, set)).settings()
+    return read_recipe(recipe, _overrides("train", options, set)).settings()
 
 
 def train(
@@ -104,9 +104,7 @@ def train(
     overrides, parents, folder = _overrides("train", options, set), _runs(from_), _folder(out)
     if parents and recipe:
         raise ValueError("--from takes its recipe from that run; change keys with flags or --set")
-    chosen = (
-        None if parents else ready_to_train(read_recipe(recipe and os.fspath(recipe), overrides))
-    )
+    chosen = None if parents else ready_to_train(read_recipe(recipe, overrides))
     check_device(device)
     from bayes_avu._support.runtime import running_on
     from bayes_avu.workflow.training import job, reuse
@@ -170,7 +168,7 @@ def compare(
         methods: By default the paper's ten, or on a frozen backbone its Bayesian ones.
     """
     overrides, folder = _overrides("compare", options, set), _folder(out)
-    chosen = ready_to_train(read_recipe(recipe and os.fspath(recipe), overrides))
+    chosen = ready_to_train(read_recipe(recipe, overrides))
     usual = [name for name, own in PAPER_METHODS.items() if own.bayesian or not chosen.model.frozen]
     recipes_to_compare(chosen, names := names_in(methods or usual))
     check_device(device)

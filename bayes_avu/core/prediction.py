@@ -144,7 +144,8 @@ class Prediction:
 
     def _but(self, **changes: Any) -> "Prediction":
         own = {name: vars(self)[name] for name in ("logits", "origin", "fitted_temperature")}
-        return Prediction(**own | self._columns() | changes)
+        arguments: dict[str, Any] = own | self._columns() | changes
+        return Prediction(**arguments)
 
     def with_labels(self, labels: Any) -> "Prediction":
         """The same prediction, with these `[example]` labels, or with none."""

@@ -37,7 +37,8 @@ class _Copier:
                 self._scripted(module)
                 continue
             kind, attributes = torch_internals.eager_parts(module)
-            self.twins[id(module)] = twin = object.__new__(kind)
+            twin: nn.Module = object.__new__(kind)
+            self.twins[id(module)] = twin
             unfilled.append((twin, attributes))
             for value in attributes.values():
                 if type(value) not in _KNOWN and (helper := self._helper(value)) is not value:

@@ -111,7 +111,7 @@ class Novelty:
 
     def tensors(self) -> dict[str, Tensor]:
         """With `taps`, all that `from_tensors` needs."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, domain in enumerate(self.domains):
             tensors |= {f"{index}/centre": domain.centre, f"{index}/spread": domain.spread}
             for layer, gaussian in enumerate(domain.gaussians):

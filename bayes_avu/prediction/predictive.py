@@ -85,9 +85,9 @@ def predict(
         for x, y in batches(data):
             logits, scores = logits_and_novelty(sampler, x, range(sampler.num_draws), novelty)
             parts.append(as_examples(logits, y, scores))
-    logits, labels, scores = (
+    joined, labels, scores = (
         None if column[0] is None else torch.cat(column, axis)
         for column, axis in zip(zip(*parts, strict=True), (1, 0, 0), strict=True)
     )
     del parts
-    return Prediction(logits, labels, layer_novelty=scores, origin=sampler.origin)
+    return Prediction(joined, labels, layer_novelty=scores, origin=sampler.origin)

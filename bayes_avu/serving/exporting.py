@@ -36,7 +36,7 @@ def require_onnx() -> None:
 
 def graph_inputs(model: Classifier, items: Any) -> Tensor:
     """uint8 `[image, side, side, 3]`, resized as the graph's caller must."""
-    decoding = deciding_parts(model)[0].decoding | {"channels": 3}
+    decoding: dict[str, Any] = deciding_parts(model)[0].decoding | {"channels": 3}
     return torch.from_numpy(decode_many(items, **decoding)[0])
 
 

@@ -77,7 +77,8 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
     # Copies, or the tracer would take each for the network's own parameter.
     arguments = (one.example(), [tensor.clone() for tensor in one.means])
     model = _trace(one, arguments, shapes, input_names=["image", *inputs], output_names=outputs)
-    graph, dependent, shared, repeated = model.graph, set(inputs), [], []
+    graph, dependent = model.graph, set(inputs)
+    shared, repeated = list[onnx.NodeProto](), list[onnx.NodeProto]()
     for node in graph.node:
         if dependent.intersection(node.input):
             dependent.update(filter(None, node.output))

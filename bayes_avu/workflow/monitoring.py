@@ -127,7 +127,7 @@ def _plot(
 ) -> None:
     shape, rule = deciding_parts(model)
     assert model.validation is not None
-    decoding = shape.decoding | {"side": _THUMBNAIL_SIDE}
+    decoding: dict[str, Any] = shape.decoding | {"side": _THUMBNAIL_SIDE}
     pixels, _ = decode_many([path for path, _ in strangest], **decoding)
     pictures = [(own, novelty) for own, (_, novelty) in zip(pixels, strangest, strict=True)]
     usual, recent = np.asarray(model.validation.novelty), np.array(state.novelty)

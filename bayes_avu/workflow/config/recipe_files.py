@@ -1,6 +1,7 @@
 """Recipes as TOML files, with overrides from the command line."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -121,10 +122,13 @@ def _with_model(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Rec
     return recipe
 
 
-def read_recipe(name_or_path: str | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
+def read_recipe(
+    name_or_path: str | os.PathLike | None, overrides: Mapping[str, Any] | None = None
+) -> Recipe:
     """A TOML file, a shipped recipe by name, or with `None` the defaults."""
     if name_or_path is None:
         return _with_model({}, overrides or {})
+    name_or_path = str(os.fspath(name_or_path))
     shipped, path = shipped_recipes(), Path(name_or_path)
     file = path if path.is_file() else shipped.get(name_or_path.removesuffix(".toml"))
     if file is None:

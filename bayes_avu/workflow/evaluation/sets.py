@@ -73,7 +73,7 @@ def _published_sets(
     published = PublishedCorruptions(root, images.record.class_names, fitted_on)
     read: Callable = partial(pixels_of, preprocessing=shape)
     if published.cropped:
-        read = partial(Images.pixels, **shape.decoding | {"side": shape.size})
+        read = partial(Images.pixels, **replace(shape, crop_fraction=1.0).decoding)
 
     def sample(name: str, level: int) -> Images:
         return published.read(name, level).sample(limit)

@@ -83,8 +83,10 @@ def _on_one(check: Check) -> str:
 
 
 def _on_corruptions(found: list[Check]) -> str:
-    sums = (sum(getattr(own, name) for own in found) for name in ("examples", "accepted", "errors"))
-    text = f"Under corruption {_counts(Check('', *sums, None))}."  # type: ignore[call-arg, arg-type]
+    examples, accepted, errors = (
+        sum(getattr(own, name) for own in found) for name in ("examples", "accepted", "errors")
+    )
+    text = f"Under corruption {_counts(Check('', examples, accepted, errors, None))}."
     kinds = {
         "It held on": (HELD, NOTHING_ACCEPTED),
         "It was broken on": (BROKEN,),

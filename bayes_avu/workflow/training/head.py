@@ -103,7 +103,7 @@ class HeadTraining:
 
 def head_logits(head: BayesianClassifier, features: Tensor, sampling: Sampling) -> Tensor:
     """`[draw, example, class]` from `[1 or draw, example, feature]`."""
-    sampler = make_sampler(head, **vars(sampling) | {"batchnorm": "shared"})
+    sampler = make_sampler(head, **vars(sampling.but(batchnorm="shared")))
     if len(features) == 1:
         return sampler.logits(features[0], range(sampler.num_draws))
     return torch.cat([sampler.logits(own, range(d, d + 1)) for d, own in enumerate(features)])
