@@ -9,7 +9,7 @@ from scipy import stats
 from torch import Tensor
 
 from bayes_avu._support.seeding import keeping_global_generator
-from bayes_avu.core.choices import Uncertainty
+from bayes_avu.core.choices import Uncertainty, check_choice
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.uncertainty import (
     check_uncertainty,
@@ -25,8 +25,10 @@ from bayes_avu.prediction.predictive import logits_and_novelty
 from bayes_avu.prediction.samplers import Model, Sampler, make_sampler, own_novelty
 
 DEFAULT_MOST_DRAWS = 128
-DEFAULT_STANDARD_ERRORS = 3.0
-_FIRST_CHECK = 4
+# Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
+DEFAULT_STANDARD_ERRORS = {"entropy": 1.75, "mutual_information": 3.0}
+_FIRST_CHECKS = {"entropy": [2, 3, 4, 6, 8], "mutual_information": [4, 8]}
+_PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +65,28 @@ class SequentialPrediction:
         return self.probs.amax(-1)
 
 
-def _checkpoints(most: int) -> list[int]:
-    """4, 8, 12, 16, 24, 32, 48, …, most."""
-    counts = [_FIRST_CHECK]
+def _checkpoints(most: int, uncertainty: str) -> list[int]:
+    """…, 8, 12, 16, 24, 32, 48, …, most."""
+    counts = list(_FIRST_CHECKS[uncertainty])
     while counts[-1] < most:
-        counts.append(counts[-1] + max(_FIRST_CHECK, 2 ** (counts[-1].bit_length() - 2)))
-    return [*counts[:-1], most]
+        counts.append(counts[-1] + 2 ** (counts[-1].bit_length() - 2))
+    return [*(count for count in counts if count < most), most]
+
+
+def _entropy_gap(log_probs: Tensor, terms: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    """`[example]`: how far ln entropy lies from the threshold's, and its spread between draws.
+
+    Two draws say little about that spread. But ln entropy moves with the logits, and every class's
+    logit shows how much those move, so their variance counts as a few more draws.
+    """
+    count, entropy = len(terms), terms.mean(0).double().clamp_min(1e-30)
+    logits = log_probs.clamp_min(-100)
+    usual = _PRIOR_FACTOR * (logits - logits.mean(-1, keepdim=True)).var(0).mean(-1)
+    own = (terms / entropy).var(0)
+    variance = ((count - 1) * own + _PRIOR_DRAWS * usual) / (count - 1 + _PRIOR_DRAWS)
+    # Few draws understate the entropy of many.
+    gap = (entropy / threshold.clamp_min(0)).log() + _BIAS * variance / count
+    return gap.abs(), variance.sqrt()
 
 
 def _assess(
@@ -94,15 +112,17 @@ def _assess(
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
     terms = -(probs * log_mean).sum(-1)
-    spread = terms.std(0)
-    if rule.uncertainty == "mutual_information":
+    if rule.uncertainty == "entropy":
+        (gap, spread), freedom = _entropy_gap(log_probs, terms, threshold), count - 1 + _PRIOR_DRAWS
+    else:
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
         spread = (terms - own_entropies).std(0).double().clamp_min(math.sqrt(2) * threshold)
+        gap, freedom = (value - threshold).abs(), count - 1
     # Student's t, since the spread of a few draws is itself a rough estimate.
-    margin = stats.t.isf(stats.norm.sf(standard_errors), count - 1)
+    margin = stats.t.isf(stats.norm.sf(standard_errors), freedom)
     # The goal is the decision after `most` draws, which includes the draws already made.
     reach = margin * math.sqrt((1 - count / most) / count)
-    side_settled = (value - threshold).abs() > reach * spread
+    side_settled = gap > reach * spread
     top_two = probs.gather(-1, log_mean.topk(2).indices.expand(count, -1, -1))
     margins = top_two[..., 0] - top_two[..., 1]
     class_settled = margins.mean(0) > reach * margins.std(0)
@@ -120,7 +140,7 @@ def _settle(
     unsettled, log_probs = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
     layers = None
     results: dict[str, Tensor] = {}
-    for count in _checkpoints(sampler.num_draws):
+    for count in _checkpoints(sampler.num_draws, rule.uncertainty):
         draws = range(len(log_probs), count)
         logits, scores = logits_and_novelty(
             sampler, x[unsettled], draws, None if draws.start else novelty
@@ -150,7 +170,7 @@ def predict_sequential(
     calibration: Calibrator | None = None,
     uncertainty: Uncertainty = "entropy",
     max_samples: int = DEFAULT_MOST_DRAWS,
-    standard_errors: float = DEFAULT_STANDARD_ERRORS,
+    standard_errors: float | None = None,
     seed: int | None = None,
     novelty: Novelty | bool | None = None,
     **options: Any,
@@ -167,7 +187,8 @@ def predict_sequential(
         calibration: Applied to each draw, as it was when the threshold was fitted.
         uncertainty: `entropy` or `mutual_information`.
         max_samples: The most draws for one input. Decisions aim to match those at this number.
-        standard_errors: How clear is clear. More gives closer agreement, from more draws.
+        standard_errors: How clear is clear. More gives closer agreement, from more draws. By
+            default 1.75 for entropy, and 3 for mutual information.
         seed: As in `predict`.
         novelty: As in `predict`.
         **options: `guide`, `batchnorm`, `max_memory_mb` and the other options of `predict`.
@@ -175,6 +196,9 @@ def predict_sequential(
     rule = threshold
     if not isinstance(rule, DeferralRule):
         rule = DeferralRule(float(rule), uncertainty, math.nan, None, 0, 0)
+    check_choice("uncertainty", rule.uncertainty, DEFAULT_STANDARD_ERRORS)
+    if standard_errors is None:
+        standard_errors = DEFAULT_STANDARD_ERRORS[rule.uncertainty]
     if math.isnan(rule.threshold) or not standard_errors > 0:
         raise ValueError("threshold must be a number, and standard_errors must be positive")
     sampler = make_sampler(model, num_samples=max_samples, seed=seed, **options)

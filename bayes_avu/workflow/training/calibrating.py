@@ -90,6 +90,8 @@ def _rule(outcomes: Outcomes, settings: CalibrationSettings, **options: Any) -> 
             f"{len(outcomes)} examples cannot certify a risk of {settings.max_risk:.1%}.{needed} "
             f"Until then the rule defers the least sure {settings.fallback_budget:.0%}, and what "
             f"they do support is a risk of at most {rule.risk_bound:.1%}."
+            + " No class has a bound of its own."
+            * bool(per_class)
         ]
     for note in notes:
         warnings.warn(note, DeferralWarning, stacklevel=2)
