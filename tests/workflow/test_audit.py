@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support import calibrated, cli
 
+from bayes_avu.cli import main
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.report.audit import audit
 
@@ -64,3 +66,18 @@ def test_a_wrong_file_gets_a_message_that_lists_what_was_found(tmp_path, arrays,
     result = cli("audit", tmp_path / "own.npz")
     assert result.exit_code == 1
     assert message in result.output
+
+
+def test_one_hot_labels_and_a_windows_pipe(tmp_path):
+    scored = calibrated(400, spread=8)
+    np.savez(tmp_path / "a.npz", logits=scored.logits[0], labels=np.eye(10)[scored.labels])
+    np.savez(tmp_path / "b.npz", logits=scored.logits[0], labels=scored.labels)
+    results = [
+        CliRunner(charset="cp1252").invoke(
+            main,
+            ["audit", str(tmp_path / name), "--review-budget=0.1", f"--out={tmp_path / 'a.html'}"],
+        )
+        for name in ("a.npz", "b.npz")
+    ]
+    assert [result.exit_code for result in results] == [0, 0]
+    assert results[0].stdout == results[1].stdout

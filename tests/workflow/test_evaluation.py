@@ -1,15 +1,17 @@
 import csv
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from support import CPU
 
-from bayes_avu import load, metrics, predict
+from bayes_avu import load, metrics, predict, runs
 from bayes_avu.workflow.evaluation import job as evaluation
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
 
 
@@ -93,3 +95,24 @@ def test_published_corruptions_are_used_and_named(run, tmp_path, shapes):
         len({entry["scores"]["svi"]["nll"] for entry in results["sets"] if entry["kind"] != "ood"})
         == 1
     )
+
+
+def test_published_arrays_are_framed_as_the_clean_images_and_need_the_runs_classes(
+    tiny, shapes, tmp_path
+):
+    keys = {
+        "data__size": 72,
+        "data__train_limit": 8,
+        "data__validation": 0.02,
+        "training__epochs": 0,
+    }
+    with warnings.catch_warnings(action="ignore"):  # So few images calibrate nothing.
+        train(tiny(method="vanilla", evaluation__limit=10, **keys), tmp_path / "run", CPU)
+    with np.load(shapes) as arrays:
+        np.save(tmp_path / "fog.npy", np.tile(arrays["x_test"], (5, 1, 1, 1)))
+        np.save(tmp_path / "labels.npy", labels := np.tile(arrays["y_test"], 5))
+    run = runs.evaluate(tmp_path / "run", corrupted_data=tmp_path)
+    assert torch.equal(*(run.outcomes(entry)["vanilla"].entropy for entry in run.sets[:2]))
+    np.save(tmp_path / "labels.npy", labels // 2)
+    with pytest.raises(ValueError, match="labels for 2 classes, and the run has 3"):
+        runs.evaluate(run, corrupted_data=tmp_path)

@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -96,3 +97,9 @@ def test_mistakes_are_named(assignment, message):
 def test_every_key_is_documented():
     page = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
     assert [key for key in Recipe().settings() if f"`{key}`" not in page] == []
+
+
+def test_the_imagenet_recipe_widens_only_the_last_layer():
+    posterior = read_recipe("imagenet-paper").posterior
+    assert (posterior.moped_select, posterior.moped_delta) == (["fc"], 0.5)
+    assert posterior.init_scale == pytest.approx(math.log1p(math.exp(-9)), rel=1e-3)

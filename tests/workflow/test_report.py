@@ -1,7 +1,9 @@
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from support import CPU, calibrated
 
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
@@ -80,3 +82,22 @@ def test_intervals_surround_the_metrics_and_have_the_binomial_width():
     assert high - low == pytest.approx(2 * 1.96 * (value * (1 - value) / 2000) ** 0.5, rel=0.15)
     expected = metrics.detection_scores(clean, foreign).auroc
     assert bootstrap.detection_auroc(clean, foreign).value == pytest.approx(expected, abs=1e-5)
+
+
+def test_small_data_gets_exact_intervals_and_no_false_winner():
+    labels = torch.arange(60) % 3
+    rows = []
+    for label, sharpness in (("a", 5.0), ("b", 5.1)):
+        outcomes = Prediction(
+            torch.eye(3)[labels] * (sharpness + torch.randn(60, 1)), labels
+        ).outcomes
+        fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.1), [])
+        wrong = replace(outcomes, labels=labels.roll(1))
+        results = MethodResults(
+            label, Origin("", [], {}), fitted, outcomes, own_shifts={"night": wrong}
+        )
+        rows.append(row_of(results))
+    assert rows[0].clean["accuracy"] == pytest.approx((1, 0.025 ** (1 / 60), 1))
+    text = " ".join(verdict.sentences(rows))
+    assert "On night the promise was broken: it accepted 54 of 60, and 54 of those" in text
+    assert "Use " not in text

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from bayes_avu import metrics
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.posthoc.bounds import exact_interval
 from bayes_avu.posthoc.deferral import DeferralRule
@@ -28,6 +29,8 @@ class Check:
     accepted: int
     errors: int | None
     promised: float | None
+    accuracy: float | None = None
+    ece: float | None = None
 
     @property
     def risk(self) -> Estimate | None:
@@ -49,7 +52,8 @@ class Check:
 def _check(name: str, outcomes: Outcomes, rule: DeferralRule) -> Check:
     accepted = rule.accept(outcomes)
     errors = None if outcomes.labels is None else int((accepted & ~outcomes.correct).sum())
-    return Check(name, len(outcomes), int(accepted.sum()), errors, promised_risk(rule))
+    scores = () if errors is None else (metrics.accuracy(outcomes), metrics.ece(outcomes))
+    return Check(name, len(outcomes), int(accepted.sum()), errors, promised_risk(rule), *scores)
 
 
 def checks(results: MethodResults) -> dict[str, list[Check]]:
