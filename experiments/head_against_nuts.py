@@ -14,7 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from bayes_avu import BayesianClassifier, Prediction, metrics, models, runs, to_arviz
+from bayes_avu import BayesianClassifier, Prediction, metrics, models, predict, runs, to_arviz
 
 SHOWN_AXES = 200
 
@@ -108,7 +108,8 @@ def main() -> None:
     print(f"NUTS: R-hat up to {float(arviz.rhat(posterior)['weight'].max()):.3f}")
     out.mkdir(exist_ok=True)
     posterior.to_netcdf(out / "nuts.nc")
-    to_arviz(bnn=bnn, select="*").to_netcdf(str(out / "svi.nc"))
+    drawn = predict(bnn, (bnn.preprocessing(test[:32]), truth[:32]))
+    to_arviz(drawn, bnn=bnn).to_netcdf(str(out / "svi.nc"))
     comparison_figure(mean, scale, samples, bnn.prior_scale).savefig(out / "comparison.png")
     print(f"Wrote nuts.nc, svi.nc and comparison.png to {out}")
 

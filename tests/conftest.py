@@ -83,7 +83,9 @@ def backbone(tmp_path_factory):
 
     torch.manual_seed(0)
     path = tmp_path_factory.mktemp("backbone") / "weights.safetensors"
-    save_model(build_network(Architecture("resnet8", 10), channels_last=False), path)
+    net = build_network(Architecture("resnet8", 10), channels_last=False)
+    net.conv1.weight.data[0] = 0  # Pretrained networks have dead channels too.
+    save_model(net, path)
     return path
 
 

@@ -92,3 +92,8 @@ def unwatched() -> AbstractContextManager:
 def is_transformed() -> bool:
     """Whether `torch.func` or a tracer is at work, so that tensors have no values to read."""
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def without_vmap_warnings() -> None:
+    """torch warns when `vmap` loops over an operation. Here that is no concern of the user's."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]

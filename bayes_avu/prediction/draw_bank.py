@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
+from bayes_avu._support.torch_internals import without_vmap_warnings
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.inference.private import private_copy, stand_ins_for
 from bayes_avu.inference.tail import Tail, agrees
@@ -168,6 +169,7 @@ class DrawBank:
     def can_stack(self) -> bool:
         if not self.fast or self.capacity < 2:
             return False
+        without_vmap_warnings()
         with torch.autocast(self._probe.device.type, enabled=False):
             expected = self._one_by_one(self._probe, range(2))
             return agrees(partial(self._stacked, self._probe, range(2)), expected)

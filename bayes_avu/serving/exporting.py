@@ -44,7 +44,7 @@ def _metadata(model: Classifier) -> dict[str, str]:
     shape, rule = deciding_parts(model)
     side = shape.decoded_size
     return {
-        "class_names": json.dumps(model.class_names, ensure_ascii=False),
+        "class_names": json.dumps(model.class_names),
         "size": str(side),
         "interpolation": shape.interpolation,
         "resize": f"Turn the image upright, convert it to RGB, take its central square, "

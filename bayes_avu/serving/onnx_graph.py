@@ -31,6 +31,7 @@ def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.
                 dynamic_shapes=shapes,
                 opset_version=OPSET,
                 verbose=False,
+                optimize=False,  # Its rules drop a small epsilon as if it were 0.
                 **names,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -26,6 +26,7 @@ from bayes_avu.workflow.store.run_folder import RunFolder
 
 MONITOR_FORMAT = ("monitor state", 1)
 REMEMBERED_IMAGES = 200_000
+_FEW_REFERENCES = 30
 _PLOTTED, _STRANGEST, _THUMBNAIL_SIDE = 2000, 8, 128
 
 
@@ -186,6 +187,10 @@ def monitor(
             state.novelty = [*state.novelty, *novelty.round(3).tolist()][-_PLOTTED:]
             state.counted = [*state.counted, *map(new.__getitem__, paths)][-REMEMBERED_IMAGES:]
         alarm, sentences = watcher.alarmed, [_drift_sentence(watcher, len(paths), given)]
+        if len(model.validation) < _FEW_REFERENCES and not alarm:
+            sentences[0] += (
+                f" With only {len(model.validation)} validation images, it may miss a drift."
+            )
         if cases is not None:
             exceeded, sentence = _review(model, cases, state)
             alarm, sentences = alarm or exceeded, [*sentences, sentence]

@@ -188,3 +188,19 @@ def test_what_cannot_be_updated_is_named(run, all_runs, later, tmp_path):
         with pytest.raises(ValueError, match=message):
             runs.update(parent, data=tmp_path / "data", out=tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+def test_another_rule_keeps_an_adaptive_temperature_without_the_images(photos, backbone, tmp_path):
+    data, keys = shutil.copytree(photos, tmp_path / "data"), FROZEN | {"training.epochs": 20}
+    run = runs.train(
+        "photos",
+        data=data,
+        pretrained=backbone,
+        method="svi-adaptive",
+        out=tmp_path / "a",
+        set=keys,
+    )
+    shutil.rmtree(data)
+    other = runs.train(from_=run, review_budget=0.5, out=tmp_path / "b").model
+    assert other.calibration == run.model.calibration
+    assert other.deferral.coverage == pytest.approx(0.5, abs=0.02)

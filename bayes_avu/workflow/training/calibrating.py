@@ -59,6 +59,8 @@ def _calibration(
         message = f"{error}. Until then the temperature is {kept.describe()}."
         warnings.warn(message, CalibrationWarning, stacklevel=2)
         return kept
+    if posthoc == "adaptive" and held.perturbed is None and held.earlier is not None:
+        return held.earlier
     if posthoc is None:
         return Calibration(1.0, fit_threshold(data, uncertainty=uncertainty), uncertainty)
     fits: dict[Posthoc, Any] = {
@@ -88,7 +90,7 @@ def _rule(outcomes: Outcomes, settings: CalibrationSettings, **options: Any) -> 
         needed = "".join(re.findall(r" At these error rates.*?\.", " ".join(notes)))
         notes = [
             f"{len(outcomes)} examples cannot certify a risk of {settings.max_risk:.1%}.{needed} "
-            f"Until then the rule defers the least sure {settings.fallback_budget:.0%}, and what "
+            f"The rule defers the least sure {settings.fallback_budget:.0%} instead, and what "
             f"they do support is a risk of at most {rule.risk_bound:.1%}."
             + " No class has a bound of its own."
             * bool(per_class)

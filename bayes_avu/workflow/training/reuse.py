@@ -25,7 +25,12 @@ _AFTER_TRAINING = ("method", "prediction.", "calibration.")
 
 
 def _needs_new_answers(recipe: Recipe, parent: RunRecord) -> bool:
-    return recipe.prediction != parent.recipe.prediction or METHODS[recipe.method].adaptive
+    old = parent.recipe
+    same_fit = (recipe.method, recipe.calibration.uncertainty) == (
+        old.method,
+        old.calibration.uncertainty,
+    )
+    return recipe.prediction != old.prediction or (METHODS[recipe.method].adaptive and not same_fit)
 
 
 def _check_reusable(recipe: Recipe, records: Sequence[RunRecord]) -> None:
@@ -66,14 +71,15 @@ def _members(models: Iterable[Classifier]) -> Ensemble:
     return Ensemble(net for model in models if isinstance(model, Ensemble) for net in model.members)
 
 
-def _stored_answers(
-    parents: Sequence[RunFolder], record: RunRecord, limit: float | None
-) -> HeldOut:
-    stored, first = [p.read_validation() for p in parents], record.split_sizes["calibration"]
+def _stored_answers(parents: Sequence[RunFolder], parent: RunRecord, recipe: Recipe) -> HeldOut:
+    stored, first = [own.read_validation() for own in parents], parent.split_sizes["calibration"]
     whole = stored[0].with_logits(torch.cat([part.logits for part in stored]))
-    if record.cross_fitted:
-        return HeldOut(whole, whole, novelty_limit=limit)
-    return HeldOut(whole[:first], whole[first:])
+    held = HeldOut(whole, whole) if parent.cross_fitted else HeldOut(whole[:first], whole[first:])
+    if parent.updates and recipe.calibration.gate:  # That gate also covers the earlier domains.
+        held = replace(held, novelty_limit=parent.own.deferral.novelty_limit)
+    return (
+        replace(held, earlier=parent.own.calibration) if METHODS[recipe.method].adaptive else held
+    )
 
 
 def _new_answers(model: Classifier, folder: RunFolder, record: RunRecord) -> HeldOut:
@@ -116,12 +122,7 @@ def reuse(
         reference = model.validation
         lacks_novelty = model.novelty is None and recipe.calibration.gate > 0
         anew = _needs_new_answers(recipe, records[0]) or lacks_novelty
-        limit = (
-            records[0].own.deferral.novelty_limit
-            if record.updates and recipe.calibration.gate
-            else None
-        )
-        held = None if anew else _stored_answers(parents, record, limit)
+        held = None if anew else _stored_answers(parents, records[0], recipe)
         lifecycle.record_start(folder, record, parents[0].read_membership(records[0]))
         if rank() == 0:
             held = held or _new_answers(model.to(device), folder, record)
