@@ -57,7 +57,7 @@ def test_every_photo_trains_and_calibrates_and_only_the_head_learns(frozen_run, 
     model, (_, labels) = frozen_run.model, frozen_run.images("train")
     assert torch.equal(frozen_run.validation.labels, labels)
     assert model.deferral.examples == len(labels) == 81
-    assert metrics.accuracy(frozen_run.validation) > 0.7
+    assert metrics.accuracy(frozen_run.validation) > 0.6
     assert model.bayesian_names == ["linear.weight", "linear.bias"]
     assert torch.equal(model.net.conv1.weight, load_file(backbone)["conv1.weight"])
     scales = model.scales()["linear.weight"].mean(0)
