@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization import quantize_dynamic
 from timing import describe_machine, race
 
 from bayes_avu import export_onnx, runs
@@ -18,6 +18,15 @@ def session(path: Path) -> onnxruntime.InferenceSession:
     # Or its idle threads would keep the cores busy during its rival's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options)
+
+
+def quantise(source: Path, target: Path) -> None:
+    """Constants are folded first, or most weights would not be recognised as such."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(target)
+    onnxruntime.InferenceSession(source, options)
+    quantize_dynamic(target, target, ["Conv", "MatMul"], extra_options={"EnableSubgraph": True})
 
 
 def main() -> None:
@@ -35,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         paths = {name: Path(scratch, f"{name}.onnx") for name in ("float", "int8")}
         export_onnx(model, paths["float"], images=images)
-        quantize_dynamic(*paths.values(), ["Conv", "MatMul"], weight_type=QuantType.QUInt8)
+        quantise(*paths.values())
         sessions = {name: session(path) for name, path in paths.items()}
         for name, own in sessions.items():
             parts = [

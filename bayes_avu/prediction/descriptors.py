@@ -107,7 +107,7 @@ def summarise(tap: Tap, given: Tensor) -> Tensor:
     given = given[:, :: math.ceil(channels / _MOST_CHANNELS)].float()
     mean = given.mean(positions, keepdim=True)
     variance = (given - mean).square_().mean(positions)
-    return torch.cat([mean.flatten(1), 0.5 * (variance + 1e-8).log()], 1)
+    return torch.cat([mean.flatten(1), 0.5 * variance.clamp_min(1e-8).log()], 1)
 
 
 class Describer:

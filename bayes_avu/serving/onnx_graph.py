@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from bayes_avu.errors import UnsupportedNetworkError
 from bayes_avu.serving.onnx_parts import Decider, OneDraw
 
-OPSET = 18
+OPSET = 20
 MOST_BYTES = 2**31 - 2**24  # Protocol buffers hold 2 GB.
+_PIXELS_AT_ONCE = 2**14
 _EXAMPLES = torch.export.Dim.DYNAMIC
 
 
@@ -31,7 +32,6 @@ def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.
                 dynamic_shapes=shapes,
                 opset_version=OPSET,
                 verbose=False,
-                optimize=False,  # Its rules drop a small epsilon as if it were 0.
                 **names,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -64,6 +64,39 @@ def _renamed(node: onnx.NodeProto, names: set[str], prefix: str) -> onnx.NodePro
     return copy
 
 
+def _drop_nan_guards(graph: onnx.GraphProto) -> None:
+    """Attention is traced with a costly guard for wholly masked rows. An image has none."""
+    makers = {name: node for node in graph.node for name in node.output}
+    for node in graph.node:
+        if node.op_type == "Where" and all(name in makers for name in node.input[::2]):
+            test, value = makers[node.input[0]], makers[node.input[2]]
+            if (test.op_type, value.op_type) == ("IsNaN", "Softmax") and test.input == value.output:
+                node.op_type, node.input[:] = "Identity", value.output
+
+
+def _in_chunks(body: onnx.GraphProto, chunk: int) -> onnx.GraphProto:
+    """Run `body` on a few images at a time, so that its activations stay in cache."""
+    pieces = [f"{output.name}_pieces" for output in body.output]
+    nodes = [
+        helper.make_node(
+            "Cast", ["image"], ["pixels"], to=TensorProto.FLOAT
+        ),  # Bytes do not split.
+        helper.make_node("SplitToSequence", ["pixels", "chunk_size"], ["chunks"]),
+        helper.make_node("SequenceMap", ["chunks"], pieces, body=body),
+    ]
+    outputs = []
+    for name, output in zip(pieces, body.output, strict=True):
+        axes = [axis.dim_param for axis in output.type.tensor_type.shape.dim]
+        whole = output.name.removeprefix("chunk_")
+        nodes.append(helper.make_node("ConcatFromSequence", [name], [whole], axis=axes.index("m")))
+        shape = ["n" if axis == "m" else axis for axis in axes]
+        outputs.append(helper.make_tensor_value_info(whole, TensorProto.FLOAT, shape))
+    sides = [axis.dim_value for axis in body.input[0].type.tensor_type.shape.dim[1:]]
+    image = helper.make_tensor_value_info("image", TensorProto.UINT8, ["n", *sides])
+    size = helper.make_tensor("chunk_size", TensorProto.INT64, [], [chunk])
+    return helper.make_graph(nodes, "network", [image], outputs, [size])
+
+
 def network_graph(one: OneDraw) -> onnx.ModelProto:
     """From `image` to `logits`, `[draw, n, class]`, and with a novelty to `layer_novelty`."""
     size = sum(t.nbytes for tensors in (one.net.parameters(), *one.draws) for t in tensors)
@@ -77,7 +110,8 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
     shapes = ({0: _EXAMPLES}, [None] * len(inputs))
     # Copies, or the tracer would take each for the network's own parameter.
     arguments = (one.example(), [tensor.clone() for tensor in one.means])
-    model = _trace(one, arguments, shapes, input_names=["image", *inputs], output_names=outputs)
+    model = _trace(one, arguments, shapes, input_names=["chunk", *inputs], output_names=outputs)
+    _drop_nan_guards(model.graph)
     graph, dependent = model.graph, set(inputs)
     shared, repeated = list[onnx.NodeProto](), list[onnx.NodeProto]()
     for node in graph.node:
@@ -97,12 +131,12 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
         logits = instance(f"draw{index}/", tensors, outputs[0])
         nodes.append(helper.make_node("Unsqueeze", [logits, "first_axis"], [f"stacked{index}"]))
         each.append(f"stacked{index}")
-    nodes.append(helper.make_node("Concat", each, ["logits"], axis=0))
-    results = {"logits": ["draw", "n", "class"]}
+    nodes.append(helper.make_node("Concat", each, ["chunk_logits"], axis=0))
+    results = {"chunk_logits": ["draw", "m", "class"]}
     if one.novelty:
         novelty = instance("mean/", one.means, outputs[1])
-        nodes.append(helper.make_node("Identity", [novelty], ["layer_novelty"]))
-        results["layer_novelty"] = ["n", "layer"]
+        nodes.append(helper.make_node("Identity", [novelty], ["chunk_layer_novelty"]))
+        results["chunk_layer_novelty"] = ["m", "layer"]
     nodes = _needed(nodes, results)
     used = {name for node in nodes for name in node.input}
     constants = [own for own in graph.initializer if own.name in used] + [
@@ -111,10 +145,11 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
         if name in used
     ]
     image = helper.make_tensor_value_info(
-        "image", TensorProto.UINT8, ["n", *one.example().shape[1:]]
+        "chunk", TensorProto.FLOAT, ["m", *one.example().shape[1:]]
     )
     described = [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in results.items()]
-    whole = helper.make_graph(nodes, "network", [image], described, constants)
+    body = helper.make_graph(nodes, "draws", [image], described, constants)
+    whole = _in_chunks(body, max(1, _PIXELS_AT_ONCE // one.preprocessing.size**2))
     return helper.make_model(whole, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 

@@ -62,7 +62,7 @@ class OneDraw(nn.Module):
 
     def example(self) -> Tensor:
         side = self.preprocessing.decoded_size
-        return torch.zeros(2, side, side, 3, dtype=torch.uint8, device="cpu")
+        return torch.zeros(2, side, side, 3, device="cpu")
 
     def _masks(self, net: nn.Module) -> list[Tensor]:
         """A draw's dropout is a fixed factor, which shows when the layer is given ones."""
@@ -76,14 +76,14 @@ class OneDraw(nn.Module):
         return masks
 
     def _inputs(self, image: Tensor) -> Tensor:
-        pixels = self.preprocessing.crop(image.permute(0, 3, 1, 2)).float()
+        pixels = self.preprocessing.crop(image.permute(0, 3, 1, 2))
         if self.preprocessing.channels == 1:
             weighted = (pixels * pixels.new_tensor(_GREY_WEIGHTS)[:, None, None]).sum(1, True)
             pixels = (weighted / 65536 + 0.5).floor()
         return self.preprocessing(pixels / 255)
 
     def forward(self, image: Tensor, varying: list[Tensor]) -> tuple[Tensor, ...]:
-        """uint8 `[n, side, side, 3]` to `[n, class]` and, with a novelty, `[n, layer]`."""
+        """`[n, side, side, 3]` pixels from 0 to 255, to `[n, class]` and, with a novelty, `[n, layer]`."""
         masks: Iterator[Tensor] = iter(varying[len(self.names) :])
         taps, seen = self.novelty.taps if self.novelty else (), dict[str, Tensor]()
         with ExitStack() as hooks:
