@@ -1,4 +1,4 @@
-"""A run's exported graph in ONNX Runtime, against `decide`; and what 8-bit weights would give."""
+"""A run's exported graph in ONNX Runtime, against `decide`."""
 
 import argparse
 import tempfile
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from onnxruntime.quantization import quantize_dynamic
 from timing import describe_machine, race
 
-from bayes_avu import export_onnx, runs
+from bayes_avu import runs
+from bayes_avu.workflow.exporting import export_run
 
 
 def session(path: Path) -> onnxruntime.InferenceSession:
@@ -20,19 +20,11 @@ def session(path: Path) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options)
 
 
-def quantise(source: Path, target: Path) -> None:
-    """Constants are folded first, or most weights would not be recognised as such."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(target)
-    onnxruntime.InferenceSession(source, options)
-    quantize_dynamic(target, target, ["Conv", "MatMul"], extra_options={"EnableSubgraph": True})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--images", type=int, default=256, help="for accuracy")
+    parser.add_argument("--int8", action="store_true")
     options = parser.parse_args()
     run = runs.open(options.run)
     model, (pixels, labels) = run.model, run.images("test", options.images)
@@ -43,18 +35,21 @@ def main() -> None:
     describe_machine()
     with tempfile.TemporaryDirectory() as scratch:
         paths = {name: Path(scratch, f"{name}.onnx") for name in ("float", "int8")}
-        export_onnx(model, paths["float"], images=images)
-        quantise(*paths.values())
+        if not options.int8:
+            del paths["int8"]
+        for name, path in paths.items():
+            print(export_run(options.run, path, int8=name == "int8"))
         sessions = {name: session(path) for name, path in paths.items()}
         for name, own in sessions.items():
             parts = [
-                own.run(["label", "unfamiliar"], {"image": part})
+                own.run(["label", "unfamiliar", "accept"], {"image": part})
                 for part in np.array_split(images, 16)
             ]
-            label, unfamiliar = np.concatenate(parts, 1)
+            label, unfamiliar, accept = np.concatenate(parts, 1)
             print(
                 f"{name}: {paths[name].stat().st_size / 1e6:.1f} MB; of {len(images)} images "
-                f"{(label == labels.numpy()).mean():.1%} right, {unfamiliar.mean():.1%} unfamiliar"
+                f"{(label == labels.numpy()).mean():.1%} right, {unfamiliar.mean():.1%} unfamiliar, "
+                f"{accept.mean():.1%} accepted, {(label != labels.numpy())[accept > 0].mean():.1%} of those wrong"
             )
     for count, rounds in ((1, 30), (64, 5)):
         batch = np.resize(images, (count, *images.shape[1:]))

@@ -83,7 +83,7 @@ class OneDraw(nn.Module):
         return self.preprocessing(pixels / 255)
 
     def forward(self, image: Tensor, varying: list[Tensor]) -> tuple[Tensor, ...]:
-        """`[n, side, side, 3]` pixels from 0 to 255, to `[n, class]` and, with a novelty, `[n, layer]`."""
+        """`[n, side, side, 3]` in 0 to 255, to `[n, class]` and perhaps `[n, layer]`."""
         masks: Iterator[Tensor] = iter(varying[len(self.names) :])
         taps, seen = self.novelty.taps if self.novelty else (), dict[str, Tensor]()
         with ExitStack() as hooks:
