@@ -48,8 +48,9 @@ def main() -> None:
             label, unfamiliar, accept = np.concatenate(parts, 1)
             print(
                 f"{name}: {paths[name].stat().st_size / 1e6:.1f} MB; of {len(images)} images "
-                f"{(label == labels.numpy()).mean():.1%} right, {unfamiliar.mean():.1%} unfamiliar, "
-                f"{accept.mean():.1%} accepted, {(label != labels.numpy())[accept > 0].mean():.1%} of those wrong"
+                f"{(label == labels.numpy()).mean():.1%} right, "
+                f"{unfamiliar.mean():.1%} unfamiliar, {accept.mean():.1%} accepted, "
+                f"{(label != labels.numpy())[accept > 0].mean():.1%} of those wrong"
             )
     for count, rounds in ((1, 30), (64, 5)):
         batch = np.resize(images, (count, *images.shape[1:]))

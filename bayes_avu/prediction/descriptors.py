@@ -107,7 +107,9 @@ def summarise(tap: Tap, given: Tensor) -> Tensor:
     given = given[:, :: math.ceil(channels / _MOST_CHANNELS)].float()
     mean = given.mean(positions, keepdim=True)
     variance = (given - mean).square_().mean(positions)
-    return torch.cat([mean.flatten(1), 0.5 * variance.clamp_min(1e-8).log()], 1)
+    # This is ln(variance + 1e-8). Written so, an ONNX optimiser would take the 1e-8 for 0.
+    log_variance = (1e6 * variance + 0.01).log() - math.log(1e6)
+    return torch.cat([mean.flatten(1), 0.5 * log_variance], 1)
 
 
 class Describer:

@@ -84,6 +84,7 @@ def test_in_8_bits_a_transformer_is_smaller_and_its_gate_is_refitted(shapes, fro
     sizes = {"hidden_size": 64, "intermediate_size": 2048, "num_attention_heads": 2}
     config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
     transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / "vit")
     keys = {"prediction.draws": 2, "data.train_limit": 150}
     options = {"model": tmp_path / "vit", "size": 8, "epochs": 60, "review_budget": 0.2}
     run = runs.train("photos", data=shapes, out=tmp_path / "run", set=keys, **options)
