@@ -19,8 +19,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--antithetic", action="store_true", help="draw in mirrored pairs")
+    parser.add_argument("--race", action="store_true", help="also time it against bayesian-torch")
     arguments = parser.parse_args()
     model, clean, shifted = model_and_images(arguments.run, "test", arguments.images)
+    model.sampling = model.sampling.but(antithetic=arguments.antithetic)
     rule, calibration = model.deferral, model.calibration
     stopping = partial(predict_sequential, model, threshold=rule, calibration=calibration)
 
@@ -30,16 +33,22 @@ def main() -> None:
     for name, x in (("clean", clean), ("shifted", shifted)):
         full = calibration.apply(predict(model, x, num_samples=DRAWS))
         fixed = calibration.apply(predict(model, x, num_samples=16))
-        answers, decisions = stopping(x), rule.accept(full)
-        same_label = (answers.predicted == full.predicted)[answers.accept]
+        decisions = rule.accept(full)
         print(
-            f"{name}: {decisions.float().mean():.1%} of {len(x):,} accepted; "
-            f"{answers.draws_used.float().mean():.1f} draws on average; decisions agree on "
-            f"{(answers.accept == decisions).float().mean():.1%}, and labels of the accepted on "
-            f"{same_label.float().mean():.1%}; a fixed 16 draws agree on "
-            f"{(rule.accept(fixed) == decisions).float().mean():.1%}",
-            flush=True,
+            f"{name}: a fixed 16 draws agree on {(rule.accept(fixed) == decisions).float().mean():.1%}"
         )
+        for standard_errors in (None, 1.75):
+            answers = stopping(x, standard_errors=standard_errors)
+            same_label = (answers.predicted == full.predicted)[answers.accept]
+            print(
+                f"  standard_errors={standard_errors}: {answers.draws_used.float().mean():.1f} "
+                "draws on average; decisions agree on "
+                f"{(answers.accept == decisions).float().mean():.1%}, "
+                f"and labels of the accepted on {same_label.float().mean():.1%}",
+                flush=True,
+            )
+    if not arguments.race:
+        return
 
     x = clean[:: max(1, len(clean) // 125)]
     contenders = {

@@ -20,17 +20,6 @@ from bayes_avu.core.checks import check_choice
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Scored
 
-__all__ = [
-    "accuracy_vs_confidence",
-    "avu_vs_threshold",
-    "reliability",
-    "risk_coverage",
-    "shift_boxes",
-    "training_curves",
-    "uncertainty_histogram",
-    "uncertainty_reliability",
-]
-
 Predictions = Scored | Mapping[str, Scored]
 
 _MOST_POINTS = 200

@@ -26,7 +26,7 @@ from bayes_avu.prediction.samplers import Model, Sampler, make_sampler, own_nove
 
 DEFAULT_MOST_DRAWS = 128
 # Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
-DEFAULT_STANDARD_ERRORS = {"entropy": 1.75, "mutual_information": 3.0}
+DEFAULT_STANDARD_ERRORS = {"entropy": 2.25, "mutual_information": 3.0}
 _FIRST_CHECKS = {"entropy": [2, 3, 4, 6, 8], "mutual_information": [4, 8]}
 _PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
 
@@ -188,7 +188,7 @@ def predict_sequential(
         uncertainty: `entropy` or `mutual_information`.
         max_samples: The most draws for one input. Decisions aim to match those at this number.
         standard_errors: How clear is clear. More gives closer agreement, from more draws. By
-            default 1.75 for entropy, and 3 for mutual information.
+            default 2.25 for entropy, and 3 for mutual information.
         seed: As in `predict`.
         novelty: As in `predict`.
         **options: `guide`, `batchnorm`, `max_memory_mb` and the other options of `predict`.
