@@ -35,7 +35,8 @@ def main() -> None:
         fixed = calibration.apply(predict(model, x, num_samples=16))
         decisions = rule.accept(full)
         print(
-            f"{name}: a fixed 16 draws agree on {(rule.accept(fixed) == decisions).float().mean():.1%}"
+            f"{name}: a fixed 16 draws agree on "
+            f"{(rule.accept(fixed) == decisions).float().mean():.1%}"
         )
         for standard_errors in (None, 1.75):
             answers = stopping(x, standard_errors=standard_errors)
