@@ -39,6 +39,9 @@ def mean_score(sets: Sets, method: str, kind: str, metric: str) -> float | None:
     chosen = [entry for entry in sets if entry["kind"] == kind and not is_own_shift(entry)]
     values = [entry["scores"][method].get(metric) for entry in chosen]
     defined = [value for value in values if value is not None]
+    if defined and metric == "accepted_risk":  # Over all accepted cases, not over the sets.
+        accepted = [(1 - e["scores"][method]["deferred"]) * e.get("examples", 1) for e in chosen]
+        return fmean([value or 0 for value in values], accepted)
     return fmean(defined) if defined else None
 
 
