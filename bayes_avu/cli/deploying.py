@@ -99,8 +99,7 @@ def update(**options: Any) -> None:
 @click.argument("run", type=PATH)
 @click.option("--out", type=PATH, required=True, help="The .onnx file.")
 @click.option("--images", type=PATH, help="To check the graph on. By default the run's own.")
-@click.option("--int8", is_flag=True, help="Smaller and faster, for transformers. Refits the rule.")
-def export(run: Path, out: Path, images: Path | None, int8: bool) -> None:
+def export(run: Path, out: Path, images: Path | None) -> None:
     """Write one ONNX graph from pixels to the decision, which runs without Python."""
     from bayes_avu.workflow.config.paths import check_output, check_run
 
@@ -108,4 +107,4 @@ def export(run: Path, out: Path, images: Path | None, int8: bool) -> None:
     out = check_output(out, [run], text=False)
     from bayes_avu.workflow.exporting import export_run
 
-    say(export_run(run, out, images, int8))
+    say(export_run(run, out, images))

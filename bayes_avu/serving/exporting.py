@@ -55,18 +55,6 @@ def _metadata(model: Classifier) -> dict[str, str]:
     }
 
 
-def with_decision(network: "onnx.ModelProto", model: Classifier) -> "onnx.ModelProto":
-    from bayes_avu.serving.onnx_graph import add_decision
-
-    shape, rule = deciding_parts(model)
-    raw = predict(model, torch.zeros(2, shape.channels, shape.size, shape.size, device="cpu"))
-    example = {"logits": raw.logits}
-    if raw.layer_novelty is not None:
-        example["layer_novelty"] = raw.layer_novelty
-    add_decision(network, Decider(model.calibration, rule, model.candidates), example)
-    return network
-
-
 def write_graph(graph: "onnx.ModelProto", model: Classifier, path: Path) -> None:
     graph.producer_name, graph.producer_version = MAKER, bayes_avu.__version__
     for key, value in _metadata(model).items():
@@ -106,7 +94,7 @@ def export_onnx(model: Classifier, path: str | os.PathLike, *, images: Any = Non
         The largest difference in a probability.
     """
     require_onnx()
-    from bayes_avu.serving.onnx_graph import network_graph, run_graph
+    from bayes_avu.serving.onnx_graph import add_decision, network_graph, run_graph
 
     if not isinstance(model, Classifier):
         raise ValueError("export_onnx takes a model that can decide, such as load() returns")
@@ -114,7 +102,13 @@ def export_onnx(model: Classifier, path: str | os.PathLike, *, images: Any = Non
         images = list(open_foreign("fashion-mnist-sample").items[:CHECKED_IMAGES])
     if not (items := [item for _, item in islice(named_items(images), CHECKED_IMAGES)]):
         raise ValueError("there are no images to check the graph on")
-    pixels, graph = graph_inputs(model, items), with_decision(network_graph(OneDraw(model)), model)
+    pixels, graph = graph_inputs(model, items), network_graph(OneDraw(model))
+    shape, rule = deciding_parts(model)
+    raw = predict(model, torch.zeros(2, shape.channels, shape.size, shape.size, device="cpu"))
+    example = {"logits": raw.logits}
+    if raw.layer_novelty is not None:
+        example["layer_novelty"] = raw.layer_novelty
+    add_decision(graph, Decider(model.calibration, rule, model.candidates), example)
     gap = _check(model, pixels, run_graph(graph, [pixels])[0])
     write_graph(graph, model, Path(path).expanduser())
     return gap

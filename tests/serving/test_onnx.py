@@ -3,9 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
-import transformers
 from PIL import Image
 from support import TINY, cli
 
@@ -77,28 +75,3 @@ def test_a_graph_that_differs_or_is_too_large_is_not_written(all_runs, tmp_path,
     with pytest.raises(ValueError, match="Use fewer"):
         export_onnx(model, tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
-def test_in_8_bits_a_transformer_is_smaller_and_its_gate_is_refitted(shapes, frozen_run, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 2048, "num_attention_heads": 2}
-    config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
-    transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
-    transformers.ViTImageProcessor().save_pretrained(tmp_path / "vit")
-    keys = {"prediction.draws": 2, "data.train_limit": 150}
-    options = {"model": tmp_path / "vit", "size": 8, "epochs": 60, "review_budget": 0.2}
-    run = runs.train("photos", data=shapes, out=tmp_path / "run", set=keys, **options)
-    assert "In 8 bits" in cli("export", run.path, "--int8", "--out", tmp_path / "m.onnx").stdout
-    assert (tmp_path / "m.onnx").stat().st_size < 0.6 * (
-        run.path / "model.safetensors"
-    ).stat().st_size
-
-    pixels, _ = run.images("test")
-    session, wanted = onnxruntime.InferenceSession(tmp_path / "m.onnx"), run.model.decide(pixels)
-    probs, accept = session.run(["probs", "accept"], {"image": pixels.permute(0, 2, 3, 1).numpy()})
-    assert np.abs(probs - wanted.probs).mean() < 0.05
-    assert accept.mean() == pytest.approx(wanted.accept.mean(), abs=0.15)
-    assert (
-        "gain nothing"
-        in cli("export", frozen_run.path, "--int8", "--out", tmp_path / "n.onnx").stderr
-    )
