@@ -106,7 +106,7 @@ def test_each_library_gives_its_own_preprocessing(folders):
     for name, expected in (
         (folders["dino"][0], tinted),
         (folders["timm-vit"][0], tinted),
-        (folders["vit"][0], Preprocessing(32, (0.5,) * 3, (0.5,) * 3, 1.0, "bilinear")),
+        (folders["vit"][0], Preprocessing(32, (0.5,) * 3, (0.5,) * 3, 1.0)),
         ("swin_t", Preprocessing(224, *imagenet, 224 / 232, interpolation="bicubic")),
         ("resnet18", Preprocessing(224, *imagenet, 0.875)),
     ):
