@@ -20,11 +20,15 @@ from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
 
 
+def unpacked(version, folder):
+    with tarfile.open(FIXTURES / f"format-{version}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(FIXTURES / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked(1, tmp_path)
 
 
 def test_models_give_the_answers_that_they_gave(stored):
@@ -90,9 +94,7 @@ def test_a_model_takes_its_draws_from_its_run_and_can_be_given_a_gate(stored):
 
 @pytest.fixture
 def second(tmp_path):
-    with tarfile.open(FIXTURES / "format-2.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked(2, tmp_path)
 
 
 def test_format_2_models_decide_as_they_did(second):

@@ -91,7 +91,13 @@ class DeferralRule:
         return (values <= self.thresholds_for(outcomes.predicted)) & ~self.unfamiliar(outcomes)
 
 
-def _gate_limit(outcomes: Outcomes, share: float) -> float | None:
+def promised_risk(rule: DeferralRule) -> float | None:
+    """The risk that was asked for and certified, or else the bound that a budget left."""
+    return None if rule.risk_bound is None else rule.max_risk or rule.risk_bound
+
+
+def gate_limit(outcomes: Outcomes, share: float) -> float | None:
+    """The novelty above which the strangest `share` of `outcomes` lie."""
     # Novelty that never varies tells nothing, and its gate would stop every case.
     if outcomes.novelty is None or not share or outcomes.novelty.min() == outcomes.novelty.max():
         return None
@@ -213,7 +219,7 @@ def fit_deferral(
     if classes and max_risk is None:
         raise ValueError("per_class bounds each class's risk, so it needs max_risk")
 
-    limit = _gate_limit(outcomes, gate) if novelty_limit is None else novelty_limit
+    limit = gate_limit(outcomes, gate) if novelty_limit is None else novelty_limit
     asked = (confidence, len(outcomes), max_risk, review_budget, limit, classes)
     rule = DeferralRule(DEFER_ALL, uncertainty, 0, None, *asked)
     familiar = outcomes[~rule.unfamiliar(outcomes)]

@@ -34,10 +34,6 @@ class Survey:
     features: Tensor
     moments: ClassMoments | None = None
 
-    def __getitem__(self, examples: slice | Tensor) -> "Survey":
-        chosen = [points[examples] for points in self.descriptors]
-        return Survey(self.taps, chosen, self.features[examples])
-
 
 class _MomentSums:
     def __init__(self, num_classes: int) -> None:

@@ -19,6 +19,7 @@ from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import Images
 from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.bounds import anytime_interval
+from bayes_avu.posthoc.deferral import promised_risk
 from bayes_avu.posthoc.drift import DriftMonitor
 from bayes_avu.serving.deciding import decide_in_batches, deciding_parts
 from bayes_avu.workflow.reviewed import read_reviewed
@@ -112,7 +113,7 @@ def _review(model: Classifier, cases: Images, state: _State) -> tuple[bool, str]
     state.reviewed |= {checksum: error for checksum, error, accepted in found if accepted}
     if not (total := len(state.reviewed)):
         return False, "None of the reviewed cases was accepted, so they cannot bound the risk."
-    errors, promised = sum(state.reviewed.values()), rule.max_risk or rule.risk_bound or 1.0
+    errors, promised = sum(state.reviewed.values()), promised_risk(rule) or 1.0
     low, high = anytime_interval(errors, total, 1 - rule.confidence)
     return low > promised, (
         "ALARM: "
@@ -164,10 +165,7 @@ def monitor(
     folder = RunFolder(run)
     model = folder.load_model(folder.read_finished_record()).to(device)
     if model.validation is None:
-        raise ValueError(
-            f"{run} was made before runs measured novelty. Add it with: bayes-avu train --from "
-            f"{run} --set calibration.gate=0.01 --out RUN2"
-        )
+        raise folder.lacks_novelty()
     root = images if images.is_dir() else images.parent
     cases = read_reviewed(reviewed, folder, model, root) if reviewed else None
     state_file.parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.calibrator import Calibrator
-from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.deferral import DeferralRule, promised_risk
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.evaluation.summary import mean_score, summary_table, update_table
 from bayes_avu.workflow.store.fitted import Fitted
@@ -25,12 +25,12 @@ from bayes_avu.workflow.training.passes import pixels_of
 
 def _promise(record: RunRecord) -> str:
     rule = record.own.deferral
-    if rule.risk_bound is None or not rule.coverage:
+    if (promised := promised_risk(rule)) is None or not rule.coverage:
         return ""
     like = "the reviewed ones" if record.updates else "the validation data"
     caveat = " Cross-fitting makes this bound approximate." * record.cross_fitted
     return (
-        f"\nOn cases like {like}, at most {rule.max_risk or rule.risk_bound:.1%} of the accepted "
+        f"\nOn cases like {like}, at most {promised:.1%} of the accepted "
         f"ones are wrong, with {rule.confidence:.0%} confidence.{caveat}"
     )
 

@@ -15,7 +15,7 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.images import Images
 from bayes_avu.data.splits import fold_numbers
 from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.posthoc.deferral import fit_deferral
+from bayes_avu.posthoc.deferral import gate_limit
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.samplers import make_sampler
 from bayes_avu.workflow.config.methods import METHODS
@@ -74,7 +74,7 @@ def _checked(images: Images, before: Outcomes) -> Tensor:
 
 def _gate(answers: Prediction, parent: RunRecord, share: float) -> float | None:
     """Wide enough for the new images, and no narrower than it was for the old ones."""
-    limit = fit_deferral(answers.outcomes, review_budget=0.5, gate=share).novelty_limit
+    limit = gate_limit(answers.outcomes, share)
     return limit and max(limit, parent.own.deferral.novelty_limit or limit)
 
 
@@ -102,10 +102,7 @@ def _updatable(
             "Train with a Bayesian method, or train again on the old and the new images together"
         )
     if model.novelty is None or model.validation is None:
-        raise ValueError(
-            f"{folder.path} was made before runs measured novelty. Add it with: bayes-avu train "
-            f"--from {folder.path} --set calibration.gate=0.01 --out RUN2"
-        )
+        raise folder.lacks_novelty()
     return model, model.novelty, model.validation
 
 

@@ -45,10 +45,10 @@ def mean_score(sets: Sets, method: str, kind: str, metric: str) -> float | None:
     return fmean(defined) if defined else None
 
 
-def _table(corner: str, headings: Sequence[str], rows: Sequence[tuple[str, list]]) -> str:
+def _table(headings: Sequence[str], rows: Sequence[tuple[str, list]]) -> str:
     """Shares as percentages."""
     cells = [(name, ["-" if v is None else f"{100 * v:.1f}" for v in own]) for name, own in rows]
-    lines = [(corner, list(headings)), *cells]
+    lines = [("%", list(headings)), *cells]
     width = max(14, *(len(name) for name, _ in lines))
     return "\n".join(name.ljust(width) + "".join(c.rjust(11) for c in own) for name, own in lines)
 
@@ -65,8 +65,8 @@ def summary_table(evaluations: Iterable[Sets]) -> str:
                 )
     used = [i for i in range(len(_COLUMNS)) if any(values[i] is not None for _, values in rows)]
     shown = [(method, [values[i] for i in used]) for method, values in rows]
-    tables = [_table("%", [_COLUMNS[i][0] for i in used], shown)]
-    tables += [f"{name}\n{_table('%', list(_OWN_COLUMNS), own)}" for name, own in shifts.items()]
+    tables = [_table([_COLUMNS[i][0] for i in used], shown)]
+    tables += [f"{name}\n{_table(list(_OWN_COLUMNS), own)}" for name, own in shifts.items()]
     return "\n\n".join(tables) + f"\n{_RISK_NOTE}" * bool(shifts)
 
 
@@ -84,7 +84,7 @@ def update_table(update: Mapping[str, Any]) -> str:
         for name, pair in update["scores"].items()
         for when, own in pair.items()
     ]
-    text = _table("%", ["accuracy", "accepted", "risk"], rows)
+    text = _table(["accuracy", "accepted", "risk"], rows)
     text += f"\nEach case was scored by a head that had not learned from it. {_RISK_NOTE}"
     if unchecked := update["images"] - update["reviewed"]:
         text += (

@@ -7,17 +7,13 @@ import torch
 from bayes_avu import metrics
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.posthoc.bounds import exact_interval
-from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.deferral import DeferralRule, promised_risk
 from bayes_avu.workflow.report.bootstrap import Estimate
 from bayes_avu.workflow.report.results import MethodResults
 
 HELD, BROKEN, UNCLEAR = "held", "broken", "above it, but within chance"
 NOTHING_ACCEPTED = "held: nothing accepted"
 _MOST_CLASSES = 20
-
-
-def promised_risk(rule: DeferralRule) -> float | None:
-    return None if rule.risk_bound is None else rule.max_risk or rule.risk_bound
 
 
 @dataclass(frozen=True)
@@ -117,10 +113,9 @@ def sentences(results: MethodResults) -> list[str]:
         f"with {rule.confidence:.0%} confidence, on data like its {rule.examples:,} validation "
         f"examples. {_on_one(found['clean'][0])}"
     ]
-    shifts = [
-        *map(_on_one, found["own"]),
-        *map(_on_corruptions, filter(None, [found["corrupted"]])),
-    ]
+    shifts = list(map(_on_one, found["own"]))
+    if found["corrupted"]:
+        shifts.append(_on_corruptions(found["corrupted"]))
     shifts += [f"Of the foreign {own.name} {_counts(own)}." for own in found["foreign"]]
     if shifts:
         return [

@@ -118,6 +118,12 @@ class RunFolder:
     def refuse(self, file: Path, remedy: str = "put back the run's own") -> ValueError:
         return ValueError(f"{file} belongs to another run than {self.record_file}; {remedy}")
 
+    def lacks_novelty(self) -> ValueError:
+        return ValueError(
+            f"{self.path} was made before runs measured novelty. Add it with: bayes-avu train "
+            f"--from {self.path} --set calibration.gate=0.01 --out RUN2"
+        )
+
     def read_record(self) -> RunRecord:
         check_run(self.path)
         content = files.read_json(self.record_file, *RUN_FORMAT)

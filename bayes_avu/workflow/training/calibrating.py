@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from bayes_avu.core.outcomes import Outcomes
@@ -40,7 +40,7 @@ class HeldOut:
     novelty_limit: float | None = None
     earlier: Calibrator | None = None
 
-    @property
+    @cached_property
     def whole(self) -> Prediction:
         if self.for_calibration is self.for_deferral:
             return self.for_calibration
@@ -71,10 +71,18 @@ def _calibration(
     return fits[posthoc](data, uncertainty=uncertainty)
 
 
-def _rule(outcomes: Outcomes, settings: CalibrationSettings, **options: Any) -> DeferralRule:
-    per_class = options.pop("per_class")
+def _rule(
+    outcomes: Outcomes,
+    settings: CalibrationSettings,
+    per_class: bool | list[int],
+    novelty_limit: float | None,
+) -> DeferralRule:
     fit = partial(
-        fit_deferral, outcomes, uncertainty=settings.uncertainty, gate=settings.gate, **options
+        fit_deferral,
+        outcomes,
+        uncertainty=settings.uncertainty,
+        gate=settings.gate,
+        novelty_limit=novelty_limit,
     )
     if settings.review_budget:
         return fit(review_budget=settings.review_budget, confidence=settings.confidence)

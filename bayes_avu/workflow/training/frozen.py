@@ -89,8 +89,8 @@ def train_on_features(
     training = HeadTraining(recipe, (recipe.training.learning_rate,) * 2)
 
     def learn(chosen: Tensor) -> tuple[BayesianClassifier, Novelty]:
-        head, own = head_alone(model), views[0][chosen]
-        record.history = training.fit(head, own.features, own.labels)
+        head = head_alone(model)
+        record.history = training.fit(head, views[0].features[:, chosen], labels[chosen])
         return head, widened(Novelty(found.taps, ()), found.descriptors, chosen)
 
     head, model.novelty, (clean, *perturbed) = cross_fit(learn, folds, views, model.sampling)

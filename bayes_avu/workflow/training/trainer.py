@@ -53,11 +53,7 @@ class Trainer:
     pause_after: int | None = None
 
     def __post_init__(self) -> None:
-        self.recipe, self.origin, self.term = (
-            self.record.recipe,
-            self.record.origin,
-            self.record.term,
-        )
+        self.recipe = self.record.recipe
         self.method, self.unread = METHODS[self.recipe.method], list[Tensor]()
 
     def _adopt(self) -> None:
@@ -66,10 +62,10 @@ class Trainer:
         warmup = round((avuc.warmup_epochs or 0) * self.batches.steps_per_epoch)
         # A threshold that is learned or refitted depends on the warm-up's batches.
         shared = avuc.threshold is not None and not avuc.refit_epochs and progress.step <= warmup
-        allowed = (self.term, None) if shared else (self.term,)
-        if progress.origin != self.origin or progress.term not in allowed:
+        allowed = (self.record.term, None) if shared else (self.record.term,)
+        if progress.origin != self.record.origin or progress.term not in allowed:
             raise self.folder.refuse(self.folder.checkpoint_file, "delete it to start again")
-        if progress.term != self.term and progress.avuc_state is not None:
+        if progress.term != self.record.term and progress.avuc_state is not None:
             progress.avuc_state |= {"threshold": avuc.threshold, "steps": progress.step}
 
     def train(self) -> list[dict]:
@@ -188,7 +184,7 @@ class Trainer:
     def _save(self) -> None:
         self._read_terms()
         if rank() == 0:
-            self.progress.origin, self.progress.term = self.origin, self.term
+            self.progress.origin, self.progress.term = self.record.origin, self.record.term
             self.progress.avuc_state = self.objective.stateful.state_dict()
             checkpoint.write_checkpoint(
                 self.folder.checkpoint_file, self.model, self.optimizer, self.progress
