@@ -1,4 +1,4 @@
-"""A run's exported graph in ONNX Runtime, against `decide`."""
+"""A run's exported graph in ONNX Runtime, exact and in 8 bits, against `decide`."""
 
 import argparse
 import tempfile
@@ -9,7 +9,12 @@ import numpy as np
 import onnxruntime
 from timing import describe_machine, race
 
-from bayes_avu import export_onnx, runs
+from bayes_avu import runs
+from bayes_avu.data.sources import open_foreign
+from bayes_avu.serving.exporting import graph_inputs
+from bayes_avu.workflow.exporting import export_run
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.store.run_images import RunImages
 
 
 def session(path: Path) -> onnxruntime.InferenceSession:
@@ -22,24 +27,35 @@ def session(path: Path) -> onnxruntime.InferenceSession:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
+    parser.add_argument("--images", type=int, default=1000, help="of each set, for the shares")
+    parser.add_argument("--foreign", action="append", default=[], help="a folder of strange images")
     options = parser.parse_args()
-    run = runs.open(options.run)
-    model, (pixels, _) = run.model, run.images("test", 64)
-    margin = model.preprocessing.decoded_size - model.preprocessing.size  # It is cropped away.
-    sides = (margin // 2, margin - margin // 2)
-    images = pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
-    images = np.pad(images, ((0, 0), sides, sides, (0, 0)))
+    model, folder = runs.open(options.run).model, RunFolder(options.run)
+    test = RunImages(folder, folder.read_record()).split("test", options.images)
+    images = graph_inputs(model, test.items).numpy()
+    foreign = {
+        Path(name).name: graph_inputs(model, open_foreign(name).sample(options.images).items)
+        for name in options.foreign
+    }
     describe_machine()
+    sessions = {}
     with tempfile.TemporaryDirectory() as scratch:
-        export_onnx(model, path := Path(scratch, "model.onnx"), images=images)
-        print(f"{path.stat().st_size / 1e6:.1f} MB")
-        graph = session(path)
+        for kind in ("exact", "int8"):
+            print(export_run(options.run, path := Path(scratch, kind), int8=kind == "int8"))
+            sessions[kind] = own = session(path)
+            label, accept = own.run(["label", "accept"], {"image": images})
+            wrong = label != test.labels
+            print(
+                f"  {len(images)} test images: {1 - wrong.mean():.1%} right, {accept.mean():.1%} "
+                f"accepted, {wrong[accept].mean():.1%} of those wrong"
+            )
+            for name, pixels in foreign.items():
+                (accept,) = own.run(["accept"], {"image": pixels.numpy()})
+                print(f"  {len(pixels)} of {name}: {accept.mean():.1%} accepted")
     for count, rounds in ((1, 30), (64, 5)):
         batch = np.resize(images, (count, *images.shape[1:]))
-        contenders = {
-            "decide": partial(model.decide, list(batch)),
-            "ONNX Runtime": partial(graph.run, None, {"image": batch}),
-        }
+        contenders = {"decide": partial(model.decide, list(batch))}
+        contenders |= {n: partial(own.run, None, {"image": batch}) for n, own in sessions.items()}
         race(f"{count} images", contenders, rounds)
 
 

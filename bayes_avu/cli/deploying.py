@@ -99,12 +99,15 @@ def update(**options: Any) -> None:
 @click.argument("run", type=PATH)
 @click.option("--out", type=PATH, required=True, help="The .onnx file.")
 @click.option("--images", type=PATH, help="To check the graph on. By default the run's own.")
-def export(run: Path, out: Path, images: Path | None) -> None:
+@click.option("--int8", is_flag=True, help="Smaller and faster. Refits novelty and the rule.")
+def export(run: Path, out: Path, images: Path | None, int8: bool) -> None:
     """Write one ONNX graph from pixels to the decision, which runs without Python."""
     from bayes_avu.workflow.config.paths import check_output, check_run
 
+    if int8 and images:
+        raise ValueError("--int8 is fitted and scored on the run's own images; leave out --images")
     run, images = check_run(run), images and existing(images)
     out = check_output(out, [run], text=False)
     from bayes_avu.workflow.exporting import export_run
 
-    say(export_run(run, out, images))
+    say(export_run(run, out, images, int8))

@@ -83,6 +83,11 @@ class Novelty:
     def fit(cls, taps: Sequence[Tap], descriptors: Descriptors) -> Self:
         return cls(tuple(taps), ()).widened(descriptors)
 
+    @property
+    def sizes(self) -> list[int]:
+        """The dimensions of each layer's descriptor."""
+        return [len(own.mean) for own in self.domains[0].gaussians]
+
     def widened(self, descriptors: Descriptors) -> Self:
         """A novelty to which these inputs are familiar too. No input becomes stranger."""
         self._check(descriptors)
@@ -99,7 +104,7 @@ class Novelty:
 
     def _check(self, descriptors: Descriptors) -> None:
         sizes = [points.shape[-1] for points in descriptors]
-        fitted = [len(own.mean) for own in self.domains[0].gaussians] if self.domains else sizes
+        fitted = self.sizes if self.domains else sizes
         if sizes != fitted or len(sizes) != len(self.taps):
             raise ValueError(
                 f"this novelty belongs to another network or input shape: it watches "

@@ -17,9 +17,8 @@ from bayes_avu.core.choices import MAKER
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.sources import open_foreign
 from bayes_avu.inference.base import Classifier
-from bayes_avu.prediction.predictive import predict
 from bayes_avu.serving.deciding import deciding_parts, named_items
-from bayes_avu.serving.onnx_parts import Decider, OneDraw
+from bayes_avu.serving.onnx_parts import OneDraw
 
 if TYPE_CHECKING:
     import onnx
@@ -94,7 +93,7 @@ def export_onnx(model: Classifier, path: str | os.PathLike, *, images: Any = Non
         The largest difference in a probability.
     """
     require_onnx()
-    from bayes_avu.serving.onnx_graph import add_decision, network_graph, run_graph
+    from bayes_avu.serving.onnx_graph import add_decision, draws_graph, in_chunks, runner
 
     if not isinstance(model, Classifier):
         raise ValueError("export_onnx takes a model that can decide, such as load() returns")
@@ -102,13 +101,8 @@ def export_onnx(model: Classifier, path: str | os.PathLike, *, images: Any = Non
         images = list(open_foreign("fashion-mnist-sample").items[:CHECKED_IMAGES])
     if not (items := [item for _, item in islice(named_items(images), CHECKED_IMAGES)]):
         raise ValueError("there are no images to check the graph on")
-    pixels, graph = graph_inputs(model, items), network_graph(OneDraw(model))
-    shape, rule = deciding_parts(model)
-    raw = predict(model, torch.zeros(2, shape.channels, shape.size, shape.size, device="cpu"))
-    example = {"logits": raw.logits}
-    if raw.layer_novelty is not None:
-        example["layer_novelty"] = raw.layer_novelty
-    add_decision(graph, Decider(model.calibration, rule, model.candidates), example)
-    gap = _check(model, pixels, run_graph(graph, [pixels])[0])
+    pixels, graph = graph_inputs(model, items), in_chunks(draws_graph(OneDraw(model)))
+    add_decision(graph, model)
+    gap = _check(model, pixels, runner(graph)(pixels))
     write_graph(graph, model, Path(path).expanduser())
     return gap

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -12,6 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from bayes_avu.errors import UnsupportedNetworkError
+from bayes_avu.inference.base import Classifier
+from bayes_avu.prediction.predictive import predict
+from bayes_avu.serving.deciding import deciding_parts
 from bayes_avu.serving.onnx_parts import Decider, OneDraw
 
 OPSET = 20
@@ -46,7 +49,7 @@ def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.
     return traced
 
 
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+def nodes_needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if wanted.intersection(node.output):
@@ -74,13 +77,18 @@ def _drop_nan_guards(graph: onnx.GraphProto) -> None:
                 node.op_type, node.input[:] = "Identity", value.output
 
 
-def _in_chunks(body: onnx.GraphProto, chunk: int) -> onnx.GraphProto:
-    """Run `body` on a few images at a time, so that its activations stay in cache."""
+def in_chunks(draws: onnx.ModelProto, chunk: int | None = None) -> onnx.ModelProto:
+    """From uint8 `image` to `logits` and perhaps `descriptors`, `chunk` images at a time.
+
+    By default those are few enough for their activations to stay in cache.
+    """
+    body = draws.graph
+    sides = [axis.dim_value for axis in body.input[0].type.tensor_type.shape.dim[1:]]
+    chunk = chunk or max(1, _PIXELS_AT_ONCE // sides[0] ** 2)
     pieces = [f"{output.name}_pieces" for output in body.output]
     nodes = [
-        helper.make_node(
-            "Cast", ["image"], ["pixels"], to=TensorProto.FLOAT
-        ),  # Bytes do not split.
+        # Bytes do not split.
+        helper.make_node("Cast", ["image"], ["pixels"], to=TensorProto.FLOAT),
         helper.make_node("SplitToSequence", ["pixels", "chunk_size"], ["chunks"]),
         helper.make_node("SequenceMap", ["chunks"], pieces, body=body),
     ]
@@ -91,14 +99,14 @@ def _in_chunks(body: onnx.GraphProto, chunk: int) -> onnx.GraphProto:
         nodes.append(helper.make_node("ConcatFromSequence", [name], [whole], axis=axes.index("m")))
         shape = ["n" if axis == "m" else axis for axis in axes]
         outputs.append(helper.make_tensor_value_info(whole, TensorProto.FLOAT, shape))
-    sides = [axis.dim_value for axis in body.input[0].type.tensor_type.shape.dim[1:]]
     image = helper.make_tensor_value_info("image", TensorProto.UINT8, ["n", *sides])
     size = helper.make_tensor("chunk_size", TensorProto.INT64, [], [chunk])
-    return helper.make_graph(nodes, "network", [image], outputs, [size])
+    whole = helper.make_graph(nodes, "network", [image], outputs, [size])
+    return helper.make_model(whole, opset_imports=draws.opset_import, ir_version=draws.ir_version)
 
 
-def network_graph(one: OneDraw) -> onnx.ModelProto:
-    """From `image` to `logits`, `[draw, n, class]`, and with a novelty to `layer_novelty`."""
+def draws_graph(one: OneDraw) -> onnx.ModelProto:
+    """From float `chunk` to `chunk_logits`, `[draw, m, class]`, and perhaps `chunk_descriptors`."""
     size = sum(t.nbytes for tensors in (one.net.parameters(), *one.draws) for t in tensors)
     if size > MOST_BYTES:
         raise ValueError(
@@ -106,7 +114,7 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
             "holds 2. Use fewer: bayes-avu train --from RUN --set prediction.draws=8 --out RUN2"
         )
     inputs = [f"varying_{index}" for index in range(len(one.means))]
-    outputs = ["one_logits", "one_novelty"][: 1 + bool(one.novelty)]
+    outputs = ["one_logits", "one_descriptors"][: 1 + bool(one.novelty)]
     shapes = ({0: _EXAMPLES}, [None] * len(inputs))
     # Copies, or the tracer would take each for the network's own parameter.
     arguments = (one.example(), [tensor.clone() for tensor in one.means])
@@ -122,7 +130,7 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
     nodes, values = list(shared), dict[str, Tensor]()
 
     def instance(prefix: str, tensors: list[Tensor], output: str) -> str:
-        nodes.extend(_renamed(node, dependent, prefix) for node in _needed(repeated, [output]))
+        nodes.extend(_renamed(node, dependent, prefix) for node in nodes_needed(repeated, [output]))
         values.update({prefix + name: t for name, t in zip(inputs, tensors, strict=True)})
         return prefix + output if output in dependent else output
 
@@ -134,10 +142,10 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
     nodes.append(helper.make_node("Concat", each, ["chunk_logits"], axis=0))
     results = {"chunk_logits": ["draw", "m", "class"]}
     if one.novelty:
-        novelty = instance("mean/", one.means, outputs[1])
-        nodes.append(helper.make_node("Identity", [novelty], ["chunk_layer_novelty"]))
-        results["chunk_layer_novelty"] = ["m", "layer"]
-    nodes = _needed(nodes, results)
+        descriptors = instance("mean/", one.means, outputs[1])
+        nodes.append(helper.make_node("Identity", [descriptors], ["chunk_descriptors"]))
+        results["chunk_descriptors"] = ["m", "dimension"]
+    nodes = nodes_needed(nodes, results)
     used = {name for node in nodes for name in node.input}
     constants = [own for own in graph.initializer if own.name in used] + [
         numpy_helper.from_array(t.contiguous().numpy(), name)
@@ -149,12 +157,16 @@ def network_graph(one: OneDraw) -> onnx.ModelProto:
     )
     described = [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in results.items()]
     body = helper.make_graph(nodes, "draws", [image], described, constants)
-    whole = _in_chunks(body, max(1, _PIXELS_AT_ONCE // one.preprocessing.size**2))
-    return helper.make_model(whole, opset_imports=model.opset_import, ir_version=model.ir_version)
+    return helper.make_model(body, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
-def add_decision(network: onnx.ModelProto, decider: Decider, example: dict[str, Tensor]) -> None:
-    """Extend `network` in place. `example` holds its outputs for two or more images."""
+def add_decision(network: onnx.ModelProto, model: Classifier) -> None:
+    """Extend the result of `in_chunks` in place."""
+    decider, shape = Decider(model), deciding_parts(model)[0]
+    blank = torch.zeros(2, shape.channels, shape.size, shape.size, device="cpu")
+    example = {"logits": predict(model, blank, novelty=False).logits}
+    if model.novelty is not None:
+        example["descriptors"] = blank.new_zeros(2, sum(model.novelty.sizes))
     shapes = ({1: _EXAMPLES}, {0: _EXAMPLES})[: len(example)]
     names = list(decider(**example))
     traced = _trace(
@@ -174,13 +186,17 @@ def add_decision(network: onnx.ModelProto, decider: Decider, example: dict[str, 
     graph.output.extend(part.output)
 
 
-def run_graph(graph: onnx.ModelProto, batches: Iterable[Tensor]) -> list[dict[str, Tensor]]:
-    """Its outputs for each uint8 `[n, side, side, 3]` batch, from ONNX Runtime."""
+def runner(graph: onnx.ModelProto) -> Callable[[Tensor], dict[str, Tensor]]:
+    """From uint8 `[n, side, side, 3]` to the graph's outputs, in ONNX Runtime."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
     session = onnxruntime.InferenceSession(
         graph.SerializeToString(), options, ["CPUExecutionProvider"]
     )
     names = [output.name for output in session.get_outputs()]
-    each = (session.run(None, {"image": batch.contiguous().numpy()}) for batch in batches)
-    return [dict(zip(names, map(torch.from_numpy, own), strict=True)) for own in each]
+
+    def run(pixels: Tensor) -> dict[str, Tensor]:
+        outputs = session.run(None, {"image": pixels.contiguous().numpy()})
+        return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
+
+    return run

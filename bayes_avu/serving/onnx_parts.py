@@ -10,9 +10,6 @@ from torch.func import functional_call
 from bayes_avu.core.uncertainty import entropy_of
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import DROPOUTS, Ensemble
-from bayes_avu.posthoc.calibrator import Calibrator
-from bayes_avu.posthoc.candidates import CandidateSets
-from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Tap
 from bayes_avu.prediction.descriptors import summarise
 from bayes_avu.prediction.samplers import make_sampler
@@ -32,7 +29,7 @@ def _dropouts(net: nn.Module) -> list[nn.Module]:
 
 
 class OneDraw(nn.Module):
-    """From pixels, and the tensors that differ between draws, to one draw's logits and novelty.
+    """From pixels, and the tensors that differ between draws, to one draw's logits and descriptors.
 
     Attributes:
         means: Those tensors in the mean network, which is the one that novelty watches.
@@ -83,7 +80,7 @@ class OneDraw(nn.Module):
         return self.preprocessing(pixels / 255)
 
     def forward(self, image: Tensor, varying: list[Tensor]) -> tuple[Tensor, ...]:
-        """`[n, side, side, 3]` in 0 to 255, to `[n, class]` and perhaps `[n, layer]`."""
+        """`[n, side, side, 3]` in 0 to 255, to `[n, class]` and perhaps `[n, dimension]`."""
         masks: Iterator[Tensor] = iter(varying[len(self.names) :])
         taps, seen = self.novelty.taps if self.novelty else (), dict[str, Tensor]()
         with ExitStack() as hooks:
@@ -100,20 +97,26 @@ class OneDraw(nn.Module):
             logits = functional_call(self.net, state, self._inputs(image))
         if self.novelty is None:
             return (logits,)
-        return logits, self.novelty.score([seen[tap.layer] for tap in taps])
+        return logits, torch.cat([seen[tap.layer] for tap in taps], 1)
 
 
 class Decider(nn.Module):
     """From all draws' logits to the decision, as `decide` makes it."""
 
-    def __init__(
-        self, calibration: Calibrator | None, rule: DeferralRule, sets: CandidateSets | None
-    ) -> None:
+    def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.calibration, self.rule, self.sets = calibration, rule, sets
+        self.novelty, self.calibration, self.sets = (
+            model.novelty,
+            model.calibration,
+            model.candidates,
+        )
+        self.rule = deciding_parts(model)[1]
 
-    def forward(self, logits: Tensor, layer_novelty: Tensor | None = None) -> dict[str, Tensor]:
-        """From `[draw, n, class]` and `[n, layer]`."""
+    def forward(self, logits: Tensor, descriptors: Tensor | None = None) -> dict[str, Tensor]:
+        """From `[draw, n, class]`, and all watched layers' descriptors as `[n, dimension]`."""
+        layer_novelty = None
+        if self.novelty is not None and descriptors is not None:
+            layer_novelty = self.novelty.score(descriptors.split(self.novelty.sizes, 1))
         if self.calibration is not None:
             logits = logits / self.calibration.temperatures(layer_novelty)
         log_probs = logits.log_softmax(-1)

@@ -3,7 +3,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+import transformers
 from PIL import Image
 from support import TINY, cli
 
@@ -67,7 +70,7 @@ def test_a_graph_that_differs_or_is_too_large_is_not_written(all_runs, tmp_path,
     monkeypatch.setattr(
         Decider,
         "forward",
-        lambda self, logits, layer_novelty: honest(self, logits / 2, layer_novelty),
+        lambda self, logits, descriptors: honest(self, logits / 2, descriptors),
     )
     with pytest.raises(ValueError, match="differs from the model in its probabilities"):
         export_onnx(model, tmp_path / "m.onnx")
@@ -75,3 +78,48 @@ def test_a_graph_that_differs_or_is_too_large_is_not_written(all_runs, tmp_path,
     with pytest.raises(ValueError, match="Use fewer"):
         export_onnx(model, tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def transformer_run(shapes, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 2048, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
+    transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / "vit")
+    keys = {"prediction.draws": 2, "data.train_limit": 150}
+    options = {"model": tmp_path / "vit", "size": 8, "epochs": 60, "review_budget": 0.2}
+    return runs.train("photos", data=shapes, out=tmp_path / "run", set=keys, **options).path
+
+
+def check_in_8_bits(run, out):
+    assert "In 8 bits" in cli("export", run, "--int8", "--out", out).stdout
+    model, session = load(run), onnxruntime.InferenceSession(out)
+    assert any(own.data_type == onnx.TensorProto.INT8 for own in _constants(onnx.load(out).graph))
+    pixels = runs.open(run).images("test")[0].expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+    wanted = model.decide(list(pixels))
+    probs, accept = session.run(["probs", "accept"], {"image": pixels})
+    assert np.abs(probs - wanted.probs).mean() < 0.05
+    assert accept.mean() == pytest.approx(wanted.accept.mean(), abs=0.15)
+    np.testing.assert_allclose(session.run(["probs"], {"image": pixels[:1]})[0], probs[:1], 0, 1e-5)
+    noise = np.random.default_rng(0).integers(0, 256, pixels[:20].shape, np.uint8)
+    assert session.run(["unfamiliar"], {"image": noise})[0].all()
+
+
+def _constants(graph):
+    return (
+        next(node for node in graph.node if node.op_type == "SequenceMap")
+        .attribute[0]
+        .g.initializer
+    )
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+def test_in_8_bits_a_transformer_decides_alike_and_keeps_its_gate(transformer_run, tmp_path):
+    check_in_8_bits(transformer_run, out := tmp_path / "m.onnx")
+    assert out.stat().st_size < 0.6 * (transformer_run / "model.safetensors").stat().st_size
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+@pytest.mark.parametrize("made", ["svi-adaptive", "photos"], indirect=True)
+def test_in_8_bits_a_resnet_decides_alike_and_keeps_its_gate(made, tmp_path):
+    check_in_8_bits(made, tmp_path / "m.onnx")

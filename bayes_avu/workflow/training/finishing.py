@@ -36,13 +36,17 @@ def learn_familiar(model: Classifier, train: Images, record: RunRecord) -> None:
     model.novelty, model.class_moments = Novelty.fit(found.taps, found.descriptors), found.moments
 
 
+def perturbed_copies(calibration: Images) -> list[Images]:
+    """The images for an adaptive temperature to perturb, each time in another way."""
+    return [calibration] * min(_MOST_COPIES, math.ceil(_PERTURBED_IMAGES / len(calibration)))
+
+
 def answer_held_out(
     model: Classifier, calibration: Images, deferral: Images, record: RunRecord
 ) -> HeldOut:
     recipe, first = record.recipe, len(calibration)
-    sets, copies = [calibration, deferral], []
-    if METHODS[recipe.method].adaptive:
-        copies = [calibration] * min(_MOST_COPIES, math.ceil(_PERTURBED_IMAGES / first))
+    sets = [calibration, deferral]
+    copies = perturbed_copies(calibration) if METHODS[recipe.method].adaptive else []
     with progress_bar(f"Calibrating {recipe.method}", sum(map(len, sets + copies)), "image") as bar:
         clean = predict_images(model, sets, recipe, bar.update)
         shaken = predict_images(model, copies, recipe, bar.update, True) if copies else None
