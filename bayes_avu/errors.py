@@ -29,6 +29,10 @@ class CalibrationWarning(UserWarning):
     """A method's calibration or deferral rule is not what was asked for."""
 
 
+class PosteriorWarning(UserWarning):
+    """The posterior is so narrow that its draws are in effect one network."""
+
+
 class DriftWarning(UserWarning):
     """The inputs no longer look like the validation data, so the risk guarantee is void."""
 

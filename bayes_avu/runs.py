@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from bayes_avu.data.names import existing, locate
 from bayes_avu.workflow.config.methods import METHODS, PAPER_METHODS
 from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
-from bayes_avu.workflow.config.paths import check_output, check_run, ready_to_train
+from bayes_avu.workflow.config.paths import check_output, check_run, meant_for, ready_to_train
 from bayes_avu.workflow.config.recipe_files import (
     check_overrides,
     parse_overrides,
@@ -104,7 +104,7 @@ def train(
     overrides, parents, folder = _overrides("train", options, set), _runs(from_), _folder(out)
     if parents and recipe:
         raise ValueError("--from takes its recipe from that run; change keys with flags or --set")
-    chosen = None if parents else ready_to_train(read_recipe(recipe, overrides))
+    chosen = None if parents else ready_to_train(meant_for(read_recipe(recipe, overrides), folder))
     check_device(device)
     from bayes_avu._support.runtime import running_on
     from bayes_avu.workflow.training import job, reuse

@@ -13,17 +13,44 @@ from bayes_avu import runs
 Row = dict[str, Any]
 
 SEEDS = (0, 1, 2)
+MAX_RISK = 0.03
 RESULTS = Path(__file__).parent / "results"
 # Settings were chosen on validation images with these alone. The other 12 are reported apart.
 TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
 
 # Each track's shipped recipe, which holds what cifar10_tuning.py chose. All methods get all of it.
-TRACKS = {"pretrained": "cifar10-pretrained", "scratch": "cifar10-two-cores"}
+TRACKS = {
+    "pretrained": "cifar10-pretrained",
+    "scratch": "cifar10-two-cores",
+    "overfit": "cifar10-paper",
+}
+# The paper's loss, with no KL term, on few enough images for a small network to learn by heart.
+# With the paper's initial scale and learning rate, so few steps do not even fit them.
+OVERFIT = {
+    "posterior.init_scale": 0.01,
+    "avuc.warmup_epochs": 10,
+    "avuc.refit_epochs": 0,
+    "training.batch_size": 64,
+    "training.learning_rate": 0.005,
+    "model.name": "resnet8",
+    "data.train_limit": 2000,
+    "data.validation": 0.02,
+    "augmentation.crop": False,
+    "training.epochs": 80,
+    "training.milestones": [55, 70],
+    "training.factors": [0.1, 0.01],
+    "prediction.draws": 4,
+    "prediction.antithetic": True,
+    "prediction.batchnorm": "per_draw",
+}
+# Mirrored draws of so narrow a posterior settle quickly, and draws are most of the study's cost.
+CHANGES = {"pretrained": {"prediction.draws": 4}, "scratch": {}, "overfit": OVERFIT}
+SET_SIZE = 1000
 
 
 def seeds_of(track: str, method: str) -> tuple[int, ...]:
     """There is one ensemble, of all seeds. It and dropout cannot start from one checkpoint."""
-    if track == "pretrained" and method in ("dropout", "ensemble"):
+    if track != "scratch" and method in ("dropout", "ensemble"):
         return ()
     return SEEDS[:1] if method == "ensemble" else SEEDS
 
@@ -49,7 +76,8 @@ def require_checkpoint(
 def track_settings(
     options: argparse.Namespace, track: str, changes: dict[str, Any], *assignments: str
 ) -> dict[str, Any]:
-    keys = changes | {"data.path": options.data}
+    keys = {"data.path": options.data, "evaluation.shift_limit": SET_SIZE, "evaluation.ood": []}
+    keys |= CHANGES[track] | changes
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
     given = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
@@ -71,7 +99,8 @@ def add_rows(path: Path, rows: list[Row], identity: tuple[str, ...], work: Path)
         with (scratch := path.with_suffix(".partial")).open(
             "w", encoding="utf-8", newline=""
         ) as file:
-            writer = csv.DictWriter(file, list(rows[0]))
+            columns = dict.fromkeys(name for row in merged.values() for name in row)
+            writer = csv.DictWriter(file, list(columns))
             writer.writeheader()
             writer.writerows(merged[key] for key in sorted(merged))
         scratch.replace(path)

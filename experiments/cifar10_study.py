@@ -6,16 +6,15 @@ resumes on any machine, and several copies with different --tracks or --seeds ca
 
 import argparse
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import torch
+from cifar10_answers import Answers
+from cifar10_figures import CALIBRATIONS, Calibrated, posterior_figures, rounded, rule_for
 from cifar10_protocol import (
     SEEDS,
     TRACKS,
-    TUNING_CORRUPTIONS,
     Row,
     add_rows,
     common_parser,
@@ -24,51 +23,18 @@ from cifar10_protocol import (
     seeds_of,
     track_settings,
 )
-from scipy.optimize import brentq
+from cifar10_variants import ADAPTED, MAIN_RUNS, REPORTED, VARIANTS
 from shared_warmup import train_sharing_warmup
 
-from bayes_avu import Calibration, fit_deferral, fit_threshold, metrics, runs
-
-ABLATIONS = {
-    "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},
-    "svi-avuc-shared-batchnorm": {"prediction.batchnorm": "shared"},
-    "svi-avuc-paper-settings": {
-        "method": "svi-avuc",
-        "avuc.variant": "paper",
-        "avuc.beta": 3.0,
-        "avuc.threshold": 1.0,
-        "avuc.warmup_epochs": 0,
-        "avuc.refit_epochs": 6,
-        "posterior.kl_weight": 0.0,
-        "posterior.init_scale": 0.126928,
-        "posterior.moped_delta": 0.5,
-        "training.batch_size": 107,
-        "training.learning_rate": 0.001189,
-        "training.head_factor": 1,
-        "training.schedule": "steps",
-        "prediction.batchnorm": "shared",
-    },
-}
-MATCHED = "svi-matched-confidence"
-MAIN_RUNS = ("svi-avuc", "svi", "vanilla", "vanilla-avuc", "dropout", "ensemble")
-RELABELLINGS = 20
-
-# Each column's kind of set and figure.
-FIGURES = {
-    **{name: ("clean", name) for name in ("accuracy", "ece", "uce", "nll")},
-    **{f"shift_{name}": ("shift", name) for name in ("accuracy", "ece", "uce", "nll")},
-    "error_auroc": ("shift", "error_auroc"),
-    "ood_auroc": ("ood", "entropy_auroc"),
-    "clean_error_auroc": ("clean", "error_auroc"),
-    "confidence": ("clean", "mean_confidence"),
-}
+from bayes_avu import metrics, runs
 
 
-def ece_if_calibrated(outcomes: Any) -> float:
-    """The ECE that chance alone gives: each answer is made right as often as it claims to be."""
-    chance = torch.rand(RELABELLINGS, len(outcomes), generator=torch.Generator().manual_seed(0))
-    relabelled = outcomes.predicted.where(chance < outcomes.confidence, -1)
-    return fmean(metrics.ece(replace(outcomes, labels=labels)) for labels in relabelled)
+def label_of(name: str, calibration: str | None) -> str:
+    """A method's own name if it has one, and otherwise `run+calibration`."""
+    for label, method in runs.METHODS.items():
+        if (method.trained_as, method.posthoc) == (name, calibration):
+            return label
+    return name if calibration is None else f"{name}+{calibration}"
 
 
 @dataclass
@@ -85,85 +51,68 @@ class Study:
         done = {(r["track"], r["method"], r["seed"]) for r in read_rows(self.table(method))}
         return (self.track, method, str(seed)) in done
 
-    def folder(self, name: str, seed: int) -> Path:
-        return self.options.work / self.track / f"{name}-{seed}"
-
     def trained(self, name: str, seed: int) -> runs.Run:
-        folder, device = self.folder(name, seed), self.options.device
+        folder, device = self.options.work / self.track / f"{name}-{seed}", self.options.device
         if name == "ensemble":
             members = [self.trained("vanilla", each) for each in SEEDS]
             return runs.train(from_=members, out=folder, device=device)
         if name == "svi-avuc-shared-batchnorm":
             parent = self.trained("svi-avuc", seed)
-            return runs.train(from_=parent, set=ABLATIONS[name], out=folder, device=device)
-        changes = {"method": name, "seed": seed, "evaluation.ood": [self.options.ood]}
-        settings = track_settings(self.options, self.track, changes | ABLATIONS.get(name, {}))
+            return runs.train(from_=parent, set=VARIANTS[name], out=folder, device=device)
+        changes = {"method": name, "seed": seed} | VARIANTS.get(name, {})
+        settings = track_settings(self.options, self.track, changes)
         return train_sharing_warmup(settings, folder, device, self.options.work / "warm-ups")
 
-    def match_confidence(self, svi: runs.Run, seed: int) -> None:
-        """Add the temperature that makes SVI as confident as SVI-AvUC on validation images."""
-        logits, target = svi.validation, self.trained("svi-avuc", seed).validation.confidence.mean()
-        temperature = brentq(
-            lambda t: float(Calibration(t, 0).apply(logits).confidence.mean() - target), 0.01, 100
-        )
-        matched = Calibration(temperature, 0).apply(logits)
-        calibration = Calibration(temperature, fit_threshold(matched))
-        svi.add_method(MATCHED, calibration, fit_deferral(matched, review_budget=0.1))
+    def add(self, label: str, seed: int, final: Calibrated, facts: Row, by_set: bool) -> None:
+        identity: Row = {"track": self.track, "method": label, "seed": seed}
+        work, row = self.options.work, final.figures()
+        # Only corruptions that tuned nothing are scored, so the two kinds of column agree.
+        row |= {f"untuned_shift_{n}": row[f"shift_{n}"] for n in ("accuracy", "ece", "uce")}
+        row["set_size"] = len(next(iter(final.shifted.values())))
+        if by_set:
+            each = [identity | rounded(own) for own in final.by_set()]
+            table = self.options.results / "cifar10_sets.csv"
+            add_rows(table, each, (*identity, "corruption", "level"), work)
+        add_rows(self.table(label), [identity | rounded(row | facts)], tuple(identity), work)
 
-    def record(self, run: runs.Run, name: str, seed: int, cpu_minutes: float) -> None:
-        fitted, sets, own = run.methods, run.sets, run.settings["method"]
-        corrupted = [entry for entry in sets if entry["level"]]
-        unseen = [entry for entry in corrupted if entry["set"] not in TUNING_CORRUPTIONS]
-        shifted = list(map(run.outcomes, corrupted))
-        # The run's own method comes last, since its row marks the run as done.
-        for method in [own] if name in ABLATIONS else reversed(fitted):
-            label = name if name in ABLATIONS else method
-            identity: Row = {"track": self.track, "method": label, "seed": seed}
-            each_set = [
-                identity
-                | {"corruption": entry["set"], "level": entry["level"]}
-                | {k: round(entry["scores"][method][k], 4) for k in ("accuracy", "ece", "uce")}
-                for entry in sets
-                if entry["kind"] != "ood"
-            ]
-            figures = {
-                column: run.score(metric, kind, method)
-                for column, (kind, metric) in FIGURES.items()
-            }
-            for figure in ("accuracy", "ece", "uce"):
-                values = [entry["scores"][method][figure] for entry in unseen]
-                figures[f"untuned_shift_{figure}"] = fmean(values) if values else None
-            figures["chance_shift_ece"] = fmean(ece_if_calibrated(s[method]) for s in shifted)
-            figures["temperature"] = fitted[method].calibration.temperature
-            rounded = {column: value and round(value, 5) for column, value in figures.items()}
-            rounded["cpu_minutes"] = round(cpu_minutes, 1) if method == own else 0
-            table, work = self.options.results / "cifar10_sets.csv", self.options.work
-            add_rows(table, each_set, (*identity, "corruption", "level"), work)
-            add_rows(self.table(label), [identity | rounded], tuple(identity), work)
+    def score(self, answers: Answers, name: str, seed: int, kind: str | None, cost: Row) -> None:
+        label, fit = label_of(name, kind), CALIBRATIONS[kind](answers)
+        final, facts = Calibrated.of(answers, fit), posterior_figures(answers) | cost
+        facts["temperature"] = fit.temperature
+        if label in ADAPTED:
+            adapted = Calibrated(final.held_out, *answers.adapted(fit, rule_for(final.held_out)))
+            self.add(f"{label}+adapt", seed, adapted, facts, by_set=True)
+        foreign = fit.apply(answers.foreign(self.options.ood))
+        facts["ood_auroc"] = metrics.detection_scores(final.clean, foreign).auroc
+        self.add(label, seed, final, facts, by_set=label in runs.METHODS or label in ADAPTED)
 
     def run(self, name: str, seed: int) -> None:
-        wanted = SEEDS[:1] if name in ABLATIONS else seeds_of(self.track, name)
-        if seed not in wanted or self.is_done(name, seed):
+        # The run's own row comes last, since it holds the time of all.
+        kinds = [k for k in reversed(CALIBRATIONS) if not self.is_done(label_of(name, k), seed)]
+        if seed not in seeds_of(self.track, name) or not kinds:
             return
         started = time.process_time()
-        run = self.trained(name, seed)
-        if name == "svi":
-            self.match_confidence(run, seed)
-        runs.evaluate(run, device=self.options.device)
-        self.record(run, name, seed, (time.process_time() - started) / 60)
+        answers = Answers(self.trained(name, seed), self.options.device)
+        for kind in kinds:
+            cost: dict[str, Any] = {"cpu_minutes": 0}
+            if kind is None:
+                cost["cpu_minutes"] = round((time.process_time() - started) / 60, 1)
+            self.score(answers, name, seed, kind, cost)
 
 
 def main() -> None:
-    parser, names = common_parser(__doc__), (*MAIN_RUNS, *ABLATIONS)
+    parser = common_parser(__doc__)
     parser.add_argument("--ood", required=True, help="CIFAR-100 test images")
-    parser.add_argument("--tracks", nargs="+", choices=TRACKS, default=list(TRACKS))
-    parser.add_argument("--methods", nargs="+", choices=names, default=names)
+    parser.add_argument("--tracks", nargs="+", choices=TRACKS, default=list(REPORTED))
+    parser.add_argument(
+        "--methods", nargs="+", choices=(*MAIN_RUNS, *VARIANTS), help="by default, those reported"
+    )
     parser.add_argument("--seeds", nargs="+", type=int, choices=SEEDS, default=SEEDS)
     options = parser.parse_args()
     require_checkpoint(parser, options, options.tracks)
     for track in options.tracks:
         for seed in options.seeds:
-            for name in options.methods:
+            for name in options.methods or REPORTED.get(track, MAIN_RUNS):
                 Study(options, track).run(name, seed)
 
 

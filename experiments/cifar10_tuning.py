@@ -1,17 +1,17 @@
 """Score settings for the CIFAR-10 study on validation images, under 4 of the 16 corruptions.
 
 Each trial is one argument, such as "method=svi-avuc avuc.beta=3", and adds a row to
-cifar10_tuning.csv. No test image and no foreign image is predicted.
+cifar10_tuning.csv. Its figures are those after the adaptive temperature. No test image and no
+foreign image is predicted.
 """
 
 import argparse
-import itertools
 import time
 
-import torch
+from cifar10_answers import ValidationAnswers
+from cifar10_figures import CALIBRATIONS, Calibrated, posterior_figures, rounded
 from cifar10_protocol import (
     TRACKS,
-    TUNING_CORRUPTIONS,
     add_rows,
     common_parser,
     read_rows,
@@ -20,51 +20,25 @@ from cifar10_protocol import (
 )
 from shared_warmup import train_sharing_warmup
 
-from bayes_avu import Prediction, corrupt, fit_avuts, metrics, predict, runs
-
-DRAWS = 4
-SCORES = {"accuracy": metrics.accuracy, "ece": metrics.ece, "uce": metrics.uce}
-
-
-def shifted_validation(run: runs.Run, device: str) -> list[Prediction]:
-    """One prediction for each tuning corruption and level, each on its own sample of images."""
-    usual = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model, limit = (
-        run.model.to(usual if device == "auto" else device),
-        run.settings["evaluation.shift_limit"],
-    )
-    pixels, labels = map(torch.cat, zip(*map(run.images, ("calibration", "deferral")), strict=True))
-    shuffler, predictions = torch.Generator().manual_seed(0), []
-    for name, level in itertools.product(TUNING_CORRUPTIONS, range(1, 6)):
-        chosen = torch.randperm(len(labels), generator=shuffler)[:limit]
-        inputs = model.preprocessing(corrupt(pixels[chosen], name, level))
-        predictions.append(predict(model, (inputs, labels[chosen])))
-    return predictions
-
-
-def scores(clean: Prediction, shifted: list[Prediction]) -> dict[str, float]:
-    row = {name: score(clean) for name, score in SCORES.items()}
-    row["confidence"] = clean.confidence.mean().item()
-    for name, score in (SCORES | {"error_auroc": metrics.error_auroc}).items():
-        row[f"shift_{name}"] = sum(map(score, shifted)) / len(shifted)
-    avuts = fit_avuts(clean)
-    row["avuts_ece"] = metrics.ece(avuts.apply(clean))
-    row["avuts_shift_ece"] = sum(metrics.ece(avuts.apply(each)) for each in shifted) / len(shifted)
-    return {name: round(value, 4) for name, value in row.items()}
+CHEAPER = {"prediction.draws": 4, "evaluation.shift_limit": 500}
 
 
 def run_trial(options: argparse.Namespace, trial: str) -> None:
     table, identity = options.results / "cifar10_tuning.csv", (options.track, trial)
     if identity in {(row["track"], row["trial"]) for row in read_rows(table)}:
         return
-    started, device = time.monotonic(), options.device
+    started, device = time.process_time(), options.device
     folder = options.work / "tuning" / options.track / trial.replace(" ", ",")
-    settings = track_settings(options, options.track, {"prediction.draws": DRAWS}, *trial.split())
+    settings = track_settings(options, options.track, CHEAPER, *trial.split())
     run = train_sharing_warmup(settings, folder, device, options.work / "warm-ups")
-    row = scores(run.validation, shifted_validation(run, device))
-    row["minutes"] = round((time.monotonic() - started) / 60, 1)
+    answers = ValidationAnswers(run, device)
+    raw, row = (
+        Calibrated.of(answers, CALIBRATIONS[name](answers)).figures() for name in (None, "adaptive")
+    )
+    row |= {f"uncalibrated_{name}": raw[name] for name in ("ece", "shift_ece")}
+    row |= posterior_figures(answers) | {"minutes": round((time.process_time() - started) / 60, 1)}
     named = {"track": options.track, "trial": trial}
-    add_rows(table, [named | row], tuple(named), options.work)
+    add_rows(table, [named | rounded(row)], tuple(named), options.work)
 
 
 def main() -> None:

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-SCRATCH_FILES = ".*.partial"
-
 
 @contextmanager
 def replacing(path: Path, share: bool = False) -> Iterator[Path]:

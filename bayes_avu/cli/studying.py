@@ -28,8 +28,15 @@ def _compare(recipe: str | None, out: Path, **options: Any) -> None:
 @flags.device
 @flags.set_keys
 def demo(**options: Any) -> None:
-    """Do the whole job on a Fashion-MNIST sample, offline."""
-    _compare("demo", methods=["svi", "svi-avuc"], **options)
+    """Train, decide, meet a shift, raise the alarm and learn from it. It runs offline."""
+    if (begun := options["out"] / "svi" / "recipe.toml").exists():
+        # An earlier release's demo compared two methods, and its folder goes on as it began.
+        _compare(str(begun), methods=["svi", "svi-avuc"], **options)
+        return
+    from bayes_avu.demo import run_demo
+
+    for text in run_demo(**options):
+        say(text)
 
 
 @main.command()
@@ -51,7 +58,7 @@ def train(**options: Any) -> None:
     """Train and calibrate a model. Run again, it resumes.
 
     RECIPE is a TOML file, or one of photos, finetune, cifar10-two-cores, cifar10-pretrained,
-    cifar10-paper and imagenet-paper. For your own photos, start with photos.
+    cifar10-augmix, cifar10-paper and imagenet-paper. For your own photos, start with photos.
     """
     run = bayes_avu.runs.train(**options)
     say(f"{run.describe()}\nNext: bayes-avu evaluate {run.path}")

@@ -7,6 +7,13 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import affine_grid, grid_sample, pad
 
+from bayes_avu._support.seeding import seeded_globally
+
+AUGMIX_VIEWS = 3
+# torchvision picks one chain of operations for a call. A call for each image would cost as much as
+# training on it.
+_IMAGES_PER_CHAIN = 4
+
 
 def _uniform(low: float, high: float, generator: Generator, *shape: int) -> Tensor:
     return low + (high - low) * torch.rand(shape, generator=generator)
@@ -82,6 +89,16 @@ def _heavily_augmented(images: Tensor, generator: Generator) -> Tensor:
     return images
 
 
+def _augmixed(images: Tensor, generator: Generator) -> Tensor:
+    from torchvision.transforms.v2 import AugMix  # Slow to import, and few runs need it.
+
+    # This leaves out brightness, colour, contrast and sharpness, which are test corruptions.
+    augmix, seed = AugMix(all_ops=False), int(torch.randint(2**62, (), generator=generator))
+    pixels = (images * 255).round().byte().contiguous()
+    with seeded_globally(images.device, seed):
+        return torch.cat([augmix(group) for group in pixels.split(_IMAGES_PER_CHAIN)]) / 255
+
+
 @dataclass(frozen=True)
 class Augmentation:
     """Random changes to square training images.
@@ -92,15 +109,21 @@ class Augmentation:
         flip: Mirror half of them.
         heavy_share: The share of each batch that also gets two of: an affine map, erasing,
             solarising, posterising, swapped channels, inversion.
+        augmix: Follow the batch with two AugMix copies of it (Hendrycks et al. 2020).
     """
 
     size: int
     crop: bool = True
     flip: bool = True
     heavy_share: float = 0.0
+    augmix: bool = False
+
+    @property
+    def views(self) -> int:
+        return AUGMIX_VIEWS if self.augmix else 1
 
     def __call__(self, images: Tensor, generator: Generator) -> Tensor:
-        """uint8 `[image, channel, side, side]` to floats in [0, 1], `size` a side."""
+        """uint8 `[image, channel, side, side]` to `[view × image, channel, size, size]`, 0 to 1."""
         start = (images.shape[-1] - self.size) // 2
         if self.flip:
             mirrored = _uniform(0, 1, generator, len(images), 1, 1, 1) < 0.5
@@ -113,4 +136,6 @@ class Augmentation:
             images = _resized_crops(images / 255, self.size, generator)
         if heavy := round(self.heavy_share * len(images)):
             images[:heavy] = _heavily_augmented(images[:heavy], generator)
+        if self.augmix:
+            images = torch.cat([images, _augmixed(torch.cat([images] * 2), generator)])
         return images.contiguous(memory_format=torch.channels_last)

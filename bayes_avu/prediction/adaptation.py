@@ -15,6 +15,7 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.posthoc.moments import ClassMoments
+from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.execution import matched_to
 from bayes_avu.prediction.predictive import predict
 from bayes_avu.prediction.samplers import make_sampler
@@ -38,7 +39,8 @@ def check_adaptable(model: Classifier) -> tuple[ClassMoments, Outcomes]:
     if model.validation is None or model.novelty is None:
         raise ValueError(
             "adapting needs what a run records about its training images, and this model lacks "
-            "it. For an older run, make a new one with: bayes-avu train --from RUN --out RUN2"
+            "it. For an older run, make a new one with: bayes-avu train --from RUN "
+            "--set calibration.gate=0.01 --out RUN2"
         )
     if model.class_moments is None:
         raise ValueError(
@@ -65,10 +67,8 @@ def _correct(corrections: Corrections, name: str, _layer: nn.Module, args: tuple
     return torch.addcmul(offset, args[0], gain).to(args[0].dtype)
 
 
-def _estimate(
-    net: nn.Module, x: Tensor, layers: list[str], moments: ClassMoments, mix: Tensor
-) -> tuple[Tensor, Corrections]:
-    """Each layer's correction is found after those before it apply. Also gives the logits."""
+def _estimate(net: nn.Module, layers: list[str], moments: ClassMoments, mix: Tensor) -> Corrections:
+    """Make `net` adapt to its next batch. The result is filled in as it runs, layer by layer."""
     corrections: Corrections = {}
 
     def estimate(name: str, layer: Any, args: tuple) -> Tensor:
@@ -77,7 +77,7 @@ def _estimate(
         wanted_mean, wanted_variance = (t.to(given).view(shape) for t in moments.at_mix(name, mix))
         mean = given.mean(axes).view(shape)
         variance = (given - mean).square().mean(axes).view(shape)
-        share = len(x) / (len(x) + STORED_IMAGES)
+        share = len(given) / (len(given) + STORED_IMAGES)
         mean, variance = wanted_mean.lerp(mean, share), wanted_variance.lerp(variance, share)
         gain = ((wanted_variance + layer.eps) / (variance + layer.eps)).sqrt()
         corrections[name] = gain, wanted_mean - gain * mean
@@ -85,12 +85,16 @@ def _estimate(
 
     for name in layers:
         net.get_submodule(name).register_forward_pre_hook(partial(estimate, name))
-    return net(x), corrections
+    return corrections
 
 
 @torch.no_grad()
 def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> Prediction:
-    """`predict`'s draws for one `[example, ...]` batch and, if it has drifted, adapted ones too."""
+    """`predict`'s draws for one `[example, ...]` batch and, if it has drifted, adapted ones too.
+
+    Its `novelty`, which the gate reads, stays that of the inputs. Its `layer_novelty`, which sets
+    an adaptive temperature, is what adapting leaves of it.
+    """
     (moments, reference), plain = check_adaptable(model), predict(model, x, **options)
     if len(x) < FEWEST_IMAGES or not _has_drifted(plain.outcomes, reference):
         return plain
@@ -98,12 +102,16 @@ def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> Prediction:
     x = matched_to(sampler.mean_network(), x)
     usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
     early = layers[: max(1, round(EARLY_SHARE * len(layers)))]
-    logits, _ = _estimate(sampler.mean_network(), x, early, moments, usual_mix)
-    mix = logits.float().softmax(-1).mean(0)
-    _, corrections = _estimate(sampler.mean_network(), x, layers, moments, mix)
+    _estimate(net := sampler.mean_network(), early, moments, usual_mix)
+    mix = net(x).float().softmax(-1).mean(0)
+    corrections = _estimate(net := sampler.mean_network(), layers, moments, mix)
+    assert model.novelty is not None
+    (describer := Describer(model.novelty.taps))(net, x)
     adapted = []
     for net in map(sampler.network, range(sampler.num_draws)):
         for name in corrections:
             net.get_submodule(name).register_forward_pre_hook(partial(_correct, corrections, name))
         adapted.append(net(x).float().cpu())
-    return plain.with_logits(torch.cat([plain.logits, *[torch.stack(adapted)] * ADAPTED_WEIGHT]))
+    logits = torch.cat([plain.logits, *[torch.stack(adapted)] * ADAPTED_WEIGHT])
+    remaining = model.novelty.score(describer.descriptors())
+    return Prediction(logits, novelty=plain.novelty, layer_novelty=remaining)

@@ -29,6 +29,8 @@ DEFAULT_MOST_DRAWS = 128
 DEFAULT_STANDARD_ERRORS = {"entropy": 2.25, "mutual_information": 3.0}
 _FIRST_CHECKS = {"entropy": [2, 3, 4, 6, 8], "mutual_information": [4, 8]}
 _PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
+# A mirrored pair cancels what is linear in the weights. This share of the entropy's variance stays.
+_LEFT_BY_MIRRORING = 0.35
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +67,9 @@ class SequentialPrediction:
         return self.probs.amax(-1)
 
 
-def _checkpoints(most: int, uncertainty: str) -> list[int]:
+def _checkpoints(most: int, uncertainty: str, mirrored: bool) -> list[int]:
     """…, 8, 12, 16, 24, 32, 48, …, most."""
-    counts = list(_FIRST_CHECKS[uncertainty])
+    counts = [count for count in _FIRST_CHECKS[uncertainty] if not (mirrored and count % 2)]
     while counts[-1] < most:
         counts.append(counts[-1] + 2 ** (counts[-1].bit_length() - 2))
     return [*(count for count in counts if count < most), most]
@@ -95,6 +97,7 @@ def _assess(
     novelty: Tensor | None,
     most: int,
     standard_errors: float,
+    mirrored: bool,
 ) -> tuple[SequentialPrediction, Tensor]:
     """The answers from `[draw, example, class]`, and which of them more draws would not change."""
     count, probs = len(log_probs), log_probs.exp()
@@ -114,6 +117,7 @@ def _assess(
     terms = -(probs * log_mean).sum(-1)
     if rule.uncertainty == "entropy":
         (gap, spread), freedom = _entropy_gap(log_probs, terms, threshold), count - 1 + _PRIOR_DRAWS
+        spread = spread * math.sqrt(_LEFT_BY_MIRRORING if mirrored else 1)
     else:
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
         spread = (terms - own_entropies).std(0).double().clamp_min(math.sqrt(2) * threshold)
@@ -138,9 +142,10 @@ def _settle(
     standard_errors: float,
 ) -> dict[str, Tensor]:
     unsettled, log_probs = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
-    layers = None
+    layers, most = None, sampler.num_draws
+    mirrored = sampler.origin is not None and sampler.origin.antithetic
     results: dict[str, Tensor] = {}
-    for count in _checkpoints(sampler.num_draws, rule.uncertainty):
+    for count in _checkpoints(most, rule.uncertainty, mirrored):
         draws = range(len(log_probs), count)
         logits, scores = logits_and_novelty(
             sampler, x[unsettled], draws, None if draws.start else novelty
@@ -151,7 +156,7 @@ def _settle(
         new = Prediction(logits, layer_novelty=None if layers is None else layers[unsettled])
         logits = (new if calibration is None else calibration.apply(new)).logits
         log_probs = torch.cat([log_probs, log_probabilities(logits)])
-        answers, settled = _assess(log_probs, rule, new.novelty, sampler.num_draws, standard_errors)
+        answers, settled = _assess(log_probs, rule, new.novelty, most, standard_errors, mirrored)
         for name, values in vars(answers).items():
             if values is not None:
                 results.setdefault(name, values.clone())[unsettled] = values
@@ -178,7 +183,8 @@ def predict_sequential(
     """Decide each input from as few draws as settle it.
 
     An input stops once its uncertainty is clearly on one side of the threshold and, if it is
-    accepted, its top class is clearly ahead. Its draws are the first of `predict`'s.
+    accepted, its top class is clearly ahead. Its draws are the first of `predict`'s. With
+    `antithetic` draws, which are the default of a run's model, it needs about a quarter fewer.
 
     Args:
         model: As in `predict`.

@@ -11,6 +11,7 @@ from torch import Tensor
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
+from bayes_avu.data.sources import open_foreign
 from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.deferral import DeferralRule, promised_risk
@@ -71,6 +72,11 @@ class Run(os.PathLike):
         return self._folder.read_validation()
 
     @property
+    def scale_growth(self) -> float | None:
+        """The posterior's scales over those that training began with, as a geometric mean."""
+        return self._folder.read_record().scale_growth
+
+    @property
     def sets(self) -> list[dict[str, Any]]:
         """Each evaluated set's `kind`, `set`, `level`, `examples`, and `scores` by method."""
         return self._folder.read_evaluation()["sets"]
@@ -95,6 +101,12 @@ class Run(os.PathLike):
         images = RunImages(self._folder, record).split(split, limit)
         return pixels_of(images, record.preprocessing), torch.tensor(images.labels)
 
+    def foreign_images(self, source: str | os.PathLike, limit: int | None = None) -> Tensor:
+        """As `images`, without labels, from any source that `--ood` takes."""
+        record = self._folder.read_record()
+        images = open_foreign(os.fspath(source), record.recipe.data.download_folder).sample(limit)
+        return pixels_of(images.decoded(**record.preprocessing.decoding), record.preprocessing)
+
     def add_method(self, name: str, calibration: Calibrator, deferral: DeferralRule) -> None:
         """Have `evaluate` and `report` also score your own calibration and rule, under `name`."""
         if name in METHODS or "/" in name:
@@ -112,8 +124,8 @@ class Run(os.PathLike):
         return (
             f"{self._folder.model_file} is ready: {record.recipe.method}, temperature "
             f"{record.own.calibration.describe()}, accepting {record.own.deferral.coverage:.0%} of "
-            f"{cases} cases.{_promise(record)}"
-        ) + (f"\n\n{update_table(record.updates[-1])}" if record.updates else "")
+            f"{cases} cases.{_promise(record)}\n{record.describe_posterior()}"
+        ).rstrip() + (f"\n\n{update_table(record.updates[-1])}" if record.updates else "")
 
     def __repr__(self) -> str:
         try:

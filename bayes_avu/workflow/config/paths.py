@@ -10,7 +10,7 @@ from bayes_avu.core.choices import MAKER
 from bayes_avu.data.names import IMAGE_SUFFIXES, existing, locate
 from bayes_avu.models.backbones import check_model_name
 from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed
+from bayes_avu.workflow.config.recipe_files import FORMAT_1_METHOD, SomeRecipe, changed
 
 RECORD_FILE = "run.json"
 _RUN_TEXT_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock")
@@ -39,6 +39,15 @@ def ready_to_train(recipe: Recipe) -> Recipe:
     recipe = with_locations(changed(recipe, {"model.name": check_model_name(recipe.model.name)}))
     if (weights := recipe.model.pretrained) and weights.endswith(".safetensors"):
         existing(weights)
+    return recipe
+
+
+def meant_for(recipe: Recipe, out: Path) -> Recipe:
+    """A command that names no method resumes a run of format 1 with the default of its time."""
+    if "method" not in recipe.model_fields_set:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Training names any damage.
+            if json.loads((out / RECORD_FILE).read_bytes())["recipe"]["format_version"] == 1:
+                return changed(recipe, {"method": FORMAT_1_METHOD})
     return recipe
 
 

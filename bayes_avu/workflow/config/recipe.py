@@ -89,6 +89,8 @@ class AugmentationSettings(Section):
     crop: bool = True
     flip: bool = True
     heavy_share: Annotated[float, Field(ge=0, le=1)] = 0
+    augmix: bool = False
+    consistency: NonNegative = 3
 
 
 class TrainingSettings(Section):
@@ -97,6 +99,7 @@ class TrainingSettings(Section):
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: Positive | None = None
     head_factor: Positive | None = None
+    scale_learning_rate: Positive | None = None
     freeze_batchnorm: bool = False
     weight_decay: NonNegative = 0
     schedule: Literal["one-cycle", "steps"] = "one-cycle"
@@ -116,7 +119,7 @@ class TrainingSettings(Section):
 class PredictionSettings(Section):
     draws: Annotated[int, Field(ge=2)] = DEFAULT_DRAWS
     batchnorm: BatchNormMode = "per_draw"
-    antithetic: bool = False
+    antithetic: bool = True
     max_memory_mb: Count = DEFAULT_MEMORY_MB
 
     def sampling(self) -> Sampling:
@@ -160,7 +163,7 @@ class Recipe(Section):
     """`docs/recipes.md` explains each key."""
 
     format_version: Literal[1, 2] = 2
-    method: Literal[tuple(METHODS)] = "svi-avuc"  # type: ignore[valid-type]
+    method: Literal[tuple(METHODS)] = "svi-adaptive"  # type: ignore[valid-type]
     seed: int = 0
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()

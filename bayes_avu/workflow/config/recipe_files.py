@@ -19,6 +19,9 @@ from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
 
+FORMAT_1_METHOD = "svi-avuc"
+_FORMAT_1_DEFAULTS = {"calibration": {"gate": 0.0}, "prediction": {"antithetic": False}}
+
 
 def shipped_recipes() -> dict[str, Any]:
     entries = sorted(files("bayes_avu.recipes").iterdir(), key=lambda entry: entry.name)
@@ -56,16 +59,18 @@ def _validated(
 ) -> SomeRecipe:
     """A recipe from nested `content`, and `overrides` under dotted keys."""
     content = dict(content)
-    if content.get("format_version") == 1 and isinstance(
-        own := content.get("calibration", {}), dict
-    ):
-        content["calibration"] = {"gate": 0.0} | own  # Format 1 had no gate.
+    old = content.get("format_version") == 1
+    for section, defaults in _FORMAT_1_DEFAULTS.items() if old else ():
+        if isinstance(own := content.get(section, {}), dict):
+            content[section] = defaults | own
     for key, value in (overrides or {}).items():
         section, _, name = key.partition(".")
         if name and isinstance(content.setdefault(section, {}), dict):
             content[section] = content[section] | {name: value}
         else:
             content[key] = value
+    if old or content.get("avuc"):  # Whoever sets the term's keys means to train with it.
+        content.setdefault("method", FORMAT_1_METHOD)
     try:
         return kind.model_validate(content)
     except ValidationError as error:

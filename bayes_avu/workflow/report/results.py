@@ -87,6 +87,8 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
         facts["Updated on"] = ", then ".join(learned) + "; the last also fitted the rule"
     if METHODS[recipe.method].network in ("bayesian", "dropout"):
         facts["Draws"] = str(evaluation["prediction"]["draws"])
+    if posterior := record.describe_posterior():
+        facts["Posterior"] = posterior
     if shifted:
         made = {
             "published": "from published files",

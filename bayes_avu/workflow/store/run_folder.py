@@ -53,6 +53,9 @@ class RunRecord:
         term: Likewise for the term's settings, or `None` for a method without it.
         run_id: Of the finished model, which the run's other files repeat. `None` in format 1.
         updates: What each `update` that led to this run learned from, and what it measured.
+        scale_growth: The posterior's scales over those that training began with, as a geometric
+            mean. `None` without a posterior, and in a run that finished in format 1.
+        mutual_information: Likewise, its mean on the held-out images before any temperature.
     """
 
     recipe: ResolvedRecipe
@@ -70,11 +73,21 @@ class RunRecord:
     term: str | None = None
     run_id: str | None = None
     updates: list[dict[str, Any]] = field(default_factory=list)
+    scale_growth: float | None = None
+    mutual_information: float | None = None
 
     @property
     def own(self) -> Fitted:
         """What the run's own method fitted, which is what its model file holds."""
         return self.fitted[self.recipe.method]
+
+    def describe_posterior(self) -> str:
+        """A sentence, or nothing for a run without a posterior."""
+        if self.mutual_information is None:
+            return ""
+        moved = f"Training made the posterior's scales {self.scale_growth or 1:.3g} times as wide. "
+        information = f"The draws' mutual information is {self.mutual_information:.2g} nats."
+        return moved * (self.scale_growth is not None) + information
 
     @property
     def cross_fitted(self) -> bool:

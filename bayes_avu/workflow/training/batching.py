@@ -22,7 +22,8 @@ class TrainingBatches:
     ) -> None:
         self.device = device
         self.images, self.seed, self.preprocessing = images, recipe.seed, preprocessing
-        self.augmentation = Augmentation(preprocessing.size, **recipe.augmentation.model_dump())
+        changes = recipe.augmentation.model_dump(exclude={"consistency"})
+        self.augmentation = Augmentation(preprocessing.size, **changes)
         self.batch_size = min(recipe.training.batch_size, len(images))
         self.steps_per_epoch = len(images) // self.batch_size
         if self.batch_size < world_size():
@@ -35,7 +36,8 @@ class TrainingBatches:
     def _make(self, order: Tensor, *keys: int) -> tuple[Tensor, Tensor]:
         batch = self.images[order[rank() :: world_size()].numpy()]
         generator = seeded_generator(self.seed, *keys, rank(), "augment")
-        return self._inputs(batch, generator), torch.tensor(batch.labels)
+        labels = torch.tensor(batch.labels).repeat(self.augmentation.views)
+        return self._inputs(batch, generator), labels
 
     def reference(self, size: int) -> Tensor:
         """`[example, channel, side, side]` inputs for BatchNorm's statistics, alike on all ranks.
@@ -46,7 +48,7 @@ class TrainingBatches:
         chosen = torch.randperm(len(self.images), generator=generator)[:size]
         inputs = self._inputs(self.images[chosen.numpy()], generator)
         # A large reference is run in parts, and the heavily augmented images come first.
-        return inputs[torch.randperm(len(inputs), generator=generator)]
+        return inputs[torch.randperm(len(inputs), generator=generator)[:size]]
 
     def epoch(self, member: int, epoch: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
         """`(x, y)` from the epoch's step `start` on."""

@@ -20,6 +20,7 @@ from bayes_avu.workflow.store.identity import digest, weights_digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
 from bayes_avu.workflow.training.passes import predict_images, survey_images
+from bayes_avu.workflow.training.spread import warn_if_one_network
 
 NOVELTY_IMAGES = 3000
 _PERTURBED_IMAGES, _MOST_COPIES = 4000, 8
@@ -85,6 +86,8 @@ def store(folder: RunFolder, record: RunRecord, model: Classifier, held: HeldOut
         record.class_names,
     ]
     record.run_id = model.run_id = digest(made_of)
+    if isinstance(model, BayesianClassifier):
+        record.mutual_information = held.whole.mutual_information.mean().item()
     folder.write_validation(held.whole, record.run_id)
     folder.write_history(record.history)
     save(folder.model_file, model, include_reference=False)
@@ -94,3 +97,5 @@ def store(folder: RunFolder, record: RunRecord, model: Classifier, held: HeldOut
     folder.checkpoint_file.unlink(missing_ok=True)
     for note in record.own.notes:
         warnings.warn(f"{record.recipe.method}: {note}", CalibrationWarning, stacklevel=3)
+    if isinstance(model, BayesianClassifier):
+        warn_if_one_network(held.whole)

@@ -86,7 +86,8 @@ def train_on_features(
         Described(head_inputs(model, own.features)[None], own.descriptors, labels)
         for own in surveys
     ]
-    training = HeadTraining(recipe, (recipe.training.learning_rate,) * 2)
+    rate = recipe.training.learning_rate
+    training = HeadTraining(recipe, (rate, recipe.training.scale_learning_rate or rate))
 
     def learn(chosen: Tensor) -> tuple[BayesianClassifier, Novelty]:
         head = head_alone(model)

@@ -85,7 +85,8 @@ class HeadTraining:
                     for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
                         group["lr"] = rate * factor
                     optimizer.zero_grad()
-                    objective.loss(features[done % len(features), batch], labels[batch]).backward()
+                    loss, _ = objective.loss(features[done % len(features), batch], labels[batch])
+                    loss.backward()
                     optimizer.step()
                     terms.append(objective.terms)
                 if (epochs - epoch - 1) % math.ceil(epochs / _HISTORY_ROWS) == 0:

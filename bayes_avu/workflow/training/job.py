@@ -24,6 +24,7 @@ from bayes_avu.workflow.training.frozen import train_on_features
 from bayes_avu.workflow.training.objectives import new_model
 from bayes_avu.workflow.training.preparation import first_splits
 from bayes_avu.workflow.training.resolving import open_data
+from bayes_avu.workflow.training.spread import scale_growth, typical_scale
 from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer
 
 
@@ -88,6 +89,7 @@ def train(
         batches = TrainingBatches(splits.train, record.recipe, record.preprocessing, device)
         # Before anything is written: a wrong `pretrained` must not leave a run to delete.
         model = _start_model(record, batches, device)
+        first_scale = typical_scale(model)
         record.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
         lifecycle.record_start(folder, record, membership)
         if not recipe.model.frozen:
@@ -101,6 +103,7 @@ def train(
             else:
                 finishing.learn_familiar(model, splits.train, record)
                 held = finishing.answer_held_out(model, splits.calibration, splits.deferral, record)
+            record.scale_growth = scale_growth(model, first_scale)
             finishing.calibrate(record, model, held)
             finishing.store(folder, record, model, held)
         wait_for_all_ranks()

@@ -17,6 +17,8 @@ HARMLESS_KEYS = ("evaluation.", "prediction.max_memory_mb", "data.download_folde
 _MOVED_DEFAULTS = {
     "format_version": 2,
     "calibration.gate": DEFAULT_GATE,
+    "prediction.antithetic": True,
+    "training.scale_learning_rate": 0.03,  # In the recipe cifar10-pretrained.
     "posterior.moped_select": ["fc"],  # This and the next are in the recipe imagenet-paper.
     "posterior.init_scale": 0.0001234,
 }

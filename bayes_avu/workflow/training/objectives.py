@@ -17,6 +17,8 @@ from bayes_avu.core.avuc import score_batch
 from bayes_avu.core.avuc_term import AvUCTerm
 from bayes_avu.core.checks import can_read_freely, check_logit_values
 from bayes_avu.core.choices import DEFAULT_WARMUP_PASSES
+from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities, log_probabilities
+from bayes_avu.data.augmentation import AUGMIX_VIEWS
 from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
@@ -52,23 +54,38 @@ def new_model(
     return bnn
 
 
+def disagreement(logits: Tensor) -> Tensor:
+    """AugMix's mean Jensen-Shannon divergence, from `[particle, view × example, class]`."""
+    by_view = log_probabilities(logits).unflatten(1, (AUGMIX_VIEWS, -1)).transpose(0, 1)
+    return entropy_of(log_mean_probabilities(by_view)).mean() - entropy_of(by_view).mean()
+
+
 class Objective(nn.Module, ABC):
     """The loss for each example. One forward pass computes all of it, as DDP requires.
 
     Attributes:
         terms: `[3]`: the last loss's `nll`, weighted `kl` and weighted `avuc`, for each example.
+            The first includes AugMix's consistency loss.
         stateful: What holds the threshold and the warm-up's progress.
+        consistency: The weight of that loss, or 0 if a batch has no AugMix views.
     """
 
     terms: Tensor
     stateful: AvUCElbo | AvUCTerm
+    consistency: float = 0.0
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         with JoinedBatchNorm() if world_size() > 1 else nullcontext():
-            return self.loss(x, y)
+            loss, logits = self.loss(x, y)
+        if self.consistency:
+            extra = self.consistency * disagreement(torch.stack(logits))
+            self.terms[0] += extra.detach()
+            return loss + extra
+        return loss
 
     @abstractmethod
-    def loss(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Without the consistency loss; and each particle's `[example, class]` logits."""
 
     @property
     @abstractmethod
@@ -89,13 +106,18 @@ class _Variational(Objective):
     def network(self) -> nn.Module:
         return self.bnn.net
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
+        logits = list[Tensor]()
+
+        def model(x: Tensor, y: Tensor) -> None:
+            logits.append(self.bnn.model(x, y))
+
         # Pyro's checks for NaN would each wait for an accelerator; the trainer makes its own.
         with nullcontext() if can_read_freely(x) else pyro.validation_enabled(False):
-            loss = self.elbo.differentiable_loss(self.bnn.model, self.bnn.guide, x, y)
+            loss = self.elbo.differentiable_loss(model, self.bnn.guide, x, y)
         assert self.elbo.term_tensor is not None
         self.terms = self.elbo.term_tensor / self.bnn.dataset_size
-        return loss / self.bnn.dataset_size
+        return loss / self.bnn.dataset_size, logits
 
 
 class _CrossEntropy(Objective):
@@ -107,7 +129,7 @@ class _CrossEntropy(Objective):
     def network(self) -> nn.Module:
         return self.net
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
         logits = self.net(x)
         if can_read_freely(logits):
             check_logit_values(logits)
@@ -117,7 +139,7 @@ class _CrossEntropy(Objective):
             avuc = self.term.weight * self.term.loss(scores, across_ranks=True)
             self.term.advance(scores, data_share=0)  # Recipes count the warm-up in steps.
         self.terms = torch.stack([nll.float(), 0 * nll.float(), avuc.float()]).detach()
-        return nll + avuc
+        return nll + avuc, [logits]
 
 
 def new_objective(

@@ -23,10 +23,11 @@ def new_optimizer(module: Objective, training: ResolvedTraining) -> torch.optim.
         (scales if ".raw_scales." in name else head if parameter in last else body).append(
             parameter
         )
+    scale_rate = training.scale_learning_rate or training.learning_rate
     groups: list[dict] = [
         {"params": body, "weight_decay": training.weight_decay, "factor": 1.0},
         {"params": head, "weight_decay": training.weight_decay, "factor": training.head_factor},
-        {"params": scales, "factor": 1.0},
+        {"params": scales, "factor": scale_rate / training.learning_rate},
     ]
     if training.optimizer == "adam":
         return torch.optim.Adam(groups, foreach=True)

@@ -94,6 +94,8 @@ class Trainer:
     def _train_member(self, member: int, optimizer_state: dict[int, dict[str, Tensor]]) -> None:
         per_epoch = self.batches.steps_per_epoch
         self.objective = new_objective(self.model, member, self.recipe, per_epoch)
+        if self.recipe.augmentation.augmix:
+            self.objective.consistency = self.recipe.augmentation.consistency
         self.optimizer = new_optimizer(self.objective, self.recipe.training)
         if self.progress.avuc_state is not None:
             self.objective.stateful.load_state_dict(self.progress.avuc_state)
@@ -141,7 +143,7 @@ class Trainer:
         )
         with seeding, autocast(self.device, training.precision):
             loss = self.loss_of(x, y)
-        share = len(x) / self.batches.batch_size
+        share = len(x) / (self.batches.batch_size * self.batches.augmentation.views)
         (loss * (share * world_size())).backward()
         self.unread.append(sum_across_ranks(share * self.objective.terms))
         if loss.is_cpu or len(self.unread) >= _STEPS_BETWEEN_READINGS:

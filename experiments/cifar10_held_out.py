@@ -1,0 +1,78 @@
+"""The AvUC term on held-out and perturbed images, with the adaptive temperature in the loop.
+
+A linear map of the logits and the novelty's slopes are fitted together, on the images that fit a
+temperature and on perturbed copies of them. Run as a script, it tries each variant of the term on
+one finished run's validation images.
+"""
+
+import argparse
+import itertools
+from dataclasses import dataclass
+
+import torch
+from cifar10_answers import Answers, ValidationAnswers
+from torch import Tensor
+
+from bayes_avu import Prediction, avuc_loss, fit_temperature, runs
+
+STEPS, RATE, RIDGE = 200, 0.005, 1.0
+
+
+@dataclass
+class HeldOutFit:
+    """Corrections to the adaptive temperature `start`. At zero they change nothing."""
+
+    start: object
+    mixing: Tensor
+    slopes: Tensor
+
+    @property
+    def temperature(self) -> float:
+        return self.start.temperature
+
+    def logits(self, calibrated: Prediction) -> Tensor:
+        centred = calibrated.logits - calibrated.logits.mean(-1, keepdim=True)
+        rise = self.slopes[0] + calibrated.layer_novelty @ self.slopes[1:] / len(self.slopes)
+        return (centred + centred @ self.mixing) / rise.clamp(-3, 3).exp()[:, None]
+
+    def apply(self, prediction: Prediction) -> Prediction:
+        return prediction.with_logits(self.logits(self.start.apply(prediction)))
+
+
+def fit_held_out(answers: Answers, beta: float, variant: str, threshold: float) -> HeldOutFit:
+    clean, perturbed = answers.halves[0], answers.perturbed
+    start = fit_temperature(clean, shifted=perturbed)
+    mixing = torch.zeros(clean.num_classes, clean.num_classes, requires_grad=True)
+    slopes = torch.zeros(1 + clean.layer_novelty.shape[1], requires_grad=True)
+    fit, parts = HeldOutFit(start, mixing, slopes), [start.apply(clean), start.apply(perturbed)]
+    optimizer = torch.optim.Adam([mixing, slopes], RATE)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        loss = RIDGE * mixing.square().sum()
+        for part in parts:
+            logits = fit.logits(part)
+            log_probs = logits.softmax(-1).mean(0).clamp_min(1e-12).log()
+            term = avuc_loss(logits, part.labels, threshold=threshold, variant=variant)
+            loss = loss + (torch.nn.functional.nll_loss(log_probs, part.labels) + beta * term) / 2
+        loss.backward()
+        optimizer.step()
+    return HeldOutFit(start, mixing.detach(), slopes.detach())
+
+
+def main() -> None:
+    from cifar10_figures import Calibrated  # It imports this file, for the variant that won.
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=runs.open)
+    answers = ValidationAnswers(parser.parse_args().run, "auto")
+    columns = ("shift_ece", "shift_nll", "error_auroc", "shift_avu_area", "shift_coverage")
+    variants = ("balanced", "soft", "paper", "stop_gradient", "area")
+    print("variant, beta, threshold:", *columns)
+    for variant, beta in [("soft", 0), *itertools.product(variants, (1, 3))]:
+        fit = fit_held_out(answers, beta, variant, threshold=1.0)
+        row = Calibrated.of(answers, fit).figures()
+        print(f"{variant}, {beta}, 1.0:", *(f"{100 * row[name]:.2f}" for name in columns))
+
+
+if __name__ == "__main__":
+    main()
