@@ -19,7 +19,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--images", type=int, default=1000)
-    parser.add_argument("--antithetic", action="store_true", help="draw in mirrored pairs")
+    parser.add_argument(
+        "--antithetic", action=argparse.BooleanOptionalAction, default=True, help="mirrored pairs"
+    )
     parser.add_argument("--race", action="store_true", help="also time it against bayesian-torch")
     arguments = parser.parse_args()
     model, clean, shifted = model_and_images(arguments.run, "test", arguments.images)

@@ -8,21 +8,24 @@ one finished run's validation images.
 import argparse
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from cifar10_answers import Answers, ValidationAnswers
+from cifar10_figures import Calibrated
 from torch import Tensor
 
-from bayes_avu import Prediction, avuc_loss, fit_temperature, runs
+from bayes_avu import Calibration, Prediction, avuc_loss, fit_temperature, runs
 
-STEPS, RATE, RIDGE = 200, 0.005, 1.0
+# The ridge suits the fit without the term. Under a stronger one, any added loss looks like a gain.
+STEPS, RATE, RIDGE, THRESHOLD = 200, 0.005, 0.03, 1.0
 
 
 @dataclass
 class HeldOutFit:
     """Corrections to the adaptive temperature `start`. At zero they change nothing."""
 
-    start: object
+    start: Calibration
     mixing: Tensor
     slopes: Tensor
 
@@ -39,7 +42,7 @@ class HeldOutFit:
         return prediction.with_logits(self.logits(self.start.apply(prediction)))
 
 
-def fit_held_out(answers: Answers, beta: float, variant: str, threshold: float) -> HeldOutFit:
+def fit_held_out(answers: Answers, beta: float, variant: str) -> HeldOutFit:
     clean, perturbed = answers.halves[0], answers.perturbed
     start = fit_temperature(clean, shifted=perturbed)
     mixing = torch.zeros(clean.num_classes, clean.num_classes, requires_grad=True)
@@ -52,26 +55,32 @@ def fit_held_out(answers: Answers, beta: float, variant: str, threshold: float) 
         for part in parts:
             logits = fit.logits(part)
             log_probs = logits.softmax(-1).mean(0).clamp_min(1e-12).log()
-            term = avuc_loss(logits, part.labels, threshold=threshold, variant=variant)
+            term = avuc_loss(logits, part.labels, threshold=THRESHOLD, variant=variant)
             loss = loss + (torch.nn.functional.nll_loss(log_probs, part.labels) + beta * term) / 2
         loss.backward()
         optimizer.step()
     return HeldOutFit(start, mixing.detach(), slopes.detach())
 
 
-def main() -> None:
-    from cifar10_figures import Calibrated  # It imports this file, for the variant that won.
+# The control, and the two variants that did best on validation images.
+HELD_OUT_FITS = {
+    "held-out": partial(fit_held_out, beta=0, variant="soft"),
+    "held-out-balanced": partial(fit_held_out, beta=3, variant="balanced"),
+    "held-out-soft": partial(fit_held_out, beta=3, variant="soft"),
+}
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=runs.open)
     answers = ValidationAnswers(parser.parse_args().run, "auto")
     columns = ("shift_ece", "shift_nll", "error_auroc", "shift_avu_area", "shift_coverage")
     variants = ("balanced", "soft", "paper", "stop_gradient", "area")
-    print("variant, beta, threshold:", *columns)
+    print("variant, beta:", *columns)
     for variant, beta in [("soft", 0), *itertools.product(variants, (1, 3))]:
-        fit = fit_held_out(answers, beta, variant, threshold=1.0)
+        fit = fit_held_out(answers, beta, variant)
         row = Calibrated.of(answers, fit).figures()
-        print(f"{variant}, {beta}, 1.0:", *(f"{100 * row[name]:.2f}" for name in columns))
+        print(f"{variant}, {beta}:", *(f"{100 * row[name]:.2f}" for name in columns))
 
 
 if __name__ == "__main__":

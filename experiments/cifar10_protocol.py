@@ -52,7 +52,7 @@ def seeds_of(track: str, method: str) -> tuple[int, ...]:
     """There is one ensemble, of all seeds. It and dropout cannot start from one checkpoint."""
     if track != "scratch" and method in ("dropout", "ensemble"):
         return ()
-    return SEEDS[:1] if method == "ensemble" else SEEDS
+    return SEEDS[:1] if method == "ensemble" or track == "overfit" else SEEDS
 
 
 def common_parser(description: str | None) -> argparse.ArgumentParser:
@@ -80,7 +80,7 @@ def track_settings(
     keys |= CHANGES[track] | changes
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
-    given = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+    given = [f"{key}={'none' if v is None else json.dumps(v)}" for key, v in keys.items()]
     return runs.settings(TRACKS[track], set=[*given, *assignments, *options.set])
 
 

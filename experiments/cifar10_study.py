@@ -12,6 +12,7 @@ from typing import Any
 
 from cifar10_answers import Answers
 from cifar10_figures import CALIBRATIONS, Calibrated, posterior_figures, rounded, rule_for
+from cifar10_held_out import HELD_OUT_FITS
 from cifar10_protocol import (
     SEEDS,
     TRACKS,
@@ -76,7 +77,7 @@ class Study:
         add_rows(self.table(label), [identity | rounded(row | facts)], tuple(identity), work)
 
     def score(self, answers: Answers, name: str, seed: int, kind: str | None, cost: Row) -> None:
-        label, fit = label_of(name, kind), CALIBRATIONS[kind](answers)
+        label, fit = label_of(name, kind), (CALIBRATIONS | HELD_OUT_FITS)[kind](answers)
         final, facts = Calibrated.of(answers, fit), posterior_figures(answers) | cost
         facts["temperature"] = fit.temperature
         if label in ADAPTED:
@@ -88,7 +89,8 @@ class Study:
 
     def run(self, name: str, seed: int) -> None:
         # The run's own row comes last, since it holds the time of all.
-        kinds = [k for k in reversed(CALIBRATIONS) if not self.is_done(label_of(name, k), seed)]
+        kinds = [*(HELD_OUT_FITS if name == "svi" else ()), *reversed(CALIBRATIONS)]
+        kinds = [kind for kind in kinds if not self.is_done(label_of(name, kind), seed)]
         if seed not in seeds_of(self.track, name) or not kinds:
             return
         started = time.process_time()

@@ -1,68 +1,100 @@
-"""Print the finished CIFAR-10 study as Markdown tables, and draw its box plots."""
+"""Print the finished CIFAR-10 study as Markdown tables, and draw its picture."""
 
 import argparse
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cifar10_comparisons import Track, with_interval
-from cifar10_protocol import RESULTS, TRACKS, Row, read_rows, seeds_of
-from matplotlib.figure import Figure
+from cifar10_picture import promise_figure
+from cifar10_protocol import RESULTS, read_rows
 
-from bayes_avu import plots, runs
+from bayes_avu import runs
 
-METHODS = [name for name, method in runs.METHODS.items() if not method.adaptive]
-
-COLUMNS = {
+PART_COLUMNS = {
     "accuracy": "Accuracy",
     "ece": "ECE",
+    "accepted": "Accepted",
     "shift_accuracy": "Shift accuracy",
     "shift_ece": "Shift ECE",
-    "untuned_shift_ece": "Shift ECE, other 12",
-    "shift_uce": "Shift UCE",
-    "untuned_shift_uce": "Shift UCE, other 12",
-    "error_auroc": "Shift error AUROC",
-    "ood_auroc": "OOD AUROC",
+    "shift_accepted": "Shift accepted",
+    "shift_risk": "Shift risk",
+}
+METHOD_COLUMNS = PART_COLUMNS | {"ungated_shift_risk": "Without the gate", "ood_auroc": "OOD AUROC"}
+SCRATCH_COLUMNS = {n: PART_COLUMNS[n] for n in ("accuracy", "ece", "shift_accuracy", "shift_ece")}
+GAP_COLUMNS = {
+    "shift_accuracy": "Accuracy",
+    "shift_ece": "ECE",
+    "shift_nll": "NLL",
+    "error_auroc": "Error AUROC",
+    "shift_avu_area": "AvU area",
+    "shift_coverage": "Coverage",
+}
+# Each step's row, and whether its rule has the gate.
+PARTS = {
+    "Crops and flips, one temperature": ("no-augmix+nll", False),
+    "+ AugMix": ("augmix+nll", False),
+    "+ the adaptive temperature": ("augmix+adaptive", False),
+    "+ the gate": ("augmix+adaptive", True),
+    "+ `--adapt`": ("augmix+adaptive+adapt", True),
+}
+# Each comparison's track, row and rival.
+POSTERIOR = {
+    "No temperature": ("pretrained", "svi", "vanilla"),
+    "One temperature": ("pretrained", "svi-ts", "temp-scaling"),
+    "Adaptive": ("pretrained", "svi-adaptive", "vanilla-adaptive"),
+}
+TERM = {
+    "In SVI; no temperature": ("pretrained", "svi-avuc", "svi"),
+    "In SVI; one temperature": ("pretrained", "svi-avuc+nll", "svi-ts"),
+    "In SVI; adaptive": ("pretrained", "svi-avuc+adaptive", "svi-adaptive"),
+    "In a plain network; adaptive": ("pretrained", "vanilla-avuc+adaptive", "vanilla-adaptive"),
+    "Overfitting, `paper`; adaptive": ("overfit", "svi-avuc+adaptive", "svi-adaptive"),
+    "Overfitting, `balanced`; adaptive": ("overfit", "svi-avuc-balanced+adaptive", "svi-adaptive"),
+    "In the adaptive temperature": ("pretrained", "svi-adaptive", "svi+adaptive-nll"),
+    "Held out, `balanced`": ("pretrained", "svi+held-out-balanced", "svi+held-out"),
+    "Held out, `soft`": ("pretrained", "svi+held-out-soft", "svi+held-out"),
 }
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def method_table(track: Track) -> str:
-    """The ten methods in their usual order, and then the ablations."""
-    present = dict.fromkeys(row["method"] for row in track.rows if row["track"] == track.name)
-    ordered = [method for method in dict.fromkeys([*METHODS, *present]) if method in present]
-    rows = [
-        [f"`{method}`", *(with_interval(track.percent(method, column)) for column in COLUMNS)]
-        for method in ordered
-    ]
     # A value and its interval stay on one line.
-    return table(["Method", *COLUMNS.values()], rows).replace(" ± ", "±")
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines).replace(" ± ", "±")
 
 
-def comparison_table(tracks: list[Track]) -> str:
-    cells: dict[str, dict[str, str]] = defaultdict(dict)
-    for track in tracks:
-        for name, value in track.comparisons():
-            cells[name][track.name] = value
-    rows = [[name, *(cells[name].get(t.name, "") for t in tracks)] for name in cells]
-    return table(["Comparison", *(f"`{track.name}`" for track in tracks)], rows)
+def method_table(track: Track, columns: dict[str, str]) -> str:
+    present = {row["method"] for row in track.rows if row["track"] == track.name}
+    rows = [
+        [f"`{method}`", *(with_interval(track.percent(method, column)) for column in columns)]
+        for method in runs.METHODS
+        if method in present
+    ]
+    return table(["Method", *columns.values()], rows)
 
 
-def box_plots(rows: list[Row], track: str) -> Figure:
-    figure = Figure((10, 9), layout="constrained")
-    names = {"ece": "ECE", "uce": "UCE", "accuracy": "Accuracy"}
-    for (column, name), ax in zip(names.items(), figure.subplots(3), strict=True):
-        scores: dict = defaultdict(lambda: defaultdict(list))
-        for method in METHODS:
-            for row in rows:
-                if (row["track"], row["method"]) == (track, method):
-                    scores[method][int(row["level"])].append(float(row[column]))
-        plots.shift_boxes(scores, name=name, ax=ax)
-    return figure
+def parts_table(track: Track) -> str:
+    def cell(method: str, gated: bool, column: str) -> str:
+        ungated = not gated and column.endswith(("accepted", "risk"))
+        return with_interval(track.percent(method, "ungated_" * ungated + column))
+
+    rows = [[name, *(cell(*part, c) for c in PART_COLUMNS)] for name, part in PARTS.items()]
+    return table(["Added in turn", *PART_COLUMNS.values()], rows)
+
+
+def gap_table(heading: str, pairs: dict[str, tuple[str, str, str]], rows: list) -> str:
+    cells = [
+        [name, *(Track(track, rows).gap(method, rival, column) for column in GAP_COLUMNS)]
+        for name, (track, method, rival) in pairs.items()
+    ]
+    return table([heading, *GAP_COLUMNS.values()], cells)
+
+
+def tables(rows: list) -> Iterator[str]:
+    yield parts_table(pretrained := Track("pretrained", rows))
+    yield method_table(pretrained, METHOD_COLUMNS)
+    yield gap_table("Both sides have", POSTERIOR, rows)
+    yield gap_table("The term; both sides' calibration", TERM, rows)
+    yield method_table(Track("scratch", rows), SCRATCH_COLUMNS)
 
 
 def main() -> None:
@@ -73,13 +105,11 @@ def main() -> None:
     rows, ablations, sets = (
         read_rows(arguments.results / f"cifar10{part}.csv") for part in ("", "_ablations", "_sets")
     )
-    wanted = {(t, m, str(s)) for t in TRACKS for m in METHODS for s in seeds_of(t, m)}
-    if missing := sorted(wanted - {(row["track"], row["method"], row["seed"]) for row in rows}):
-        parser.error(f"the study lacks {len(missing)} rows, such as {' '.join(missing[0])}")
-    tracks = [Track(name, rows + ablations) for name in TRACKS]
-    print(comparison_table(tracks), *map(method_table, tracks), sep="\n\n")
-    for track in TRACKS:
-        box_plots(sets, track).savefig(arguments.plots / f"cifar10-{track}.png")
+    try:
+        print(*tables(rows + ablations), sep="\n\n")
+    except LookupError as error:
+        parser.error(str(error))
+    promise_figure(sets).savefig(arguments.plots / "promise.png", dpi=130)
 
 
 if __name__ == "__main__":

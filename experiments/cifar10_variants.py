@@ -14,6 +14,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     # As many passes through the network as `augmix`, whose batches hold three views.
     "no-augmix": _AUGMIX
     | {"method": "vanilla", "augmentation.augmix": False, "training.epochs": 3},
+    "svi-avuc-balanced": {"method": "svi-avuc", "avuc.variant": "balanced", "avuc.beta": 1.0},
     "vanilla-light-augmentation": {"method": "vanilla", "augmentation.heavy_share": 0.0},
     "svi-avuc-shared-batchnorm": {"prediction.batchnorm": "shared"},
     "svi-avuc-paper-settings": {
@@ -37,8 +38,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 # The runs that docs/study.md reports.
 REPORTED = {
-    "pretrained": ("vanilla", "svi", "svi-avuc"),
-    "overfit": ("svi", "svi-avuc"),
+    "pretrained": ("vanilla", "svi", "svi-avuc", "vanilla-avuc", "augmix", "no-augmix"),
+    "overfit": ("svi", "svi-avuc", "svi-avuc-balanced"),
 }
 # The rows that are also scored with `--adapt`.
 ADAPTED = ("augmix+adaptive",)

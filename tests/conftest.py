@@ -56,8 +56,9 @@ def tiny(shapes):
     """Makes a recipe that trains in under a second."""
     from bayes_avu.workflow.config.recipe_files import read_recipe
 
+    usual = TINY | {"data.path": str(shapes), "method": "svi-avuc"}
     return lambda **keys: read_recipe(
-        None, TINY | {"data.path": str(shapes)} | {k.replace("__", "."): v for k, v in keys.items()}
+        None, usual | {k.replace("__", "."): v for k, v in keys.items()}
     )
 
 

@@ -4,6 +4,8 @@ import sys
 import pytest
 from support import cli
 
+from bayes_avu import runs
+
 
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "bayes_avu", "train", "--help"]
@@ -12,18 +14,25 @@ def test_help_imports_nothing_heavy():
     assert not any(name in done.stderr for name in ("torch", "numpy", "pydantic"))
 
 
-def test_a_shortened_demo_prints_its_table_and_writes_its_report(tmp_path):
-    keys = ["training.epochs=1", "data.train_limit=256", "data.size=8", "data.validation=0.02"]
-    keys += [
-        "evaluation.limit=50",
-        "evaluation.levels=[3]",
-        "prediction.draws=2",
-        "calibration.review_budget=0.5",
-    ]
-    result = cli("demo", "--out", tmp_path, *(f"--set={key}" for key in keys))
+SHORT = ["training.epochs=1", "data.train_limit=256", "data.size=8", "data.validation=0.02"]
+SHORT += ["evaluation.limit=90", "evaluation.levels=[3]", "prediction.draws=2"]
+SHORT_FLAGS = [f"--set={key}" for key in (*SHORT, "calibration.review_budget=0.5")]
+
+
+def test_a_shortened_demo_goes_round_the_loop_and_writes_its_report(tmp_path):
+    result = cli("demo", "--out", tmp_path, *SHORT_FLAGS, "--set=data.folds=2")
+    assert result.stdout.count("Of 30 images in") == 3
+    assert runs.open(tmp_path / "updated").model.run_id != runs.open(tmp_path / "run").model.run_id
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "digits (90 images)" in page
+    assert "mutual information is" in page
+
+
+def test_a_demo_that_began_as_a_comparison_goes_on_as_one(tmp_path):
+    runs.train("demo", method="svi", out=tmp_path / "svi", set=SHORT, pause_after=0)
+    result = cli("demo", "--out", tmp_path, "--set=evaluation.corruptions=[]")
     table = [line.split()[0] for line in result.stdout.splitlines()[1:5]]
     assert table == ["svi", "svi-ts", "svi-avuts", "svi-avuc"]
-    assert "digits (50 images)" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -31,7 +40,7 @@ def test_a_shortened_demo_prints_its_table_and_writes_its_report(tmp_path):
     [
         ("train --out new", "say where the images are"),
         ("train --out new --data nowhere", "'nowhere' is no folder"),
-        ("train cifar --out new", "shipped recipes: cifar10-paper"),
+        ("train cifar --out new", "shipped recipes: cifar10-augmix"),
         ("train --out new --data digits --model resnet9", "Did you mean resnet8?"),
         ("train --out new --data digits --device cuda:99", "not available"),
         ("train --out new --data digits --pretrained gone.safetensors", "no such file"),

@@ -6,8 +6,7 @@ import pytest
 import torch
 from support import CPU, TINY_FLAGS
 
-from bayes_avu import Prediction, load
-from bayes_avu.workflow.config.methods import PAPER_METHODS
+from bayes_avu import Prediction, load, runs
 from bayes_avu.workflow.evaluation.job import weights_digest
 from bayes_avu.workflow.training.job import train
 
@@ -33,25 +32,28 @@ def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tm
     command = ["cifar10_study.py", "--data", shapes, "--ood", shapes, "--results", tmp_path]
     command += ["--tracks", "scratch", "--seeds", 0, *TINY_FLAGS, "--set=training.epochs=2"]
     command += ["--set=avuc.warmup_epochs=1", "--set=avuc.threshold=0.9"]
+    command += ["--methods", "svi", "svi-avuc", "vanilla", "vanilla-avuc", "dropout", "ensemble"]
+    command += ["augmix"]
     script(*command, "--work", tmp_path / "work")
     rows = {}
     for name in ("cifar10.csv", "cifar10_ablations.csv"):
         with (tmp_path / name).open() as file:
             rows[name] = {row["method"]: row for row in csv.DictReader(file)}
-    assert rows["cifar10.csv"].keys() == PAPER_METHODS.keys()
-    assert len(rows["cifar10_ablations.csv"]) == 4
-    matched, rival = (
-        rows["cifar10_ablations.csv"]["svi-matched-confidence"],
-        rows["cifar10.csv"]["svi-avuc"],
-    )
-    assert float(matched["confidence"]) == pytest.approx(float(rival["confidence"]), abs=0.04)
+    assert rows["cifar10.csv"].keys() == runs.METHODS.keys()
+    extra = {"svi-avuc+adaptive", "svi+held-out-soft", "augmix+adaptive+adapt"}
+    assert extra <= rows["cifar10_ablations.csv"].keys()
+    evaluated = runs.evaluate(tmp_path / "work" / "scratch" / "svi-0", corruptions="none")
+    for name in ("accuracy", "ece", "nll"):
+        wanted = evaluated.score(name, method="svi-avuts")
+        assert float(rows["cifar10.csv"]["svi-avuts"][name]) == pytest.approx(wanted, abs=1e-4)
     script(*command, "--work", tmp_path / "elsewhere")
     assert not (tmp_path / "elsewhere").exists()
 
-    stored = sorted(tmp_path.glob("work/**/outcomes/*"))
+    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("work/**/study/*")}
     (tmp_path / "cifar10.csv").unlink()
     script(*command, "--work", tmp_path / "work", "--methods", "svi")
-    assert sorted(tmp_path.glob("work/**/outcomes/*")) == stored
+    assert stored
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("work/**/study/*")} == stored
 
 
 def test_tuning_adds_a_row_for_each_trial_and_never_reads_the_test_images(script, shapes, tmp_path):
@@ -86,7 +88,7 @@ def test_a_shared_warm_up_changes_no_weight(script, tiny, tmp_path, plain):
 
 
 def test_the_ece_of_chance_is_the_mean_deviation_of_a_binomial(script):
-    from cifar10_study import ece_if_calibrated
+    from cifar10_figures import ece_if_calibrated
 
     always_80 = Prediction(torch.tensor([0.8, 0.2]).log().expand(1, 400, 2), torch.ones(400).long())
     expected = (2 / np.pi * 0.8 * 0.2 / 400) ** 0.5

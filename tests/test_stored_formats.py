@@ -12,6 +12,7 @@ from support import CPU, FIXTURES
 from torch import nn
 
 from bayes_avu import load, predict, runs
+from bayes_avu.workflow.config.paths import meant_for
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.report.results import gather
@@ -72,10 +73,20 @@ def test_a_checkpoint_resumes_from_its_stored_recipe(stored):
 
 def test_the_old_command_resumes_its_run_with_the_old_defaults(stored):
     recipe = (stored / "interrupted" / "recipe.toml").read_text().replace("format_version = 1", "")
-    (stored / "typed.toml").write_text(recipe)
+    (stored / "typed.toml").write_text(recipe.replace('method = "svi-avuc"', ""))
     run = runs.train(stored / "typed.toml", out=stored / "interrupted")
     assert run.settings["calibration.gate"] == 0
     assert run.model.deferral.novelty_limit is None
+    assert (run.settings["method"], run.model.sampling.antithetic) == ("svi-avuc", False)
+
+
+def test_only_a_command_that_names_no_method_takes_the_old_default(stored):
+    named = read_recipe(None, {"method": "svi-adaptive"})
+    assert meant_for(read_recipe(None), stored / "interrupted").method == "svi-avuc"
+    assert meant_for(named, stored / "interrupted").method == "svi-adaptive"
+    assert meant_for(read_recipe(None), stored / "new").method == "svi-adaptive"
+    assert read_recipe(None, {"avuc.beta": 3}).method == "svi-avuc"
+    assert read_recipe(None, {"format_version": 1}).method == "svi-avuc"
 
 
 def test_a_model_takes_its_draws_from_its_run_and_can_be_given_a_gate(stored):

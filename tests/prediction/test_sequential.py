@@ -26,6 +26,18 @@ def test_it_matches_the_full_decisions_from_fewer_draws(bnn, uncertainty, most_d
     assert answers.draws_used.max() == 128
 
 
+def test_mirrored_draws_settle_sooner_and_never_split_a_pair(bnn):
+    x = torch.randn(1500, 6)
+    full = predict(bnn, x, num_samples=128, antithetic=True)
+    rule = fit_deferral(full, review_budget=0.2)
+    plain, paired = (
+        predict_sequential(bnn, x, threshold=rule, antithetic=a) for a in (False, True)
+    )
+    assert (paired.accept == rule.accept(full)).float().mean() >= 0.99
+    assert paired.draws_used.sum() < plain.draws_used.sum()
+    assert not (paired.draws_used % 2).any()
+
+
 def test_each_answer_is_that_of_its_first_draws_whatever_its_batch(bnn):
     x = torch.randn(60, 6)
     answers = predict_sequential(bnn, x.split(7), threshold=0.6, max_samples=30)

@@ -10,6 +10,7 @@ from support import cli
 
 from bayes_avu import corrupt, load, predict, runs
 from bayes_avu.errors import UnreadableImageError
+from bayes_avu.prediction.adaptation import predict_adapted
 
 
 @pytest.mark.parametrize("method", runs.METHODS)
@@ -76,3 +77,12 @@ def test_adapting_mends_a_shift_and_leaves_clean_and_tiny_batches_alone(all_runs
         np.testing.assert_array_equal(
             model.decide(batch, adapt=True).probs, model.decide(batch).probs
         )
+
+
+def test_an_adapted_batch_keeps_its_gate_and_is_tempered_by_the_novelty_that_is_left(all_runs):
+    run = runs.open(all_runs["vanilla"])
+    model, (pixels, _) = run.model, run.images("test")
+    x = model.preprocessing((pixels + torch.tensor([60, 0, 0])[:, None, None]).clamp(0, 255).byte())
+    plain, adapted = predict(model, x), predict_adapted(model, x)
+    assert torch.equal(adapted.novelty, plain.novelty)
+    assert adapted.layer_novelty.mean() < plain.layer_novelty.mean() / 2

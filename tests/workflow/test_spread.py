@@ -1,0 +1,35 @@
+import math
+import warnings
+
+import pytest
+from support import CPU
+
+from bayes_avu import runs
+from bayes_avu.errors import PosteriorWarning
+from bayes_avu.workflow.training.job import train
+
+
+def test_scales_move_at_their_own_rate_and_a_run_says_how_far(tiny, tmp_path):
+    recipe = tiny(method="svi", posterior__init_scale=0.01, training__scale_learning_rate=0.4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PosteriorWarning)
+        train(recipe, tmp_path, CPU)
+    run = runs.open(tmp_path)
+    logs = [scale.log().flatten().tolist() for scale in run.model.scales().values()]
+    typical = math.exp(sum(map(sum, logs)) / sum(map(len, logs)))
+    assert run.scale_growth == pytest.approx(typical / 0.01, rel=1e-3)
+    assert run.scale_growth > 3
+    assert f"{run.scale_growth:.3g} times as wide" in run.describe()
+    assert f"{run.validation.mutual_information.mean():.2g} nats" in run.describe()
+
+
+def test_draws_that_are_one_network_are_warned_of(tiny, tmp_path):
+    recipe = tiny(method="svi", posterior__init_scale=1e-4, training__scale_learning_rate=1e-9)
+    with pytest.warns(PosteriorWarning, match="in effect one network"):
+        record = train(recipe, tmp_path, CPU)
+    assert record.scale_growth == pytest.approx(1, abs=1e-3)
+
+
+def test_a_run_without_a_posterior_reports_none(all_runs):
+    assert runs.open(all_runs["dropout"]).scale_growth is None
+    assert "mutual information" not in runs.open(all_runs["dropout"]).describe()
