@@ -1,48 +1,63 @@
 """The whole loop on a sample of Fashion-MNIST: train, decide, shift, alarm, update."""
 
+import csv
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bayes_avu import runs
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 # A new camera, with a noisy sensor. No calibration has seen this corruption.
 _NEW_CAMERA = ("gaussian_noise", 5)
+# Its few hundred labels are too few to certify the first rule's risk.
+_REVIEW_BUDGET = 0.5
 
 
-def _write_classes(folder: Path, pixels: "Tensor", names: Sequence[str]) -> Path:
-    from torchvision.io import write_png
+@dataclass(frozen=True)
+class _Photos:
+    """A folder of images, and beside it a table of their labels."""
 
-    for index, (image, name) in enumerate(zip(pixels, names, strict=True)):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        write_png(image.contiguous(), str(folder / name / f"{index:04}.png"))
-    return folder
+    folder: Path
+    labels: dict[Path, str]
+
+    @property
+    def table(self) -> Path:
+        return self.folder.with_suffix(".csv")
+
+    def write_table(self) -> None:
+        rows = [(f"{self.folder.name}/{path.name}", own) for path, own in self.labels.items()]
+        with self.table.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("path", "label"), *rows])
+
+    def decided_by(self, run: "runs.Run") -> str:
+        answers = run.model.decide(self.labels)
+        wrong = answers.label != list(self.labels.values())
+        return (
+            f"Of {len(answers):,} images in {self.folder}, it gets {wrong.sum():,} wrong. It "
+            f"accepts {answers.accept.sum():,}, of which {wrong[answers.accept].sum():,} are wrong."
+        )
+
+    def watched_by(self, run: "runs.Run", device: str) -> str:
+        return runs.monitor(run, self.folder, reset=True, device=device).sentences[0]
 
 
-def _write_photos(run: "runs.Run", out: Path) -> list[Path]:
-    """Three parts of the test images: as they are, and two from the new camera."""
+def _write_photos(run: "runs.Run", out: Path) -> Iterator[_Photos]:
+    """Three parts of the test images: one as it is, and two from the new camera."""
+    from torchvision.transforms.functional import to_pil_image
+
     from bayes_avu.data.corruptions import corrupt
 
     pixels, labels = run.images("test", run.settings["evaluation.limit"])
     names, shifted = run.model.class_names or [], corrupt(pixels, *_NEW_CAMERA)
     parts = {"usual": pixels, "reviewed": shifted, "later": shifted}
-    return [
-        _write_classes(out / name, own[part::3], [names[label] for label in labels[part::3]])
-        for part, (name, own) in enumerate(parts.items())
-    ]
-
-
-def _decided(run: "runs.Run", folder: Path) -> str:
-    answers = run.model.decide(folder)
-    wrong = answers.label != [Path(path).parent.as_posix() for path in answers.path]
-    accepted = int(answers.accept.sum())
-    return (
-        f"Of {len(answers):,} images in {folder}, it gets {wrong.sum():,} wrong. It accepts "
-        f"{accepted:,}, and {wrong[answers.accept].sum():,} of those are wrong."
-    )
+    for part, (name, images) in enumerate(parts.items()):
+        photos = _Photos(out / name, {})
+        photos.folder.mkdir(parents=True, exist_ok=True)
+        for index in range(part, len(labels), len(parts)):
+            to_pil_image(images[index]).save(path := photos.folder / f"{index:04}.png")
+            photos.labels[path] = names[labels[index]]
+        photos.write_table()
+        yield photos
 
 
 def run_demo(out: Path, set: Sequence[str] = (), device: str = "auto") -> Iterator[str]:
@@ -50,20 +65,18 @@ def run_demo(out: Path, set: Sequence[str] = (), device: str = "auto") -> Iterat
     yield "1. Train a Bayesian ResNet-8 on Fashion-MNIST, and fit its rule."
     run = runs.train("demo", out=out / "run", set=set, device=device)
     yield run.describe()
-    usual, reviewed, later = _write_photos(run, out / "photos")
-
-    def watch(watched: "runs.Run", folder: Path) -> str:
-        return runs.monitor(watched, folder, reset=True, device=device).sentences[0]
+    usual, reviewed, later = _write_photos(run, out.expanduser() / "photos")
 
     yield "\n2. Decide on new images. Those that it does not accept go to a person."
-    yield f"{_decided(run, usual)}\n{watch(run, usual)}"
-    yield "\n3. The camera changes: its images are noisy."
-    yield _decided(run, later)
+    yield f"{usual.decided_by(run)}\n{usual.watched_by(run, device)}"
+    yield "\n3. The camera changes, and its images are noisy."
+    yield later.decided_by(run)
     yield "\n4. Watch for drift."
-    yield watch(run, reviewed)
-    yield "\n5. Learn from other noisy images, with the data set's labels in place of a person's."
-    updated = runs.update(run, data=reviewed, out=out / "updated", device=device)
-    yield f"{_decided(updated, later)}\n{watch(updated, later)}"
+    yield reviewed.watched_by(run, device)
+    yield "\n5. Learn from other noisy images. The data set's labels stand in for a person's."
+    options = {"data": reviewed.table, "review_budget": _REVIEW_BUDGET, "device": device}
+    updated = runs.update(run, out=out / "updated", **options)
+    yield f"{later.decided_by(updated)}\n{later.watched_by(updated, device)}"
     yield "\n6. Score the first model on clean, corrupted and foreign images."
-    runs.evaluate(run, shifted=later, device=device)
+    runs.evaluate(run, shifted=later.table, device=device)
     yield f"{runs.report(run, out=out / 'report.html')}"

@@ -13,7 +13,7 @@ from torch import nn
 
 from bayes_avu import load, predict, runs
 from bayes_avu.workflow.config.paths import meant_for
-from bayes_avu.workflow.config.recipe_files import read_recipe
+from bayes_avu.workflow.config.recipe_files import read_recipe, validated
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.report.results import gather
 from bayes_avu.workflow.store.run_folder import RunFolder
@@ -86,7 +86,7 @@ def test_only_a_command_that_names_no_method_takes_the_old_default(stored):
     assert meant_for(named, stored / "interrupted").method == "svi-adaptive"
     assert meant_for(read_recipe(None), stored / "new").method == "svi-adaptive"
     assert read_recipe(None, {"avuc.beta": 3}).method == "svi-avuc"
-    assert read_recipe(None, {"format_version": 1}).method == "svi-avuc"
+    assert validated({"format_version": 1}).method == "svi-avuc"
 
 
 def test_a_model_takes_its_draws_from_its_run_and_can_be_given_a_gate(stored):

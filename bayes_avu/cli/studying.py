@@ -29,7 +29,7 @@ def _compare(recipe: str | None, out: Path, **options: Any) -> None:
 @flags.set_keys
 def demo(**options: Any) -> None:
     """Train, decide, meet a shift, raise the alarm and learn from it. It runs offline."""
-    if (begun := options["out"] / "svi" / "recipe.toml").exists():
+    if (begun := options["out"].expanduser() / "svi" / "recipe.toml").exists():
         # An earlier release's demo compared two methods, and its folder goes on as it began.
         _compare(str(begun), methods=["svi", "svi-avuc"], **options)
         return

@@ -25,6 +25,7 @@ def two_ranks(tmp_path_factory, shapes):
     out = tmp_path_factory.mktemp("ranks")
     settings = [*TINY_FLAGS, "--set=augmentation.crop=false", "--set=augmentation.flip=false"]
     settings += ["--set=training.batch_size=51", "--set=training.optimizer=sgd", "--device=cpu"]
+    settings += ["--method=svi-avuc"]
     commands = [
         ["train", "--data", str(shapes), "--out", str(out / "run"), *settings],
         ["evaluate", str(out / "run"), "--device=cpu"],

@@ -64,7 +64,7 @@ def test_it_continues_where_it_stopped(run, predicted_sizes):
     [
         ({"evaluation.shift_limit": 20}, [20] * 4),
         ({"evaluation.limit": 30}, [30] * 6),
-        ({"prediction.antithetic": True}, [90] * 6),
+        ({"prediction.antithetic": False}, [90] * 6),
         ({"prediction.draws": 2}, [90] * 6),
         ({"evaluation.precision": "bf16"}, [90] * 6),
     ],

@@ -14,6 +14,7 @@ from bayes_avu.errors import DataWarning, SkippedImageWarning
 from bayes_avu.workflow.report.results import gather
 
 KEYS = TINY | {"data.size": 8, "training.batch_size": 16, "evaluation.corruptions": []}
+KEYS["method"] = "svi-avuc"
 FILES = [
     "run.json",
     "splits.json",

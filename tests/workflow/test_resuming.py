@@ -70,6 +70,7 @@ def test_a_stop_at_any_write_resumes_to_the_same_bits(all_runs, tiny, tmp_path, 
 
 def test_kill_9_then_the_same_command(all_runs, shapes, tmp_path):
     command = ["train", "--data", str(shapes), "--out", str(tmp_path), "--device=cpu", *TINY_FLAGS]
+    command += ["--method=svi-avuc"]
     process = subprocess.Popen(
         [sys.executable, "-m", "bayes_avu", *command, "--checkpoint-seconds=0"],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
@@ -95,6 +96,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(all_runs, shapes, tmp_p
         return write(path, content)
 
     command = ["train", "--data", shapes, "--out", tmp_path, "--device=cpu", *TINY_FLAGS]
+    command += ["--method=svi-avuc"]
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", fill_up)
         result = cli(*command)

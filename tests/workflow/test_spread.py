@@ -7,6 +7,7 @@ from support import CPU
 from bayes_avu import runs
 from bayes_avu.errors import PosteriorWarning
 from bayes_avu.workflow.training.job import train
+from bayes_avu.workflow.training.resolving import open_data
 
 
 def test_scales_move_at_their_own_rate_and_a_run_says_how_far(tiny, tmp_path):
@@ -33,3 +34,18 @@ def test_draws_that_are_one_network_are_warned_of(tiny, tmp_path):
 def test_a_run_without_a_posterior_reports_none(all_runs):
     assert runs.open(all_runs["dropout"]).scale_growth is None
     assert "mutual information" not in runs.open(all_runs["dropout"]).describe()
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        ({"training__epochs": 100}, 3 / 700),
+        ({"training__epochs": 1}, 0.03),
+        ({"training__learning_rate": 0.001}, None),
+        ({"prediction__batchnorm": "shared"}, None),
+        ({"training__scale_learning_rate": 0.5}, 0.5),
+    ],
+)
+def test_from_pretrained_weights_the_scales_rate_falls_with_the_steps(tiny, backbone, keys, rate):
+    recipe, _ = open_data(tiny(model__pretrained=str(backbone), **keys))
+    assert recipe.training.scale_learning_rate == pytest.approx(rate, rel=0.05)

@@ -18,7 +18,6 @@ _MOVED_DEFAULTS = {
     "format_version": 2,
     "calibration.gate": DEFAULT_GATE,
     "prediction.antithetic": True,
-    "training.scale_learning_rate": 0.03,  # In the recipe cifar10-pretrained.
     "posterior.moped_select": ["fc"],  # This and the next are in the recipe imagenet-paper.
     "posterior.init_scale": 0.0001234,
 }
@@ -60,9 +59,9 @@ def existing_record(
     record = folder.read_record()
     if record.recipe.format_version == 1:
         stored, asked = record.recipe.settings(), recipe.settings()
-        recipe = changed(
-            recipe, {k: stored[k] for k, new in _MOVED_DEFAULTS.items() if asked[k] == new}
-        )
+        kept = {key: stored[key] for key, new in _MOVED_DEFAULTS.items() if asked[key] == new}
+        # Its scales had no rate of their own, and today's default depends on the run.
+        recipe = changed(recipe, kept | {"training.scale_learning_rate": None})
     differences = recipe_differences(record.recipe, recipe, HARMLESS_KEYS)
     if differences or record.reused != reused or bool(record.updates) > bool(reused):
         raise ValueError(

@@ -1,6 +1,6 @@
 """Filling in, once, the settings that depend on the data and the model."""
 
-from bayes_avu.core.choices import check_choice
+from bayes_avu.core.choices import DEFAULT_MOPED_DELTA, check_choice
 from bayes_avu.data.images import Source
 from bayes_avu.data.sources import open_source
 from bayes_avu.models.backbones import BACKBONES, usual_weights
@@ -12,6 +12,20 @@ from bayes_avu.workflow.config.recipe_files import changed, stored_recipe
 LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
 # The low default rate protects pretrained features; the last layer must still be free to move.
 PRETRAINED_HEAD_FACTOR = 400.0
+# The scales' rate times the steps. Under Adam's one cycle they can then widen about e^1.5 times,
+# however long the run: enough for the draws to differ, and too little to drown the features.
+_SCALE_TRAVEL, _FASTEST_SCALE_RATE = 3.0, 0.03
+
+
+def _pretrained_scale_rate(recipe: Recipe, images: int) -> float | None:
+    if (
+        recipe.prediction.batchnorm == "shared"
+        or recipe.posterior.moped_delta > DEFAULT_MOPED_DELTA
+    ):
+        return None  # Such draws are noisy enough.
+    training, used = recipe.training, min(images, recipe.data.train_limit or images)
+    steps = max(1, training.epochs) * max(1, used // training.batch_size)
+    return float(f"{min(_FASTEST_SCALE_RATE, _SCALE_TRAVEL / steps):.2g}")
 
 
 def backbone_of(recipe: Recipe) -> ResolvedBackbone:
@@ -32,12 +46,14 @@ def _resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
         size = max(8, side) if size == 32 and side <= 64 else size
     whole_network = pretrained and not model.frozen
     protected = whole_network and recipe.training.learning_rate is None
-    defaults = {
+    defaults: dict[str, float | None] = {
         "data.size": size,
         "data.channels": channels,
         "training.learning_rate": LEARNING_RATE["pretrained" if whole_network else "scratch"],
         "training.head_factor": PRETRAINED_HEAD_FACTOR if protected else 1.0,
     }
+    if protected:
+        defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
     given = recipe.settings()
     filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
     return stored_recipe(filled.model_dump())

@@ -35,8 +35,8 @@ def warn_if_one_network(held_out: Prediction) -> None:
         warnings.warn(
             f"the draws are in effect one network: their mutual information is {information:.2g} "
             f"nats, {information / entropy:.1%} of the entropy. The answers are sound, but a "
-            "vanilla method would give the like for less. A higher training.scale_learning_rate "
-            "lets the posterior widen",
+            "plain network would do as well. A higher training.scale_learning_rate widens the "
+            "posterior",
             PosteriorWarning,
             stacklevel=4,
         )
