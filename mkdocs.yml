@@ -17,14 +17,11 @@ nav:
   - The method: method.md
   - Recipes: recipes.md
   - The CIFAR-10 study: study.md
-  - Other results: results.md
   - Speed and memory: performance.md
   - Gotchas: gotchas.md
   - File formats and limits: formats.md
-  - Coming from bayesian-torch: bayesian-torch.md
   - API reference: api.md
-  - Architecture: architecture.md
-  - Development: development.md
+  - Architecture and development: architecture.md
 markdown_extensions:
   - tables
   - pymdownx.superfences

@@ -20,7 +20,12 @@ PART_COLUMNS = {
     "shift_risk": "Shift risk",
 }
 METHOD_COLUMNS = PART_COLUMNS | {"ungated_shift_risk": "Without the gate", "ood_auroc": "OOD AUROC"}
-SCRATCH_COLUMNS = {n: PART_COLUMNS[n] for n in ("accuracy", "ece", "shift_accuracy", "shift_ece")}
+SCRATCH_COLUMNS = {
+    "accuracy": "Accuracy",
+    "ece": "ECE",
+    "untuned_shift_accuracy": "Shift accuracy",
+    "untuned_shift_ece": "Shift ECE",
+}
 GAP_COLUMNS = {
     "shift_accuracy": "Accuracy",
     "shift_ece": "ECE",
