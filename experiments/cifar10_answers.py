@@ -18,20 +18,16 @@ Place = tuple[str, int]
 
 PERTURBED_COPIES = 4
 IMAGES_PER_BATCH = 250
-_STORED = ("logits", "labels", "novelty", "layer_novelty")
+CLEAN: Place = ("test", 0)
 
 
-def stored(path: Path, make: Callable[[], Prediction]) -> Prediction:
+def stored(path: Path, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
     if not path.exists():
-        made = make()
-        tensors = {name: getattr(made, name) for name in _STORED}
         path.parent.mkdir(exist_ok=True)
-        save_file(
-            {name: tensor.contiguous() for name, tensor in tensors.items() if tensor is not None},
-            scratch := path.with_suffix(".partial"),
-        )
+        tensors = {name: tensor.contiguous() for name, tensor in make().items()}
+        save_file(tensors, scratch := path.with_suffix(".partial"))
         scratch.replace(path)
-    return Prediction(**load_file(path))
+    return load_file(path)
 
 
 @dataclass
@@ -52,15 +48,16 @@ class Answers:
         whole, first = self.run.validation, len(self.run.images("calibration")[1])
         return whole[:first], whole[first:]
 
-    def kept(self, name: str, make: Callable[[], Prediction]) -> Prediction:
+    def kept(self, name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         return stored(self.run.path / "study" / f"{name}.safetensors", make)
 
     def predicted(self, name: str, images: Callable[[], tuple[Tensor, Tensor]]) -> Prediction:
-        def make() -> Prediction:
+        def make() -> dict[str, Tensor]:
             parts = zip(*(part.split(IMAGES_PER_BATCH) for part in images()), strict=True)
-            return predict(self.model, ((self.model.preprocessing(x), y) for x, y in parts))
+            found = predict(self.model, ((self.model.preprocessing(x), y) for x, y in parts))
+            return {own: getattr(found, own) for own in ("logits", "labels", "layer_novelty")}
 
-        return self.kept(name, make)
+        return Prediction(**self.kept(name, make))
 
     @cached_property
     def perturbed(self) -> Prediction:
@@ -112,23 +109,27 @@ class Answers:
 
     def adapted(
         self, calibration: Calibration, rule: DeferralRule
-    ) -> tuple[Prediction, dict[Place, Prediction]]:
-        """The calibrated answers of `decide(adapt=True)`, on the clean and the shifted sets."""
+    ) -> tuple[dict[Place, Prediction], dict[Place, Tensor]]:
+        """For the clean and the shifted sets: what `decide(adapt=True)` answers, and accepts."""
         model = self.model
         model.calibration, model.deferral = calibration, rule
 
-        def decided(place: Place | None) -> Prediction:
-            pixels, labels = self.corrupted(place) if place else self.originals
+        def decided(place: Place) -> dict[str, Tensor]:
+            pixels, labels = self.originals if place == CLEAN else self.corrupted(place)
             # The clean images are stored class by class, and the other sets are mixed.
             order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
             found = model.decide(list(pixels[order]), adapt=True)
-            logits = Prediction.from_probs(found.probs).logits
-            return Prediction(logits, labels[order], novelty=found.novelty)
+            columns = {name: torch.tensor(getattr(found, name)) for name in ("probs", "accept")}
+            return columns | {"labels": labels[order]}
 
-        return self.kept("adapted-clean", partial(decided, None)), {
+        sets = {
             place: self.kept(f"adapted-{self.name_of(place)}", partial(decided, place))
-            for place in self.places()
+            for place in (CLEAN, *self.places())
         }
+        answers = {
+            at: Prediction.from_probs(own["probs"], own["labels"]) for at, own in sets.items()
+        }
+        return answers, {at: own["accept"] for at, own in sets.items()}
 
 
 class ValidationAnswers(Answers):

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from cifar10_answers import Answers, Place
+from cifar10_answers import CLEAN, Answers, Place
 from cifar10_protocol import MAX_RISK, Row
 
 from bayes_avu import (
@@ -53,8 +53,7 @@ def rule_for(held_out: Prediction, **options: Any) -> DeferralRule:
         return fit_deferral(held_out, max_risk=MAX_RISK, **options)
 
 
-def effect(rule: DeferralRule, outcomes: Any, prefix: str) -> Row:
-    accepted = rule.accept(outcomes)
+def effect(accepted: torch.Tensor, outcomes: Any, prefix: str) -> Row:
     risk = (~outcomes.correct[accepted]).double().mean().item() if accepted.any() else None
     return {f"{prefix}accepted": accepted.double().mean().item(), f"{prefix}risk": risk}
 
@@ -65,22 +64,38 @@ def rounded(row: Row) -> Row:
 
 @dataclass
 class Calibrated:
-    """One method's final answers. `held_out` fits its rule."""
+    """One method's final answers on the clean and the shifted sets.
 
-    held_out: Prediction
-    clean: Prediction
-    shifted: Mapping[Place, Prediction]
+    Attributes:
+        accepted: By the prefix of a rule's columns, the cases of each set that it accepts.
+    """
+
+    sets: Mapping[Place, Prediction]
+    accepted: Mapping[str, Mapping[Place, torch.Tensor]]
 
     @classmethod
     def of(cls, answers: Answers, calibration: Any) -> "Calibrated":
-        shifted = {place: calibration.apply(own) for place, own in answers.shifted.items()}
-        return cls(calibration.apply(answers.halves[1]), calibration.apply(answers.clean), shifted)
+        held_out, raw = (
+            calibration.apply(answers.halves[1]),
+            {CLEAN: answers.clean} | answers.shifted,
+        )
+        sets = {place: calibration.apply(own) for place, own in raw.items()}
+        rules = {"": rule_for(held_out), "ungated_": rule_for(held_out, gate=0)}
+        return cls(sets, {n: {p: rule.accept(sets[p]) for p in sets} for n, rule in rules.items()})
 
-    def effects(self, clean: Any, shifted: Any) -> Row:
+    @property
+    def clean(self) -> Prediction:
+        return self.sets[CLEAN]
+
+    @property
+    def shifted(self) -> dict[Place, Prediction]:
+        return {place: own for place, own in self.sets.items() if place != CLEAN}
+
+    def effects(self, clean: Any, pooled: Any) -> Row:
         row: Row = {}
-        for prefix, options in (("", {}), ("ungated_", {"gate": 0})):
-            rule = rule_for(self.held_out, **options)
-            row |= effect(rule, clean, prefix) | effect(rule, shifted, f"{prefix}shift_")
+        for prefix, accepted in self.accepted.items():
+            row |= effect(accepted[CLEAN], clean, prefix)
+            row |= effect(torch.cat([accepted[p] for p in self.shifted]), pooled, f"{prefix}shift_")
         return row
 
     def figures(self) -> Row:
@@ -100,13 +115,12 @@ class Calibrated:
         }
 
     def by_set(self) -> list[Row]:
-        rules = {"": rule_for(self.held_out), "ungated_": rule_for(self.held_out, gate=0)}
         rows = []
-        for (name, level), own in {("test", 0): self.clean, **self.shifted}.items():
+        for (name, level), own in self.sets.items():
             row = {"corruption": name, "level": level}
             row |= {figure: SCORES[figure](own) for figure in ("accuracy", "ece", "uce")}
-            for prefix, rule in rules.items():
-                row |= effect(rule, own.outcomes, prefix)
+            for prefix, accepted in self.accepted.items():
+                row |= effect(accepted[name, level], own.outcomes, prefix)
             rows.append(row)
         return rows
 

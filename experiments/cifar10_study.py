@@ -81,8 +81,8 @@ class Study:
         final, facts = Calibrated.of(answers, fit), posterior_figures(answers) | cost
         facts["temperature"] = fit.temperature
         if label in ADAPTED:
-            adapted = Calibrated(final.held_out, *answers.adapted(fit, rule_for(final.held_out)))
-            self.add(f"{label}+adapt", seed, adapted, facts, by_set=True)
+            sets, accepted = answers.adapted(fit, rule_for(fit.apply(answers.halves[1])))
+            self.add(f"{label}+adapt", seed, Calibrated(sets, {"": accepted}), facts, by_set=True)
         foreign = fit.apply(answers.foreign(self.options.ood))
         facts["ood_auroc"] = metrics.detection_scores(final.clean, foreign).auroc
         self.add(label, seed, final, facts, by_set=label in runs.METHODS or label in ADAPTED)

@@ -89,15 +89,17 @@ def _estimate(net: nn.Module, layers: list[str], moments: ClassMoments, mix: Ten
 
 
 @torch.no_grad()
-def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> Prediction:
+def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> tuple[Prediction, Prediction]:
     """`predict`'s draws for one `[example, ...]` batch and, if it has drifted, adapted ones too.
 
-    Its `novelty`, which the gate reads, stays that of the inputs. Its `layer_novelty`, which sets
-    an adaptive temperature, is what adapting leaves of it.
+    Returns:
+        The same draws twice. The first has the `layer_novelty` that adapting leaves, whose adaptive
+        temperature gives the truer confidence. The second has that of the inputs, and so is more
+        cautious. Both have the inputs' `novelty`, which the gate reads.
     """
     (moments, reference), plain = check_adaptable(model), predict(model, x, **options)
     if len(x) < FEWEST_IMAGES or not _has_drifted(plain.outcomes, reference):
-        return plain
+        return plain, plain
     sampler, layers = make_sampler(model, **options), moments.order
     x = matched_to(sampler.mean_network(), x)
     usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
@@ -114,4 +116,5 @@ def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> Prediction:
         adapted.append(net(x).float().cpu())
     logits = torch.cat([plain.logits, *[torch.stack(adapted)] * ADAPTED_WEIGHT])
     remaining = model.novelty.score(describer.descriptors())
-    return Prediction(logits, novelty=plain.novelty, layer_novelty=remaining)
+    truer = Prediction(logits, novelty=plain.novelty, layer_novelty=remaining)
+    return truer, plain.with_logits(logits)

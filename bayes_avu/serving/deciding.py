@@ -70,10 +70,14 @@ def _candidates(model: Classifier, probs: Tensor, names: np.ndarray) -> list[str
     return [CANDIDATE_SEPARATOR.join(names[o[:n]]) for o, n in zip(orders, counts, strict=True)]
 
 
-def _decisions(model: Classifier, paths: Sequence[str], probs: Tensor, own: Outcomes) -> Decisions:
+def _decisions(
+    model: Classifier, paths: Sequence[str], probs: Tensor, own: Outcomes, *others: Outcomes
+) -> Decisions:
+    """A case is accepted only if the rule also accepts it in each of the `others`."""
     _, rule = deciding_parts(model)
     names = np.array(model.class_names or list(map(str, range(own.num_classes))), object)
-    accept, unknown = rule.accept(own).numpy(), np.full(len(own), np.nan)
+    accept = np.all([rule.accept(each).numpy() for each in (own, *others)], 0)
+    unknown = np.full(len(own), np.nan)
     unfamiliar = own.novelty is not None and rule.stops(own.novelty).numpy()
     several_draws = own.num_draws > 1
     return Decisions(
@@ -143,10 +147,11 @@ def decide_in_batches(
         if sequential:
             yield _sequentially(model, paths, x, options)
             continue
-        prediction = (predict_adapted if adapt else predict)(model, x, **options)
-        if model.calibration is not None:
-            prediction = model.calibration.apply(prediction)
-        yield _decisions(model, paths, prediction.probs, prediction.outcomes)
+        views = predict_adapted(model, x, **options) if adapt else (predict(model, x, **options),)
+        final = [
+            own if model.calibration is None else model.calibration.apply(own) for own in views
+        ]
+        yield _decisions(model, paths, final[0].probs, *(own.outcomes for own in final))
 
 
 def decide(model: Classifier, images: Any, **options: Any) -> Decisions:

@@ -1,5 +1,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 from support import cli
 
-from bayes_avu import corrupt, load, predict, runs
+from bayes_avu import AdaptiveCalibration, corrupt, load, predict, runs
 from bayes_avu.errors import UnreadableImageError
 from bayes_avu.prediction.adaptation import predict_adapted
 
@@ -79,10 +80,21 @@ def test_adapting_mends_a_shift_and_leaves_clean_and_tiny_batches_alone(all_runs
         )
 
 
-def test_an_adapted_batch_keeps_its_gate_and_is_tempered_by_the_novelty_that_is_left(all_runs):
+def test_an_adapted_batch_is_tempered_by_the_novelty_left_but_accepted_by_that_of_its_inputs(
+    all_runs,
+):
     run = runs.open(all_runs["vanilla"])
     model, (pixels, _) = run.model, run.images("test")
-    x = model.preprocessing((pixels + torch.tensor([60, 0, 0])[:, None, None]).clamp(0, 255).byte())
-    plain, adapted = predict(model, x), predict_adapted(model, x)
+    tinted = (pixels + torch.tensor([60, 0, 0])[:, None, None]).clamp(0, 255).byte()
+    x = model.preprocessing(tinted)
+    plain, (adapted, cautious) = predict(model, x), predict_adapted(model, x)
     assert torch.equal(adapted.novelty, plain.novelty)
     assert adapted.layer_novelty.mean() < plain.layer_novelty.mean() / 2
+
+    layers = plain.layer_novelty.shape[1]
+    steep = {"centre": (0.0,) * layers, "slopes": (0.5 / layers,) * layers}
+    model.calibration = AdaptiveCalibration(1.0, 0.5, **steep)
+    model.deferral = replace(model.deferral, novelty_limit=None)
+    bold, careful = (model.deferral.accept(model.calibration.apply(p)) for p in (adapted, cautious))
+    assert bold.sum() > careful.sum()
+    assert model.decide(tinted, adapt=True).accept.tolist() == (bold & careful).tolist()
