@@ -3,7 +3,7 @@
 import numpy as np
 from cifar10_protocol import MAX_RISK, Row
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MultipleLocator, PercentFormatter
 
 LEVELS = range(6)
 # Each line's rows, the prefix of its rule's columns, and its colour.
@@ -32,7 +32,8 @@ def promise_figure(sets: list[Row]) -> Figure:
         left.plot(LEVELS, risk, "o-", color=colour, label=label)
         right.plot(LEVELS, accepted, "o-", color=colour)
     left.axhline(MAX_RISK, color="#CC3311", linestyle="dashed", linewidth=1)
-    left.annotate(f"The promise: {MAX_RISK:.0%}", (0, MAX_RISK), (0, 4), textcoords="offset points")
+    left.text(5, 1.15 * MAX_RISK, f"The promise: {MAX_RISK:.0%}", ha="right", color="#CC3311")
+    left.yaxis.set_major_locator(MultipleLocator(0.05))
     for ax, title in ((left, "Errors among the accepted images"), (right, "Images accepted")):
         ax.set(title=title, xlabel="Strength of the corruption", ylim=(0, None))
         ax.set_xticks(LEVELS, ["none", *map(str, LEVELS[1:])])
