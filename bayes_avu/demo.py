@@ -74,8 +74,9 @@ def run_demo(out: Path, set: Sequence[str] = (), device: str = "auto") -> Iterat
     yield "\n4. Watch for drift."
     yield reviewed.watched_by(run, device)
     yield "\n5. Learn from other noisy images. The data set's labels stand in for a person's."
-    options = {"data": reviewed.table, "review_budget": _REVIEW_BUDGET, "device": device}
-    updated = runs.update(run, out=out / "updated", **options)
+    updated = runs.update(
+        run, data=reviewed.table, out=out / "updated", review_budget=_REVIEW_BUDGET, device=device
+    )
     yield f"{later.decided_by(updated)}\n{later.watched_by(updated, device)}"
     yield "\n6. Score the first model on clean, corrupted and foreign images."
     runs.evaluate(run, shifted=later.table, device=device)

@@ -20,7 +20,10 @@ from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
 
 FORMAT_1_METHOD = "svi-avuc"
-_FORMAT_1_DEFAULTS = {"calibration": {"gate": 0.0}, "prediction": {"antithetic": False}}
+_FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
+    "calibration": {"gate": 0.0},
+    "prediction": {"antithetic": False},
+}
 
 
 def shipped_recipes() -> dict[str, Any]:
