@@ -18,6 +18,7 @@ _MOVED_DEFAULTS = {
     "format_version": 2,
     "calibration.gate": DEFAULT_GATE,
     "prediction.antithetic": True,
+    "prediction.draws": 4,  # In the recipe demo.
     "posterior.moped_select": ["fc"],  # This and the next are in the recipe imagenet-paper.
     "posterior.init_scale": 0.0001234,
 }
