@@ -18,10 +18,10 @@ _MOVED_DEFAULTS = {
     "format_version": 2,
     "calibration.gate": DEFAULT_GATE,
     "prediction.antithetic": True,
-    "prediction.draws": 4,  # In the recipe demo.
     "posterior.moped_select": ["fc"],  # This and the next are in the recipe imagenet-paper.
     "posterior.init_scale": 0.0001234,
 }
+_MOVED_IN_DEMO = {"training.epochs": 4, "prediction.draws": 4}
 
 
 def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...]) -> str:
@@ -60,7 +60,9 @@ def existing_record(
     record = folder.read_record()
     if record.recipe.format_version == 1:
         stored, asked = record.recipe.settings(), recipe.settings()
-        kept = {key: stored[key] for key, new in _MOVED_DEFAULTS.items() if asked[key] == new}
+        demo = stored["data.path"] == "fashion-mnist-sample"
+        moved = _MOVED_DEFAULTS | (_MOVED_IN_DEMO if demo else {})
+        kept = {key: stored[key] for key, new in moved.items() if asked[key] == new}
         # Its scales had no rate of their own, and today's default depends on the run.
         recipe = changed(recipe, kept | {"training.scale_learning_rate": None})
     differences = recipe_differences(record.recipe, recipe, HARMLESS_KEYS)
