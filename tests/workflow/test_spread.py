@@ -39,7 +39,7 @@ def test_a_run_without_a_posterior_reports_none(all_runs):
 @pytest.mark.parametrize(
     ("keys", "rate"),
     [
-        ({"training__epochs": 100}, 3 / 700),
+        ({"training__epochs": 100}, 0.0043),  # 3 over 700 steps.
         ({"training__epochs": 1}, 0.03),
         ({"training__learning_rate": 0.001}, None),
         ({"prediction__batchnorm": "shared"}, None),
@@ -48,4 +48,4 @@ def test_a_run_without_a_posterior_reports_none(all_runs):
 )
 def test_from_pretrained_weights_the_scales_rate_falls_with_the_steps(tiny, backbone, keys, rate):
     recipe, _ = open_data(tiny(model__pretrained=str(backbone), **keys))
-    assert recipe.training.scale_learning_rate == pytest.approx(rate, rel=0.05)
+    assert recipe.training.scale_learning_rate == rate
