@@ -1,73 +1,13 @@
-"""The AvUC term on held-out and perturbed images, with the adaptive temperature in the loop.
-
-A linear map of the logits and the novelty's slopes are fitted together, on the images that fit a
-temperature and on perturbed copies of them. Run as a script, it tries each variant of the term on
-one finished run's validation images.
-"""
+"""Try each variant of the AvUC term on held-out images: those that validate one finished run."""
 
 import argparse
 import itertools
-from dataclasses import dataclass
-from functools import partial
 
-import torch
-from cifar10_answers import Answers, ValidationAnswers
-from cifar10_figures import Calibrated
-from torch import Tensor
+from study.answers import ValidationAnswers
+from study.figures import Calibrated
+from study.held_out import fit_held_out
 
-from bayes_avu import Calibration, Prediction, avuc_loss, fit_temperature, runs
-
-# The ridge suits the fit without the term. Under a stronger one, any added loss looks like a gain.
-STEPS, RATE, RIDGE, THRESHOLD = 200, 0.005, 0.03, 1.0
-
-
-@dataclass
-class HeldOutFit:
-    """Corrections to the adaptive temperature `start`. At zero they change nothing."""
-
-    start: Calibration
-    mixing: Tensor
-    slopes: Tensor
-
-    @property
-    def temperature(self) -> float:
-        return self.start.temperature
-
-    def logits(self, calibrated: Prediction) -> Tensor:
-        centred = calibrated.logits - calibrated.logits.mean(-1, keepdim=True)
-        rise = self.slopes[0] + calibrated.layer_novelty @ self.slopes[1:] / len(self.slopes)
-        return (centred + centred @ self.mixing) / rise.clamp(-3, 3).exp()[:, None]
-
-    def apply(self, prediction: Prediction) -> Prediction:
-        return prediction.with_logits(self.logits(self.start.apply(prediction)))
-
-
-def fit_held_out(answers: Answers, beta: float, variant: str) -> HeldOutFit:
-    clean, perturbed = answers.halves[0], answers.perturbed
-    start = fit_temperature(clean, shifted=perturbed)
-    mixing = torch.zeros(clean.num_classes, clean.num_classes, requires_grad=True)
-    slopes = torch.zeros(1 + clean.layer_novelty.shape[1], requires_grad=True)
-    fit, parts = HeldOutFit(start, mixing, slopes), [start.apply(clean), start.apply(perturbed)]
-    optimizer = torch.optim.Adam([mixing, slopes], RATE)
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        loss = RIDGE * mixing.square().sum()
-        for part in parts:
-            logits = fit.logits(part)
-            log_probs = logits.softmax(-1).mean(0).clamp_min(1e-12).log()
-            term = avuc_loss(logits, part.labels, threshold=THRESHOLD, variant=variant)
-            loss = loss + (torch.nn.functional.nll_loss(log_probs, part.labels) + beta * term) / 2
-        loss.backward()
-        optimizer.step()
-    return HeldOutFit(start, mixing.detach(), slopes.detach())
-
-
-# The control, and the two variants that did best on validation images.
-HELD_OUT_FITS = {
-    "held-out": partial(fit_held_out, beta=0, variant="soft"),
-    "held-out-balanced": partial(fit_held_out, beta=3, variant="balanced"),
-    "held-out-soft": partial(fit_held_out, beta=3, variant="soft"),
-}
+from bayes_avu import runs
 
 
 def main() -> None:

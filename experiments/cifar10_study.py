@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cifar10_answers import Answers
-from cifar10_figures import CALIBRATIONS, Calibrated, posterior_figures, rounded, rule_for
-from cifar10_held_out import HELD_OUT_FITS
-from cifar10_protocol import (
+from study.answers import Answers
+from study.figures import CALIBRATIONS, Calibrated, posterior_figures, rounded, rule_for
+from study.held_out import HELD_OUT_FITS
+from study.protocol import (
     SEEDS,
     TRACKS,
     Row,
@@ -24,8 +24,8 @@ from cifar10_protocol import (
     seeds_of,
     track_settings,
 )
-from cifar10_variants import ADAPTED, MAIN_RUNS, REPORTED, VARIANTS
-from shared_warmup import train_sharing_warmup
+from study.shared_warmup import train_sharing_warmup
+from study.variants import ADAPTED, MAIN_RUNS, REPORTED, VARIANTS
 
 from bayes_avu import metrics, runs
 

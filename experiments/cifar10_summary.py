@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from cifar10_comparisons import Track, with_interval
-from cifar10_picture import promise_figure
-from cifar10_protocol import RESULTS, read_rows
+from study.comparisons import Track, with_interval
+from study.picture import promise_figure
+from study.protocol import RESULTS, read_rows
 
 from bayes_avu import runs
 

@@ -8,9 +8,9 @@ foreign image is predicted.
 import argparse
 import time
 
-from cifar10_answers import ValidationAnswers
-from cifar10_figures import CALIBRATIONS, Calibrated, posterior_figures, rounded
-from cifar10_protocol import (
+from study.answers import ValidationAnswers
+from study.figures import CALIBRATIONS, Calibrated, posterior_figures, rounded
+from study.protocol import (
     TRACKS,
     add_rows,
     common_parser,
@@ -18,7 +18,7 @@ from cifar10_protocol import (
     require_checkpoint,
     track_settings,
 )
-from shared_warmup import train_sharing_warmup
+from study.shared_warmup import train_sharing_warmup
 
 CHEAPER = {"prediction.draws": 4, "evaluation.shift_limit": 500}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from cifar10_protocol import TUNING_CORRUPTIONS
+from study.protocol import TUNING_CORRUPTIONS
 from torch import Tensor
 
 from bayes_avu import (

@@ -1,14 +1,6 @@
-import csv
-
 import arviz as az
 import numpy as np
 import pytest
-import torch
-from support import CPU, TINY_FLAGS
-
-from bayes_avu import Prediction, load, runs
-from bayes_avu.workflow.evaluation.job import weights_digest
-from bayes_avu.workflow.training.job import train
 
 
 def test_svi_avuc_prints_its_table(script, shapes, capsys):
@@ -26,70 +18,3 @@ def test_analyze_posterior_writes_netcdf_and_plots(script, all_runs, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 3
     with pytest.raises(SystemExit, match="no posterior"):
         script("analyze_posterior.py", all_runs["vanilla"])
-
-
-def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tmp_path):
-    command = ["cifar10_study.py", "--data", shapes, "--ood", shapes, "--results", tmp_path]
-    command += ["--tracks", "scratch", "--seeds", 0, *TINY_FLAGS, "--set=training.epochs=2"]
-    command += ["--set=avuc.warmup_epochs=1", "--set=avuc.threshold=0.9"]
-    command += ["--methods", "svi", "svi-avuc", "vanilla", "vanilla-avuc", "dropout", "ensemble"]
-    command += ["augmix"]
-    script(*command, "--work", tmp_path / "work")
-    rows = {}
-    for name in ("cifar10.csv", "cifar10_ablations.csv"):
-        with (tmp_path / name).open() as file:
-            rows[name] = {row["method"]: row for row in csv.DictReader(file)}
-    assert rows["cifar10.csv"].keys() == runs.METHODS.keys()
-    extra = {"svi-avuc+adaptive", "svi+held-out-soft", "augmix+adaptive+adapt"}
-    assert extra <= rows["cifar10_ablations.csv"].keys()
-    evaluated = runs.evaluate(tmp_path / "work" / "scratch" / "svi-0", corruptions="none")
-    for name in ("accuracy", "ece", "nll"):
-        wanted = evaluated.score(name, method="svi-avuts")
-        assert float(rows["cifar10.csv"]["svi-avuts"][name]) == pytest.approx(wanted, abs=1e-4)
-    script(*command, "--work", tmp_path / "elsewhere")
-    assert not (tmp_path / "elsewhere").exists()
-
-    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("work/**/study/*")}
-    (tmp_path / "cifar10.csv").unlink()
-    script(*command, "--work", tmp_path / "work", "--methods", "svi")
-    assert stored
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("work/**/study/*")} == stored
-
-
-def test_tuning_adds_a_row_for_each_trial_and_never_reads_the_test_images(script, shapes, tmp_path):
-    with np.load(shapes) as arrays:
-        np.savez(tmp_path / "other.npz", **dict(arrays) | {"x_test": 255 - arrays["x_test"]})
-    tables = []
-    for data in (shapes, tmp_path / "other.npz"):
-        out = tmp_path / data.stem
-        options = ["--data", data, "--results", out, "--work", out, *TINY_FLAGS]
-        script("cifar10_tuning.py", *options, "scratch", "method=vanilla", "method=vanilla seed=1")
-        with (out / "cifar10_tuning.csv").open() as file:
-            tables.append([row | {"minutes": 0} for row in csv.DictReader(file)])
-    assert [row["trial"] for row in tables[0]] == ["method=vanilla", "method=vanilla seed=1"]
-    assert tables[0] == tables[1]
-
-
-@pytest.mark.parametrize("plain", ["svi", "vanilla"])
-def test_a_shared_warm_up_changes_no_weight(script, tiny, tmp_path, plain):
-    from shared_warmup import train_sharing_warmup
-
-    digests = set()
-    for method in (plain, f"{plain}-avuc"):
-        recipe = tiny(method=method, avuc__threshold=0.5, avuc__warmup_epochs=2)
-        alone, shared = tmp_path / f"{method}-alone", tmp_path / method
-        train(recipe, alone, CPU)
-        train_sharing_warmup(recipe.settings(), shared, "cpu", tmp_path / "store")
-        digests |= {
-            (method, weights_digest(load(r / "model.safetensors"))) for r in (alone, shared)
-        }
-    assert len(digests) == len({digest for _, digest in digests}) == 2
-    assert len(list(tmp_path.glob("store/*/"))) == 1
-
-
-def test_the_ece_of_chance_is_the_mean_deviation_of_a_binomial(script):
-    from cifar10_figures import ece_if_calibrated
-
-    always_80 = Prediction(torch.tensor([0.8, 0.2]).log().expand(1, 400, 2), torch.ones(400).long())
-    expected = (2 / np.pi * 0.8 * 0.2 / 400) ** 0.5
-    assert ece_if_calibrated(always_80.outcomes) == pytest.approx(expected, rel=0.35)

@@ -7,8 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from cifar10_answers import CLEAN, Answers, Place
-from cifar10_protocol import MAX_RISK, Row
 
 from bayes_avu import (
     Calibration,
@@ -20,6 +18,8 @@ from bayes_avu import (
     metrics,
 )
 from bayes_avu.errors import DeferralWarning
+from study.answers import CLEAN, Answers, Place
+from study.protocol import MAX_RISK, Row
 
 RELABELLINGS = 20
 SCORES = {name: getattr(metrics, name) for name in ("accuracy", "ece", "uce", "nll")}

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 SEEDS = (0, 1, 2)
 MAX_RISK = 0.03
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parents[1] / "results"
 # Settings were chosen on validation images with these alone. The other 12 are reported apart.
 TUNING_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
 

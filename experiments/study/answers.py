@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import torch
-from cifar10_protocol import TUNING_CORRUPTIONS
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bayes_avu import Calibration, DeferralRule, Prediction, corrupt, perturb, predict, runs
+from study.protocol import TUNING_CORRUPTIONS
 
 Place = tuple[str, int]
 """A corruption and its level."""

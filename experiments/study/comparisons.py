@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from cifar10_protocol import Row
 from scipy.stats import sem, t
+
+from study.protocol import Row
 
 
 def half_width(values: np.ndarray) -> float:

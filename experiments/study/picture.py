@@ -1,9 +1,10 @@
 """The README's picture: what a rule lets through as the images get worse."""
 
 import numpy as np
-from cifar10_protocol import MAX_RISK, Row
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator, PercentFormatter
+
+from study.protocol import MAX_RISK, Row
 
 LEVELS = range(6)
 # Each line's rows, the prefix of its rule's columns, and its colour.

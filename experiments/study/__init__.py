@@ -1,0 +1,1 @@
+"""What the scripts of the CIFAR-10 study share."""
