@@ -20,23 +20,21 @@ if TYPE_CHECKING:
     from bayes_avu.data.corruptions import corrupt
     from bayes_avu.data.names import CORRUPTIONS
     from bayes_avu.data.perturbation import perturb
-    from bayes_avu.data.reading import read_images
+    from bayes_avu.data.sources import read_images
     from bayes_avu.inference.classifier import BayesianClassifier
     from bayes_avu.inference.elbo import AvUCElbo
     from bayes_avu.inference.ensemble import Ensemble
-    from bayes_avu.posthoc.adaptive import AdaptiveCalibration
-    from bayes_avu.posthoc.calibration import Calibration
+    from bayes_avu.posthoc.calibration import AdaptiveCalibration, Calibration
     from bayes_avu.posthoc.candidates import CandidateSets, fit_sets
     from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
     from bayes_avu.posthoc.drift import DriftMonitor
     from bayes_avu.posthoc.novelty import Novelty
-    from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature
-    from bayes_avu.posthoc.threshold import fit_threshold
-    from bayes_avu.prediction.novelty import fit_novelty
+    from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature, fit_threshold
+    from bayes_avu.prediction.decisions import Decisions
+    from bayes_avu.prediction.features import fit_novelty
     from bayes_avu.prediction.predictive import predict
     from bayes_avu.prediction.sequential import SequentialPrediction, predict_sequential
-    from bayes_avu.serving.decisions import Decisions
-    from bayes_avu.serving.exporting import export_onnx
+    from bayes_avu.serving.onnx_file import export_onnx
     from bayes_avu.storage import load, save
 
 __version__ = "0.2.0"
@@ -84,13 +82,13 @@ __all__ = [
 
 # Names load on first use, so that `bayes-avu --help` does not wait for torch.
 _HOMES = {
-    "AdaptiveCalibration": "posthoc.adaptive",
+    "AdaptiveCalibration": "posthoc.calibration",
     "AvUCElbo": "inference.elbo",
     "BayesianClassifier": "inference.classifier",
     "CORRUPTIONS": "data.names",
     "Calibration": "posthoc.calibration",
     "CandidateSets": "posthoc.candidates",
-    "Decisions": "serving.decisions",
+    "Decisions": "prediction.decisions",
     "DeferralRule": "posthoc.deferral",
     "DriftMonitor": "posthoc.drift",
     "Ensemble": "inference.ensemble",
@@ -102,20 +100,20 @@ _HOMES = {
     "avuc_loss": "core.avuc",
     "corrupt": "data.corruptions",
     "expected_entropy": "core.uncertainty",
-    "export_onnx": "serving.exporting",
+    "export_onnx": "serving.onnx_file",
     "fit_avuts": "posthoc.temperature",
     "fit_deferral": "posthoc.deferral",
-    "fit_novelty": "prediction.novelty",
+    "fit_novelty": "prediction.features",
     "fit_sets": "posthoc.candidates",
     "fit_temperature": "posthoc.temperature",
-    "fit_threshold": "posthoc.threshold",
+    "fit_threshold": "posthoc.temperature",
     "load": "storage",
     "mutual_information": "core.uncertainty",
     "perturb": "data.perturbation",
     "predict": "prediction.predictive",
     "predict_sequential": "prediction.sequential",
     "predictive_entropy": "core.uncertainty",
-    "read_images": "data.reading",
+    "read_images": "data.sources",
     "save": "storage",
     "to_arviz": "analysis.arviz_export",
 }

@@ -14,8 +14,8 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from bayes_avu import AvUCElbo, BayesianClassifier, Prediction, predict
-from bayes_avu.prediction.folding import FoldedNetwork, foldable_pairs
-from bayes_avu.prediction.samplers import make_sampler
+from bayes_avu.networks.folding import FoldedNetwork, foldable_pairs
+from bayes_avu.prediction.draws import draws_of
 
 
 def log_probs(model: BayesianClassifier, x: Tensor) -> None:
@@ -32,7 +32,7 @@ def log_probs(model: BayesianClassifier, x: Tensor) -> None:
 def compiling(model: BayesianClassifier, x: Tensor) -> None:
     x, labels = x[:128], torch.zeros(128).long()
     with torch.no_grad():
-        net = make_sampler(model).network(0)
+        net = draws_of(model).network(0)
         folded = FoldedNetwork(net, foldable_pairs(net, x[:2]), channels_last=True)
         eager = partial(functional_call, folded.net, folded.convert({}), (x[:64],))
         compiled = torch.compile(lambda: eager(), fullgraph=True)

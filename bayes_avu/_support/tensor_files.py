@@ -1,10 +1,13 @@
-"""Versioned safetensors files."""
+"""Files of tensors: our versioned safetensors files, and users' NumPy archives."""
 
 import json
+import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -61,3 +64,19 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def read_tensors(path: Path, kind: str, version: int) -> Stored:
     tensors, metadata = read_safetensors(path)
     return Stored(tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}")))
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Every array of an `.npz` file. Pickled objects are refused."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return {name: np.atleast_1d(archive[name]) for name in archive.files}
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is not a whole .npz file of plain arrays, as numpy.savez writes ({error}). "
+            "Pickled objects are never opened"
+        ) from error
+
+
+def describe(arrays: dict[str, np.ndarray]) -> str:
+    return ", ".join(f"{n} {a.dtype}{list(a.shape)}" for n, a in arrays.items()) or "nothing"

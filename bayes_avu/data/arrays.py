@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bayes_avu._support.archives import describe, read_npz
+from bayes_avu._support.tensor_files import describe, read_npz
 from bayes_avu.data.images import Images, Source
 
 _SPLITS = ("train", "val", "test")

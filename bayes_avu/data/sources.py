@@ -1,12 +1,17 @@
 """From what a user types after `--data` or `--ood` to images."""
 
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from filelock import FileLock
 from sklearn.datasets import load_digits
+from torch import Tensor
 from torchvision import datasets
 
+from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.arrays import read_arrays, read_unlabelled_arrays
 from bayes_avu.data.folders import read_folder, read_labelled_folder, read_unlabelled_folder
 from bayes_avu.data.images import Images, Source
@@ -87,3 +92,39 @@ def open_labelled(
     source = open_source(data, download_folder)
     images = source.splits.get(split or "") or Images.concatenate(list(source.splits.values()))
     return images.renumbered(source.class_names, class_names)
+
+
+class LabelledImages(NamedTuple):
+    """
+    Attributes:
+        pixels: uint8 `[image, channel, size, size]`.
+        labels: `[image]` indices into `class_names`.
+        names: What the source calls each image.
+    """
+
+    pixels: Tensor
+    labels: Tensor
+    class_names: list[str]
+    names: list[str]
+
+
+def read_images(data: str | os.PathLike, preprocessing: Preprocessing) -> dict[str, LabelledImages]:
+    """Read a source into memory, resized and cropped but not yet standardised.
+
+    Args:
+        data: Whatever `--data` takes.
+        preprocessing: Calling it on `pixels` gives the network's inputs.
+
+    Returns:
+        `train`, and `val` and `test` if the source has them. Data without splits is all `train`.
+    """
+    source = open_source(os.fspath(data))
+    return {
+        split: LabelledImages(
+            preprocessing.crop(images.pixels(**preprocessing.decoding)),
+            torch.tensor(images.labels),
+            source.class_names,
+            images.names.tolist(),
+        )
+        for split, images in source.splits.items()
+    }

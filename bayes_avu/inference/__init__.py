@@ -1,1 +1,1 @@
-"""Pyro: the Bayesian classifier, its ELBO, and prediction from posterior draws."""
+"""Pyro: the Bayesian classifier and its ELBO."""

@@ -12,25 +12,30 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
+from bayes_avu._support.pyro_internals import announce_parameters, is_only_scoring, refuse_jit
 from bayes_avu._support.torch_internals import batch_norm_layers, is_transformed
 from bayes_avu.core import checks
 from bayes_avu.core.choices import DEFAULT_INIT_SCALE, DEFAULT_KL_WEIGHT, DEFAULT_PRIOR_SCALE
 from bayes_avu.core.conversion import IGNORED, as_inputs, as_labels, fitted_to
+from bayes_avu.core.sampling import Sampling
 from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.inference.base import Classifier
-from bayes_avu.inference.copying import copy_network
-from bayes_avu.inference.label_site import DATA_SHARE
-from bayes_avu.inference.particles import run_particle, sharing_trunks
-from bayes_avu.inference.pyro_internals import announce_parameters, is_only_scoring, refuse_jit
-from bayes_avu.inference.reference import ReferenceInputs
-from bayes_avu.inference.running import refuse_reentrant_checkpoints, run_with
 from bayes_avu.inference.selection import Selection, bayesian_names, select_names
 from bayes_avu.inference.weights import (
+    MeanFieldDraws,
     WeightPosterior,
     WeightPrior,
     raw_from_scale,
     scale_from_raw,
 )
+from bayes_avu.networks.copies import copy_network, private_copy
+from bayes_avu.networks.functional import refuse_reentrant_checkpoints, run_with
+from bayes_avu.networks.replay import run_particle, sharing_backbones
+from bayes_avu.prediction.batchnorm import ReferenceInputs
+from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.prediction.draws import Draws
+from bayes_avu.prediction.label_site import DATA_SHARE
+from bayes_avu.prediction.posterior_draws import PosteriorDraws
+from bayes_avu.prediction.snapshot import WeightDraws
 
 LABEL_SITE = "obs"
 
@@ -155,6 +160,16 @@ class BayesianClassifier(Classifier):
         """The posterior standard deviation of each Bayesian tensor, by name."""
         return dict(zip(self.bayesian_names, map(scale_from_raw, self.raw_scales), strict=True))
 
+    def weight_draws(self) -> WeightDraws:
+        """How the weights scatter about `means`."""
+        return MeanFieldDraws(list(self.raw_scales))
+
+    def draws(self, sampling: Sampling, fast: bool = True) -> Draws:
+        return PosteriorDraws(self, sampling, fast)
+
+    def mean_network(self) -> nn.Module:
+        return private_copy(self.net)
+
     def posteriors(self) -> dict[str, WeightPosterior]:
         """The guide's distribution at each site."""
         scales = self.scales()
@@ -255,7 +270,7 @@ class BayesianClassifier(Classifier):
         if particle_shape:
             # One at a time: BatchNorm cannot update its buffers under vmap.
             flat = {name: w.flatten(0, len(particle_shape) - 1) for name, w in weights.items()}
-            with sharing_trunks():
+            with sharing_backbones():
                 each = [
                     self._logits(x, {name: w[particle] for name, w in flat.items()})
                     for particle in range(particle_shape.numel())

@@ -8,16 +8,7 @@ from pyro.distributions.util import is_identically_zero
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
-from bayes_avu.core.avuc import score_batch
-from bayes_avu.core.avuc_term import AvUCTerm
-from bayes_avu.core.checks import can_read_freely
-from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
-from bayes_avu.core.conversion import IGNORED
-from bayes_avu.core.uncertainty import check_uncertainty
-from bayes_avu.errors import NonFiniteError
-from bayes_avu.inference import label_site
-from bayes_avu.inference.particles import sharing_trunks
-from bayes_avu.inference.pyro_internals import (
+from bayes_avu._support.pyro_internals import (
     ParticleElbo,
     SampleMessenger,
     Site,
@@ -25,7 +16,16 @@ from bayes_avu.inference.pyro_internals import (
     restore_log_prob,
     skip_log_prob,
 )
+from bayes_avu.core.avuc import score_batch
+from bayes_avu.core.avuc_term import AvUCTerm
+from bayes_avu.core.checks import can_read_freely
+from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
+from bayes_avu.core.conversion import IGNORED
+from bayes_avu.core.uncertainty import check_uncertainty
+from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference.weights import WeightPosterior, WeightPrior
+from bayes_avu.networks.replay import sharing_backbones
+from bayes_avu.prediction import label_site
 
 
 class ElboTerms(NamedTuple):
@@ -211,8 +211,8 @@ class AvUCElbo(ParticleElbo):
         return loss.item()
 
     def _loss(self, model: Any, guide: Any, args: tuple, kwargs: dict, training: bool) -> Tensor:
-        trunks = sharing_trunks() if self.num_particles > 1 else nullcontext()
-        with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step, trunks:
+        backbones = sharing_backbones() if self.num_particles > 1 else nullcontext()
+        with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step, backbones:
             particles = list(self.particles(model, guide, args, kwargs))
 
         share = 1 / self.num_particles

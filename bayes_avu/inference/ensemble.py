@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from bayes_avu.inference.base import Classifier
-
-CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-DROPOUTS = (nn.Dropout, *CHANNEL_DROPOUTS)
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.networks.copies import private_copy
+from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.prediction.draws import Draws, plain_networks
+from bayes_avu.prediction.ensemble_draws import DROPOUTS, EnsembleDraws
 
 
 class Ensemble(Classifier):
@@ -21,10 +22,12 @@ class Ensemble(Classifier):
 
     def __init__(self, members: Iterable[nn.Module], *, dropout: bool = False) -> None:
         super().__init__()
-        self.members, self.dropout = nn.ModuleList(members), dropout
-        if not self.members:
-            raise ValueError("an ensemble needs at least one network")
-        if any(isinstance(member, Classifier) for member in self.members):
-            raise ValueError("the members of an ensemble must be ordinary networks")
+        self.members, self.dropout = plain_networks(list(members)), dropout
         if dropout and not any(isinstance(layer, DROPOUTS) for layer in self.modules()):
             raise ValueError("dropout=True needs networks with nn.Dropout layers")
+
+    def draws(self, sampling: Sampling, fast: bool = True) -> Draws:
+        return EnsembleDraws(self.members, sampling, self.dropout)
+
+    def mean_network(self) -> nn.Module:
+        return private_copy(self.members[0])

@@ -1,5 +1,7 @@
 """Mean-field Normal distributions over weight tensors."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import pyro.distributions as dist
@@ -102,6 +104,27 @@ def seeded_draw(
     name: str, loc: Tensor, scale: Tensor, seed: int, draw: int, antithetic: bool = False
 ) -> Tensor:
     """Draw number `draw` of one tensor: the same on any device and in any memory layout."""
-    draw, mirrored = divmod(draw, 2) if antithetic else (draw, 0)
+    draw, negated = divmod(draw, 2) if antithetic else (draw, 0)
     noise = torch.randn(loc.shape, generator=seeded_generator(seed, draw, name), device="cpu")
-    return torch.addcmul(loc, scale, noise.to(scale), value=-1 if mirrored else 1).to(loc.dtype)
+    return torch.addcmul(loc, scale, noise.to(scale), value=-1 if negated else 1).to(loc.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class MeanFieldDraws:
+    """The `WeightDraws` of a mean-field Normal, with a raw scale for each of the means."""
+
+    raw_scales: Sequence[Tensor]
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self.raw_scales
+
+    def clone(self) -> "MeanFieldDraws":
+        return MeanFieldDraws([raw.detach().clone() for raw in self.raw_scales])
+
+    def draw(
+        self, means: Mapping[str, Tensor], seed: int, number: int, antithetic: bool
+    ) -> dict[str, Tensor]:
+        return {
+            name: seeded_draw(name, mean, scale_from_raw(raw), seed, number, antithetic)
+            for (name, mean), raw in zip(means.items(), self.raw_scales, strict=True)
+        }

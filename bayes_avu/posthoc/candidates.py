@@ -32,7 +32,8 @@ class CandidateSets:
         The most probable class is always in, so that no list is empty.
         """
         probs = prediction.probs if isinstance(prediction, Prediction) else prediction
-        return (probs >= self.least_probability).scatter(1, probs.argmax(1, keepdim=True), True)
+        classes = torch.arange(probs.shape[1], device=probs.device)
+        return (probs >= self.least_probability) | (classes == probs.argmax(1, keepdim=True))
 
 
 def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:

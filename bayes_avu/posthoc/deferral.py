@@ -63,8 +63,12 @@ class DeferralRule:
         """The threshold of each of `[example]` predicted classes."""
         thresholds = torch.full_like(predicted, self.threshold, dtype=torch.float64)
         for label, own in zip(self.per_class, self.class_thresholds, strict=True):
-            thresholds[predicted == label] = own
+            thresholds = thresholds.masked_fill(predicted == label, own)
         return thresholds
+
+    def is_sure(self, uncertainty: Tensor, predicted: Tensor) -> Tensor:
+        """Which of `[example]` uncertainties lie within their predicted class's threshold."""
+        return uncertainty.double() <= self.thresholds_for(predicted)
 
     def stops(self, novelty: Tensor) -> Tensor:
         """Which of `[example]` novelties the gate stops."""
@@ -87,11 +91,11 @@ class DeferralRule:
     def accept(self, prediction: Scored) -> Tensor:
         """`[example]` booleans. Apply the same calibration first as for the fitting data."""
         outcomes = prediction.outcomes
-        values = outcomes.uncertainty(self.uncertainty).double()
-        return (values <= self.thresholds_for(outcomes.predicted)) & ~self.unfamiliar(outcomes)
+        sure = self.is_sure(outcomes.uncertainty(self.uncertainty), outcomes.predicted)
+        return sure & ~self.unfamiliar(outcomes)
 
 
-def promised_risk(rule: DeferralRule) -> float | None:
+def stated_risk(rule: DeferralRule) -> float | None:
     """The risk that was asked for and certified, or else the bound that a budget left."""
     return None if rule.risk_bound is None else rule.max_risk or rule.risk_bound
 

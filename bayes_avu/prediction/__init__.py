@@ -1,1 +1,1 @@
-"""From a model to logits: draws, BatchNorm statistics, fast paths and sequential stopping."""
+"""From a source of draws to logits, features and decisions."""

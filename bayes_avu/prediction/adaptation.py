@@ -12,13 +12,11 @@ from torch import Tensor, nn
 
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.inference.base import Classifier
-from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.posthoc.moments import ClassMoments
+from bayes_avu.networks.chunks import matched_to
 from bayes_avu.prediction.descriptors import Describer
-from bayes_avu.prediction.execution import matched_to
+from bayes_avu.prediction.draws import Drawable, draws_of
+from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.prediction.predictive import predict
-from bayes_avu.prediction.samplers import make_sampler
 
 FEWEST_IMAGES = 8
 # The early layers say little about the class, so they can adapt before the mix is known.
@@ -31,23 +29,6 @@ _STANDARD_ERRORS = 3.0
 
 Corrections = dict[str, tuple[Tensor, Tensor]]
 """By layer, the gain and the offset for its input."""
-
-
-def check_adaptable(model: Classifier) -> tuple[ClassMoments, Outcomes]:
-    if isinstance(model, Ensemble) and len(model.members) > 1:
-        raise ValueError("adapting works on one network, and this model is an ensemble")
-    if model.validation is None or model.novelty is None:
-        raise ValueError(
-            "adapting needs what a run records about its training images, and this model lacks "
-            "it. For an older run, make a new one with: bayes-avu train --from RUN "
-            "--set calibration.gate=0.01 --out RUN2"
-        )
-    if model.class_moments is None:
-        raise ValueError(
-            "adapting changes BatchNorm's statistics, and this network has no BatchNorm layers, "
-            "or too many classes to store their statistics"
-        )
-    return model.class_moments, model.validation
 
 
 def _has_drifted(batch: Outcomes, reference: Outcomes) -> bool:
@@ -89,7 +70,9 @@ def _estimate(net: nn.Module, layers: list[str], moments: ClassMoments, mix: Ten
 
 
 @torch.no_grad()
-def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> tuple[Prediction, Prediction]:
+def predict_adapted(
+    model: Drawable, x: Tensor, moments: ClassMoments, reference: Outcomes, **options: Any
+) -> tuple[Prediction, Prediction]:
     """`predict`'s draws for one `[example, ...]` batch and, if it has drifted, adapted ones too.
 
     Returns:
@@ -97,20 +80,20 @@ def predict_adapted(model: Classifier, x: Tensor, **options: Any) -> tuple[Predi
         temperature gives the truer confidence. The second has that of the inputs, and so is more
         cautious. Both have the inputs' `novelty`, which the gate reads.
     """
-    (moments, reference), plain = check_adaptable(model), predict(model, x, **options)
+    plain = predict(model, x, **options)
     if len(x) < FEWEST_IMAGES or not _has_drifted(plain.outcomes, reference):
         return plain, plain
-    sampler, layers = make_sampler(model, **options), moments.order
-    x = matched_to(sampler.mean_network(), x)
+    source, layers = draws_of(model, **options), moments.order
+    x = matched_to(source.mean_network(), x)
     usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
     early = layers[: max(1, round(EARLY_SHARE * len(layers)))]
-    _estimate(net := sampler.mean_network(), early, moments, usual_mix)
+    _estimate(net := source.mean_network(), early, moments, usual_mix)
     mix = net(x).float().softmax(-1).mean(0)
-    corrections = _estimate(net := sampler.mean_network(), layers, moments, mix)
+    corrections = _estimate(net := source.mean_network(), layers, moments, mix)
     assert model.novelty is not None
     (describer := Describer(model.novelty.taps))(net, x)
     adapted = []
-    for net in map(sampler.network, range(sampler.num_draws)):
+    for net in map(source.network, range(source.num_draws)):
         for name in corrections:
             net.get_submodule(name).register_forward_pre_hook(partial(_correct, corrections, name))
         adapted.append(net(x).float().cpu())

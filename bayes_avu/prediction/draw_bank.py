@@ -8,13 +8,13 @@ from torch.func import vmap
 
 from bayes_avu._support.torch_internals import without_vmap_warnings
 from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.inference.private import private_copy, stand_ins_for
-from bayes_avu.inference.tail import Tail, agrees
-from bayes_avu.prediction import execution
+from bayes_avu.networks import chunks
+from bayes_avu.networks.copies import private_copy, stand_ins_for
+from bayes_avu.networks.folding import FoldedNetwork, foldable_pairs
+from bayes_avu.networks.functional import check_draw_is_read
+from bayes_avu.networks.replay import Replay, agrees
 from bayes_avu.prediction.batchnorm import examples_per_pass
 from bayes_avu.prediction.descriptors import Describer
-from bayes_avu.prediction.folding import FoldedNetwork, foldable_pairs
-from bayes_avu.prediction.reach import check_draw_is_read
 from bayes_avu.prediction.snapshot import Snapshot
 
 # Beside the snapshot: its scales, and a draw in the making, before and after folding.
@@ -43,8 +43,8 @@ class DrawBank:
             self.chunk, room_for_draws = self._divide(memory)
             check_draw_is_read(snapshot.network, snapshot.means(), self._probe)
             state = snapshot.state(0)
-            self.trunk: tuple[nn.Module, State] | None = None
-            self.trunk = self._shared_trunk(state) if fast else None
+            self.backbone: tuple[nn.Module, State] | None = None
+            self.backbone = self._shared_backbone(state) if fast else None
             self.folded = self._fastest_network(state)
         first = self._converted(state)
         del state
@@ -67,50 +67,50 @@ class DrawBank:
         """The examples to run at once, and the bytes left for draws."""
         snapshot, net = self.snapshot, self.snapshot.network({})
         free = memory - snapshot.weight_bytes - _WORKING_COPIES * snapshot.drawn_bytes
-        each = execution.LIVE_ACTIVATIONS * execution.activation_bytes(net, self._probe)
+        each = chunks.LIVE_ACTIVATIONS * chunks.activation_bytes(net, self._probe)
         least = 1 if snapshot.reference is None else examples_per_pass(snapshot.reference)
         if free < least * each:
             raise ValueError(
                 f"max_memory_mb={memory // 2**20} is too little for this network and these inputs; "
                 f"it needs {(memory - free + least * each) // 2**20 + 1}"
             )
-        chunk = execution.chunk_size(net, self._probe, free // 2)
+        chunk = chunks.chunk_size(net, self._probe, free // 2)
         return chunk, free - max(least, chunk) * each
 
-    def _shared_trunk(self, state: State) -> tuple[nn.Module, State] | None:
+    def _shared_backbone(self, state: State) -> tuple[nn.Module, State] | None:
         """A network to watch, and its tensors that stand for a draw; or `None`."""
         snapshot, varying = self.snapshot, self.snapshot.means()
         net = snapshot.network(varying)
-        if not self._recorded(net, varying, self._probe).has_trunk:
+        if not self._recorded(net, varying, self._probe).has_backbone:
             return None
         other = snapshot.state(1)
-        # The trunk's BatchNorm statistics are the same in every draw.
+        # The backbone's BatchNorm statistics are the same in every draw.
         varying |= {n: t for n, t in state.items() if n not in varying and not t.equal(other[n])}
         expected = snapshot.network(other)(self._probe)
         for layout in (torch.channels_last, torch.preserve_format):
             weights = {name: p for name, p in net.named_parameters() if p.ndim == 4} | varying
             own = {n: t.to(memory_format=layout) if t.ndim == 4 else t for n, t in weights.items()}
-            self.trunk = snapshot.network(state | own), {name: own[name] for name in varying}
+            self.backbone = snapshot.network(state | own), {name: own[name] for name in varying}
             if agrees(partial(self._repeated, other), expected):
-                return self.trunk
+                return self.backbone
         return None
 
     def _repeated(self, state: State) -> Tensor:
-        assert self.trunk is not None
-        tail = self._recorded(self._network(self.trunk[1]), self.trunk[1], self._probe)
-        return tail.repeat(state) if tail.usable else torch.empty(0)
+        assert self.backbone is not None
+        replay = self._recorded(self._network(self.backbone[1]), self.backbone[1], self._probe)
+        return replay.repeat(state) if replay.usable else torch.empty(0)
 
     @staticmethod
     def _recorded(
         net: nn.Module, varying: State, x: Tensor, describer: Describer | None = None
-    ) -> Tail:
-        tail = Tail(varying, [*net.parameters(), *net.buffers()])
-        tail.record(lambda: net(x) if describer is None else describer(net, x))
-        return tail
+    ) -> Replay:
+        replay = Replay(varying, [*net.parameters(), *net.buffers()])
+        replay.record(lambda: net(x) if describer is None else describer(net, x))
+        return replay
 
     def _fastest_network(self, state: State) -> FoldedNetwork:
         net = self.snapshot.net
-        if self.fast and self.trunk is None:
+        if self.fast and self.backbone is None:
             expected = self.snapshot.network(state)(self._probe)
             pairs = foldable_pairs(net, self._probe)
             for channels_last in (True, False):
@@ -120,9 +120,9 @@ class DrawBank:
         return FoldedNetwork(net, {}, channels_last=False)
 
     def _converted(self, state: State) -> State:
-        if self.trunk is None:
+        if self.backbone is None:
             return self.folded.convert(state)
-        return {n: torch.empty_like(like).copy_(state[n]) for n, like in self.trunk[1].items()}
+        return {n: torch.empty_like(like).copy_(state[n]) for n, like in self.backbone[1].items()}
 
     def _state(self, draw: int) -> State:
         if draw not in self._kept:
@@ -134,7 +134,7 @@ class DrawBank:
 
     def _network(self, state: State) -> nn.Module:
         """New for each use, so that nothing which a layer keeps outlives its draw."""
-        net = self.folded.net if self.trunk is None else self.trunk[0]
+        net = self.folded.net if self.backbone is None else self.backbone[0]
         return private_copy(net, stand_ins_for(net, state))
 
     def _call(self, state: State, x: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ class DrawBank:
 
     def _one_by_one(self, x: Tensor, draws: range) -> Tensor:
         networks = (self._network(self._state(draw)) for draw in draws)
-        return torch.stack([execution.run_in_chunks(net, x, self.chunk) for net in networks])
+        return torch.stack([chunks.run_in_chunks(net, x, self.chunk) for net in networks])
 
     def _stacked(self, x: Tensor, draws: range) -> Tensor:
         for draw in draws:
@@ -154,13 +154,15 @@ class DrawBank:
         ]
         return at_least_float32(torch.cat(groups))
 
-    def _through_trunk(self, x: Tensor, draws: range, describer: Describer | None) -> Tensor:
-        assert self.trunk is not None
+    def _through_backbone(self, x: Tensor, draws: range, describer: Describer | None) -> Tensor:
+        assert self.backbone is not None
         parts = []
         for part in x.split(self.chunk):
-            tail = self._recorded(self._network(self.trunk[1]), self.trunk[1], part, describer)
-            if tail.usable:
-                parts.append(torch.stack([tail.repeat(self._state(draw)) for draw in draws]))
+            replay = self._recorded(
+                self._network(self.backbone[1]), self.backbone[1], part, describer
+            )
+            if replay.usable:
+                parts.append(torch.stack([replay.repeat(self._state(draw)) for draw in draws]))
             else:
                 parts.append(self._one_by_one(part, draws))
         return at_least_float32(torch.cat(parts, 1))
@@ -176,11 +178,11 @@ class DrawBank:
 
     def logits(self, x: Tensor, draws: range, describer: Describer | None = None) -> Tensor:
         """`[draw, example, ..., class]`. `describer` is shown the network of the means."""
-        # With the running statistics, the pass that is watched for the trunk is that very network.
-        if describer is not None and (self.trunk is None or self.snapshot.per_draw):
-            execution.run_in_chunks(partial(describer, self.snapshot.network({})), x, self.chunk)
+        # With the running statistics, the recorded pass is that very network.
+        if describer is not None and (self.backbone is None or self.snapshot.per_draw):
+            chunks.run_in_chunks(partial(describer, self.snapshot.network({})), x, self.chunk)
             describer = None
-        if self.trunk is not None:
-            return self._through_trunk(x, draws, describer)
+        if self.backbone is not None:
+            return self._through_backbone(x, draws, describer)
         few = len(x) <= _MOST_STACKED_EXAMPLES and draws.stop <= self.capacity
         return self._stacked(x, draws) if few and self.can_stack else self._one_by_one(x, draws)

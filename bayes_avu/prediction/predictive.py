@@ -11,18 +11,18 @@ from bayes_avu.core.choices import BatchNormMode
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.descriptors import Describer
+from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of
 from bayes_avu.prediction.inputs import Data, as_examples, batches
-from bayes_avu.prediction.samplers import Model, Sampler, make_sampler, own_novelty
 
 
 def logits_and_novelty(
-    sampler: Sampler, x: Tensor, draws: range, novelty: Novelty | None
+    source: Draws, x: Tensor, draws: range, novelty: Novelty | None
 ) -> tuple[Tensor, Tensor | None]:
     """`[draw, example, ..., class]`, and `[example, layer]` if there is a novelty to score."""
     if novelty is None:
-        return sampler.logits(x, draws), None
+        return source.logits(x, draws), None
     describer = Describer(novelty.taps)
-    return sampler.logits(x, draws, describer), novelty.score(describer.descriptors())
+    return source.logits(x, draws, describer), novelty.score(describer.descriptors())
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ def predict(
         novelty: From `fit_novelty`, to get `prediction.novelty`. By default the model's own, if it
             has one. `False` leaves it out.
     """
-    sampler = make_sampler(
+    source = draws_of(
         model,
         num_samples=num_samples,
         seed=seed,
@@ -80,14 +80,14 @@ def predict(
         fast=fast,
         antithetic=antithetic,
     )
-    novelty, parts = own_novelty(model, novelty), []
+    novelty, parts = novelty_of(model, novelty), []
     with keeping_global_generator():
         for x, y in batches(data):
-            logits, scores = logits_and_novelty(sampler, x, range(sampler.num_draws), novelty)
+            logits, scores = logits_and_novelty(source, x, range(source.num_draws), novelty)
             parts.append(as_examples(logits, y, scores))
     joined, labels, scores = (
         None if column[0] is None else torch.cat(column, axis)
         for column, axis in zip(zip(*parts, strict=True), (1, 0, 0), strict=True)
     )
     del parts
-    return Prediction(joined, labels, layer_novelty=scores, origin=sampler.origin)
+    return Prediction(joined, labels, layer_novelty=scores, origin=source.origin)

@@ -9,28 +9,28 @@ from scipy import stats
 from torch import Tensor
 
 from bayes_avu._support.seeding import keeping_global_generator
+from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.choices import Uncertainty, check_choice
-from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.uncertainty import (
     check_uncertainty,
     entropy_of,
     log_mean_probabilities,
-    log_probabilities,
 )
-from bayes_avu.posthoc.calibrator import Calibrator
+from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
+from bayes_avu.posthoc.policy import Policy, Verdict
+from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of
 from bayes_avu.prediction.inputs import Data, batches
 from bayes_avu.prediction.predictive import logits_and_novelty
-from bayes_avu.prediction.samplers import Model, Sampler, make_sampler, own_novelty
 
 DEFAULT_MOST_DRAWS = 128
 # Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
 DEFAULT_STANDARD_ERRORS = {"entropy": 2.25, "mutual_information": 3.0}
 _FIRST_CHECKS = {"entropy": [2, 3, 4, 6, 8], "mutual_information": [4, 8]}
 _PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
-# A mirrored pair cancels what is linear in the weights. This share of the entropy's variance stays.
-_LEFT_BY_MIRRORING = 0.35
+# An antithetic pair cancels what is linear in the weights. This share of the variance stays.
+_LEFT_BY_PAIRING = 0.35
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +67,9 @@ class SequentialPrediction:
         return self.probs.amax(-1)
 
 
-def _checkpoints(most: int, uncertainty: str, mirrored: bool) -> list[int]:
+def _checkpoints(most: int, uncertainty: str, antithetic: bool) -> list[int]:
     """…, 8, 12, 16, 24, 32, 48, …, most."""
-    counts = [count for count in _FIRST_CHECKS[uncertainty] if not (mirrored and count % 2)]
+    counts = [count for count in _FIRST_CHECKS[uncertainty] if not (antithetic and count % 2)]
     while counts[-1] < most:
         counts.append(counts[-1] + 2 ** (counts[-1].bit_length() - 2))
     return [*(count for count in counts if count < most), most]
@@ -92,36 +92,30 @@ def _entropy_gap(log_probs: Tensor, terms: Tensor, threshold: Tensor) -> tuple[T
 
 
 def _assess(
-    log_probs: Tensor,
-    rule: DeferralRule,
-    novelty: Tensor | None,
+    logits: Tensor,
+    layer_novelty: Tensor | None,
+    policy: Policy,
     most: int,
     standard_errors: float,
-    mirrored: bool,
-) -> tuple[SequentialPrediction, Tensor]:
-    """The answers from `[draw, example, class]`, and which of them more draws would not change."""
-    count, probs = len(log_probs), log_probs.exp()
-    log_mean = log_mean_probabilities(log_probs)
-    entropy, own_entropies = entropy_of(log_mean), entropy_of(log_probs)
-    information = (entropy - own_entropies.mean(0)).clamp_min(0)
-    value = entropy if rule.uncertainty == "entropy" else information
-    threshold = rule.thresholds_for(log_mean.argmax(-1))
-    gated = torch.zeros_like(value, dtype=torch.bool) if novelty is None else rule.stops(novelty)
-    accept = (value.double() <= threshold) & ~gated
-    used = torch.full_like(accept, count, dtype=torch.long)
-    answers = SequentialPrediction(log_mean.exp(), entropy, information, accept, used, novelty)
+    antithetic: bool,
+) -> tuple[Verdict, Tensor]:
+    """The verdict on `[draw, example, class]`, and which examples more draws would not change."""
+    verdict, rule, count = policy.decide(logits, layer_novelty), policy.rule, len(logits)
     if count == most:
-        return answers, torch.ones_like(accept)
+        return verdict, torch.ones_like(verdict.accept)
+    log_probs = policy.log_probs(logits, layer_novelty)
+    probs, log_mean = log_probs.exp(), log_mean_probabilities(log_probs)
+    threshold = rule.thresholds_for(verdict.label)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
     terms = -(probs * log_mean).sum(-1)
     if rule.uncertainty == "entropy":
         (gap, spread), freedom = _entropy_gap(log_probs, terms, threshold), count - 1 + _PRIOR_DRAWS
-        spread = spread * math.sqrt(_LEFT_BY_MIRRORING if mirrored else 1)
+        spread = spread * math.sqrt(_LEFT_BY_PAIRING if antithetic else 1)
     else:
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
-        spread = (terms - own_entropies).std(0).double().clamp_min(math.sqrt(2) * threshold)
-        gap, freedom = (value - threshold).abs(), count - 1
+        spread = (terms - entropy_of(log_probs)).std(0).double().clamp_min(math.sqrt(2) * threshold)
+        gap, freedom = (verdict.mutual_information - threshold).abs(), count - 1
     # Student's t, since the spread of a few draws is itself a rough estimate.
     margin = stats.t.isf(stats.norm.sf(standard_errors), freedom)
     # The goal is the decision after `most` draws, which includes the draws already made.
@@ -130,40 +124,45 @@ def _assess(
     top_two = probs.gather(-1, log_mean.topk(2).indices.expand(count, -1, -1))
     margins = top_two[..., 0] - top_two[..., 1]
     class_settled = margins.mean(0) > reach * margins.std(0)
-    return answers, gated | (side_settled & (class_settled | ~accept))
+    settled = side_settled & (class_settled | ~verdict.accept)
+    return verdict, settled if verdict.unfamiliar is None else settled | verdict.unfamiliar
 
 
-def _settle(
-    sampler: Sampler,
+def settle(
+    source: Draws,
     x: Tensor,
-    calibration: Calibrator | None,
-    rule: DeferralRule,
+    policy: Policy,
     novelty: Novelty | None,
-    standard_errors: float,
-) -> dict[str, Tensor]:
-    unsettled, log_probs = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
-    layers, most = None, sampler.num_draws
-    mirrored = sampler.origin is not None and sampler.origin.antithetic
-    results: dict[str, Tensor] = {}
-    for count in _checkpoints(most, rule.uncertainty, mirrored):
-        draws = range(len(log_probs), count)
-        logits, scores = logits_and_novelty(
-            sampler, x[unsettled], draws, None if draws.start else novelty
+    standard_errors: float | None = None,
+) -> tuple[Verdict, Tensor]:
+    """The verdict on `[example, ...]` inputs, and the `[example]` draws that each needed."""
+    uncertainty, most = policy.rule.uncertainty, source.num_draws
+    check_uncertainty(uncertainty, most)
+    standard_errors = standard_errors or DEFAULT_STANDARD_ERRORS[uncertainty]
+    antithetic = source.origin is not None and source.origin.antithetic
+    unsettled, logits = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
+    layers, used, results = None, torch.zeros_like(unsettled), dict[str, Any]()
+    for count in _checkpoints(most, uncertainty, antithetic):
+        draws = range(len(logits), count)
+        new, scores = logits_and_novelty(
+            source, x[unsettled], draws, None if draws.start else novelty
         )
-        layers = layers if draws.start else scores
-        if logits.ndim != 3:
-            raise ValueError(f"sequential stopping needs one answer an input; got {logits.shape}")
-        new = Prediction(logits, layer_novelty=None if layers is None else layers[unsettled])
-        logits = (new if calibration is None else calibration.apply(new)).logits
-        log_probs = torch.cat([log_probs, log_probabilities(logits)])
-        answers, settled = _assess(log_probs, rule, new.novelty, most, standard_errors, mirrored)
-        for name, values in vars(answers).items():
-            if values is not None:
-                results.setdefault(name, values.clone())[unsettled] = values
-        unsettled, log_probs = unsettled[~settled], log_probs[:, ~settled]
+        if new.ndim != 3:
+            raise ValueError(f"sequential stopping needs one answer an input; got {new.shape}")
+        check_logit_values(new)
+        logits, layers = torch.cat([logits, new]), layers if draws.start else scores
+        remaining = None if layers is None else layers[unsettled]
+        verdict, settled = _assess(logits, remaining, policy, most, standard_errors, antithetic)
+        for name, values in verdict._asdict().items():
+            if name not in results:
+                results[name] = None if values is None else values.clone()
+            elif values is not None:
+                results[name][unsettled] = values
+        used[unsettled] = count
+        unsettled, logits = unsettled[~settled], logits[:, ~settled]
         if not len(unsettled):
             break
-    return results
+    return Verdict(**results), used
 
 
 @torch.no_grad()
@@ -172,7 +171,7 @@ def predict_sequential(
     data: Data,
     *,
     threshold: float | DeferralRule,
-    calibration: Calibrator | None = None,
+    calibration: Calibration | None = None,
     uncertainty: Uncertainty = "entropy",
     max_samples: int = DEFAULT_MOST_DRAWS,
     standard_errors: float | None = None,
@@ -203,16 +202,14 @@ def predict_sequential(
     if not isinstance(rule, DeferralRule):
         rule = DeferralRule(float(rule), uncertainty, math.nan, None, 0, 0)
     check_choice("uncertainty", rule.uncertainty, DEFAULT_STANDARD_ERRORS)
-    if standard_errors is None:
-        standard_errors = DEFAULT_STANDARD_ERRORS[rule.uncertainty]
-    if math.isnan(rule.threshold) or not standard_errors > 0:
+    if math.isnan(rule.threshold) or not (standard_errors is None or standard_errors > 0):
         raise ValueError("threshold must be a number, and standard_errors must be positive")
-    sampler = make_sampler(model, num_samples=max_samples, seed=seed, **options)
-    check_uncertainty(rule.uncertainty, sampler.num_draws)
-    novelty = own_novelty(model, novelty)
+    source = draws_of(model, num_samples=max_samples, seed=seed, **options)
+    policy, novelty, parts = Policy(calibration, rule), novelty_of(model, novelty), []
     with keeping_global_generator():
-        parts = [
-            _settle(sampler, x, calibration, rule, novelty, standard_errors)
-            for x, _ in batches(data)
-        ]
-    return SequentialPrediction(**{n: torch.cat([part[n] for part in parts]) for n in parts[0]})
+        for x, _ in batches(data):
+            found, used = settle(source, x, policy, novelty, standard_errors)
+            figures = (found.probs, found.entropy, found.mutual_information)
+            parts.append((*figures, found.accept, used, found.novelty))
+    columns = zip(*parts, strict=True)
+    return SequentialPrediction(*(torch.cat(c) for c in columns if c[0] is not None))

@@ -1,19 +1,54 @@
 """A private copy of a posterior, from which numbered draws are made."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from bayes_avu._support.torch_internals import batch_norm_layers, forward_hook_ids
 from bayes_avu.core.prediction import DrawOrigin
-from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.inference.private import private_copy, stand_ins_for
-from bayes_avu.inference.reference import DrawStatistics
-from bayes_avu.inference.weights import scale_from_raw, seeded_draw
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.networks.chunks import matched_to
+from bayes_avu.networks.copies import private_copy, stand_ins_for
 from bayes_avu.prediction import batchnorm
-from bayes_avu.prediction.execution import matched_to
+from bayes_avu.prediction.batchnorm import DrawStatistics, ReferenceInputs
+
+
+class WeightDraws(Protocol):
+    """How a posterior's weights scatter about their means."""
+
+    def tensors(self) -> Sequence[Tensor]:
+        """All that the draws depend on, beside the means."""
+
+    def clone(self) -> "WeightDraws":
+        """A copy that later training leaves alone."""
+
+    def draw(
+        self, means: Mapping[str, Tensor], seed: int, number: int, antithetic: bool
+    ) -> dict[str, Tensor]:
+        """One draw of each tensor, the same in every call."""
+
+
+class Posterior(Protocol):
+    """A network whose weights are uncertain, whatever their distribution."""
+
+    @property
+    def net(self) -> nn.Module: ...
+
+    @property
+    def reference(self) -> ReferenceInputs: ...
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    @property
+    def frozen_batch_norms(self) -> tuple[str, ...]: ...
+
+    def means(self) -> Mapping[str, Tensor]: ...
+
+    def weight_draws(self) -> WeightDraws: ...
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
@@ -23,26 +58,26 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     return total
 
 
-def posterior_checksum(bnn: BayesianClassifier) -> int:
-    return checksum((*bnn.means().values(), *bnn.raw_scales))
+def posterior_checksum(bnn: Posterior) -> int:
+    return checksum((*bnn.means().values(), *bnn.weight_draws().tensors()))
 
 
-def estimated_layers(bnn: BayesianClassifier) -> list[str]:
+def estimated_layers(bnn: Posterior) -> list[str]:
     """The BatchNorm layers whose statistics are estimated for each draw."""
     frozen = bnn.frozen_batch_norms
     return [name for name in batch_norm_layers(bnn.net) if name not in frozen]
 
 
-def _network_checksum(bnn: BayesianClassifier) -> int:
+def _network_checksum(bnn: Posterior) -> int:
     tensors = (t for t in bnn.net.state_dict().values() if isinstance(t, Tensor))
-    return checksum((*tensors, *bnn.raw_scales))
+    return checksum((*tensors, *bnn.weight_draws().tensors()))
 
 
-def _reference_checksum(bnn: BayesianClassifier) -> int | None:
+def _reference_checksum(bnn: Posterior) -> int | None:
     return None if bnn.reference.inputs is None else checksum([bnn.reference.inputs])
 
 
-def stored_statistics(bnn: BayesianClassifier) -> DrawStatistics | None:
+def stored_statistics(bnn: Posterior) -> DrawStatistics | None:
     """Those that the model came with, unless it has changed since."""
     stored = bnn.reference.statistics
     fits = (
@@ -54,13 +89,13 @@ def stored_statistics(bnn: BayesianClassifier) -> DrawStatistics | None:
     return stored if fits else None
 
 
-def _structure(bnn: BayesianClassifier) -> list:
+def _structure(bnn: Posterior) -> list:
     hooks = [(id(module), *forward_hook_ids(module)) for module in bnn.net.modules()]
     return [*hooks, bnn.frozen_batch_norms, id(bnn.reference.statistics)]
 
 
-def _sources(bnn: BayesianClassifier) -> Iterator[Tensor]:
-    yield from (*bnn.net.parameters(), *bnn.net.buffers(), *bnn.raw_scales)
+def _sources(bnn: Posterior) -> Iterator[Tensor]:
+    yield from (*bnn.net.parameters(), *bnn.net.buffers())
     if bnn.reference.inputs is not None:
         yield bnn.reference.inputs
 
@@ -81,15 +116,13 @@ class Snapshot:
         distinct_draws: How many different draws can be made, if only stored statistics are there.
     """
 
-    def __init__(
-        self, bnn: BayesianClassifier, seed: int, per_draw: bool, antithetic: bool = False
-    ) -> None:
+    def __init__(self, bnn: Posterior, seed: int, per_draw: bool, antithetic: bool = False) -> None:
         self._asked = (seed, per_draw, antithetic, _structure(bnn))
         copies = {id(tensor): tensor.detach().clone() for tensor in _sources(bnn)}
         self._sources = [copies[id(tensor)] for tensor in _sources(bnn)]
         self.net = private_copy(bnn.net, copies)
         self._means = {name: copies[id(mean)] for name, mean in bnn.means().items()}
-        self._raw_scales = [copies[id(raw)] for raw in bnn.raw_scales]
+        self._weights = bnn.weight_draws().clone()
         self._layers = estimated_layers(bnn) if per_draw else []
         self._statistics: dict[int, dict[str, Tensor]] = {}
         self.reference, self.distinct_draws = None, None
@@ -111,13 +144,14 @@ class Snapshot:
         batchnorm.warn_if_batch_dependent(self.net)
 
     def is_current(
-        self, bnn: BayesianClassifier, seed: int, per_draw: bool, antithetic: bool = False
+        self, bnn: Posterior, seed: int, per_draw: bool, antithetic: bool = False
     ) -> bool:
         """By value, since version counters miss writes through `.data` and fused optimisers."""
         if (seed, per_draw, antithetic, _structure(bnn)) != self._asked:
             return False
-        now = list(_sources(bnn))
-        return len(now) == len(self._sources) and all(map(_same, self._sources, now))
+        now = [*_sources(bnn), *bnn.weight_draws().tensors()]
+        then = [*self._sources, *self._weights.tensors()]
+        return len(now) == len(then) and all(map(_same, then, now))
 
     @property
     def weight_bytes(self) -> int:
@@ -138,10 +172,7 @@ class Snapshot:
         """The weights and BatchNorm statistics to put into `net` for one draw."""
         seed, antithetic = self.origin.seed, self.origin.antithetic
         draw = draw % self.distinct_draws if self.distinct_draws else draw
-        weights = {
-            name: seeded_draw(name, mean, scale_from_raw(raw), seed, draw, antithetic)
-            for (name, mean), raw in zip(self._means.items(), self._raw_scales, strict=True)
-        }
+        weights = self._weights.draw(self._means, seed, draw, antithetic)
         if not self.per_draw:
             return weights
         if draw not in self._statistics:
@@ -152,7 +183,7 @@ class Snapshot:
                 )
         return weights | self._statistics[draw]
 
-    def statistics(self, bnn: BayesianClassifier, num_draws: int) -> DrawStatistics | None:
+    def statistics(self, bnn: Posterior, num_draws: int) -> DrawStatistics | None:
         """Those of the first draws, to store with `bnn`, of which this is the current snapshot."""
         if not self.per_draw or self.reference is None:
             return stored_statistics(bnn) if self.per_draw else None

@@ -1,1 +1,1 @@
-"""From images to decisions."""
+"""A model as one ONNX graph."""

@@ -12,9 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from bayes_avu.errors import UnsupportedNetworkError
-from bayes_avu.inference.base import Classifier
+from bayes_avu.prediction.classifier import Classifier, deciding_parts
 from bayes_avu.prediction.predictive import predict
-from bayes_avu.serving.deciding import deciding_parts
 from bayes_avu.serving.onnx_parts import Decider, OneDraw
 
 OPSET = 20

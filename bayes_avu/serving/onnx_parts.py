@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from bayes_avu.core.uncertainty import entropy_of
-from bayes_avu.inference.base import Classifier
-from bayes_avu.inference.ensemble import DROPOUTS, Ensemble
+from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.posthoc.novelty import Tap
+from bayes_avu.prediction.classifier import Classifier, deciding_parts
 from bayes_avu.prediction.descriptors import summarise
-from bayes_avu.prediction.samplers import make_sampler
-from bayes_avu.serving.deciding import deciding_parts
+from bayes_avu.prediction.draws import draws_of
+from bayes_avu.prediction.ensemble_draws import DROPOUTS
 
 _GREY_WEIGHTS = (19595, 38470, 7471)  # Pillow's, in 65,536ths.
 
@@ -38,11 +37,11 @@ class OneDraw(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        sampler, self.preprocessing = make_sampler(model), deciding_parts(model)[0]
-        self.net, self.novelty = sampler.mean_network().cpu(), model.novelty
+        source, self.preprocessing = draws_of(model), deciding_parts(model)[0]
+        self.net, self.novelty = source.mean_network().cpu(), model.novelty
         self.masked = isinstance(model, Ensemble) and model.dropout
         mean, changes, masks = _tensors(self.net), [], []
-        for net in map(sampler.network, range(sampler.num_draws)):
+        for net in map(source.network, range(source.num_draws)):
             own = _tensors(net)
             if {n: t.shape for n, t in own.items()} != {n: t.shape for n, t in mean.items()}:
                 raise ValueError("only an ensemble of networks of one kind can be exported")
@@ -105,43 +104,12 @@ class Decider(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.novelty, self.calibration, self.sets = (
-            model.novelty,
-            model.calibration,
-            model.candidates,
-        )
-        self.rule = deciding_parts(model)[1]
+        self.novelty, self.policy = model.novelty, model.policy
 
     def forward(self, logits: Tensor, descriptors: Tensor | None = None) -> dict[str, Tensor]:
         """From `[draw, n, class]`, and all watched layers' descriptors as `[n, dimension]`."""
         layer_novelty = None
         if self.novelty is not None and descriptors is not None:
             layer_novelty = self.novelty.score(descriptors.split(self.novelty.sizes, 1))
-        if self.calibration is not None:
-            logits = logits / self.calibration.temperatures(layer_novelty)
-        log_probs = logits.log_softmax(-1)
-        probs = log_probs.exp().mean(0)
-        entropy = entropy_of(probs.clamp_min(torch.finfo(probs.dtype).tiny).log())
-        information = (entropy - entropy_of(log_probs).mean(0)).clamp_min(0)
-        label, classes = probs.argmax(-1), torch.arange(probs.shape[-1], device="cpu")
-        thresholds = classes.new_full(classes.shape, self.rule.threshold, dtype=torch.float32)
-        for own, threshold in zip(self.rule.per_class, self.rule.class_thresholds, strict=True):
-            thresholds = torch.where(classes == own, threshold, thresholds)
-        accept = (entropy if self.rule.uncertainty == "entropy" else information) <= thresholds[
-            label
-        ]
-        extra = {}
-        if layer_novelty is not None:
-            extra["novelty"] = layer_novelty.mean(1)
-            extra["unfamiliar"] = self.rule.stops(extra["novelty"])
-            accept = accept & ~extra["unfamiliar"]
-        if self.sets is not None:
-            extra["candidates"] = (probs >= self.sets.least_probability) | (
-                classes == label[:, None]
-            )
-        figures = {
-            "confidence": probs.amax(-1),
-            "entropy": entropy,
-            "mutual_information": information,
-        }
-        return {"probs": probs, "accept": accept, "label": label} | figures | extra
+        verdict = self.policy.decide(logits, layer_novelty)._asdict()
+        return {name: value for name, value in verdict.items() if value is not None}

@@ -1,34 +1,41 @@
 """Saving and loading a model."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from bayes_avu._support.files import read_json
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
+from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.core.sampling import Sampling
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.posthoc.calibrator import Calibrator
+from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.storage.fits import restore_fits, store_fits
+from bayes_avu.posthoc.policy import Policy
+from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.storage.networks import restore_networks, store_networks
-from bayes_avu.storage.posterior import restore_posterior, store_posterior
-from bayes_avu.storage.reference import restore_reference, store_reference
+from bayes_avu.storage.posterior import (
+    restore_posterior,
+    restore_reference,
+    store_posterior,
+    store_reference,
+)
 
-MODEL_FORMAT = ("model", 2)
+MODEL_FORMAT = ("model", 3)
 
 
 def save(
     path: str | Path,
     bnn: nn.Module,
     *,
-    calibration: Calibrator | None = None,
+    calibration: Calibration | None = None,
     deferral: DeferralRule | None = None,
     class_names: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
@@ -59,7 +66,7 @@ def save(
         "run": model.run_id,
     }
     stored = Stored({}, header)
-    store_fits(stored, model, calibration=calibration, deferral=deferral, novelty=novelty)
+    _store_fits(stored, model, calibration=calibration, deferral=deferral, novelty=novelty)
     if isinstance(model, BayesianClassifier):
         store_networks(stored, [model.net])
         store_posterior(stored, model)
@@ -112,5 +119,33 @@ def load(path: str | Path, *, net: nn.Module | None = None) -> Classifier:
         model.sampling = Sampling(**header["sampling"])
     else:
         model.sampling = _sampling_of_format_1(path, stored)
-    restore_fits(stored, model)
+    _restore_fits(stored, model)
     return model
+
+
+def _store_fits(stored: Stored, model: Classifier, **given: Any) -> None:
+    """Each of `given` that is not `None` takes the place of the model's attribute."""
+    policy = replace(model.policy, **{n: given[n] for n in ("calibration", "deferral") if given[n]})
+    stored.header.update(policy.to_dict())
+    if (novelty := given.get("novelty") or model.novelty) is not None:
+        stored.header["novelty"] = novelty.taps
+        stored.put("novelty", novelty.tensors())
+    if model.validation is not None:
+        outcomes = model.validation.outcomes
+        stored.header["validation"] = [outcomes.num_draws, outcomes.num_classes]
+        stored.put("validation", outcomes.tensors())
+    if model.class_moments is not None:
+        stored.header["class_moments"] = model.class_moments.order
+        stored.put("class_moments", model.class_moments.layers)
+
+
+def _restore_fits(stored: Stored, model: Classifier) -> None:
+    header = stored.header
+    model.policy = Policy.from_dict(header)
+    if taps := header.get("novelty"):
+        model.novelty = Novelty.from_tensors(taps, stored.under("novelty"))
+    if sizes := header.get("validation"):
+        model.validation = Outcomes(sizes[0], sizes[1], **stored.under("validation"))
+    if order := header.get("class_moments"):
+        moments = stored.under("class_moments")
+        model.class_moments = ClassMoments({name: moments[name] for name in order})

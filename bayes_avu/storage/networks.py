@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import Stored
-from bayes_avu.inference.copying import copy_network
 from bayes_avu.models.builders import Architecture, build_network
 from bayes_avu.models.changes import architecture_and_change
+from bayes_avu.networks.copies import copy_network
 
 
 def store_networks(stored: Stored, nets: Sequence[nn.Module]) -> None:

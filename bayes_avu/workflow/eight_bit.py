@@ -16,12 +16,12 @@ from bayes_avu.data.images import Images
 from bayes_avu.data.perturbation import perturb
 from bayes_avu.data.splits import fold_numbers
 from bayes_avu.errors import CalibrationWarning
-from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.serving.exporting import graph_inputs, write_graph
+from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.serving.int8 import quantised
+from bayes_avu.serving.onnx_file import graph_inputs, write_graph
 from bayes_avu.serving.onnx_graph import add_decision, draws_graph, in_chunks, runner
 from bayes_avu.serving.onnx_parts import OneDraw
-from bayes_avu.serving.quantising import quantised
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.store.run_images import RunImages

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bayes_avu.serving.exporting import CHECKED_IMAGES, export_onnx, require_onnx
+from bayes_avu.serving.onnx_file import CHECKED_IMAGES, export_onnx, require_onnx
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.store.run_images import RunImages
 

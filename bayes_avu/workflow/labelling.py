@@ -12,8 +12,8 @@ from bayes_avu._support.runtime import autocast
 from bayes_avu._support.spreadsheet import as_text
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.posthoc.drift import DriftMonitor
-from bayes_avu.serving.deciding import decide_in_batches
-from bayes_avu.serving.decisions import Decisions, cell_text
+from bayes_avu.prediction.classifier import decide_in_batches
+from bayes_avu.prediction.decisions import Decisions, cell_text
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.reviewed import remember_folder
 from bayes_avu.workflow.store.run_folder import RunFolder

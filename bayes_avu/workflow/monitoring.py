@@ -17,11 +17,10 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import Images
-from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.bounds import anytime_interval
-from bayes_avu.posthoc.deferral import promised_risk
+from bayes_avu.posthoc.deferral import stated_risk
 from bayes_avu.posthoc.drift import DriftMonitor
-from bayes_avu.serving.deciding import decide_in_batches, deciding_parts
+from bayes_avu.prediction.classifier import Classifier, decide_in_batches, deciding_parts
 from bayes_avu.workflow.reviewed import read_reviewed
 from bayes_avu.workflow.store.run_folder import RunFolder
 
@@ -113,7 +112,7 @@ def _review(model: Classifier, cases: Images, state: _State) -> tuple[bool, str]
     state.reviewed |= {checksum: error for checksum, error, accepted in found if accepted}
     if not (total := len(state.reviewed)):
         return False, "None of the reviewed cases was accepted, so they cannot bound the risk."
-    errors, promised = sum(state.reviewed.values()), promised_risk(rule) or 1.0
+    errors, promised = sum(state.reviewed.values()), stated_risk(rule) or 1.0
     low, high = anytime_interval(errors, total, 1 - rule.confidence)
     return low > promised, (
         "ALARM: "

@@ -9,7 +9,7 @@ from bayes_avu._support.files import read_json, write_json
 from bayes_avu.data.images import Images
 from bayes_avu.data.sources import is_table, open_labelled
 from bayes_avu.data.tables import Row, listed_images, missing_files, read_rows
-from bayes_avu.inference.base import Classifier
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.store.run_folder import RunFolder
 
 PREDICTED_FORMAT = ("predicted folders", 1)

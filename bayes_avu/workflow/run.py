@@ -12,9 +12,9 @@ from bayes_avu.core.choices import check_choice
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.sources import open_foreign
-from bayes_avu.inference.base import Classifier
-from bayes_avu.posthoc.calibrator import Calibrator
-from bayes_avu.posthoc.deferral import DeferralRule, promised_risk
+from bayes_avu.posthoc.calibration import Calibration
+from bayes_avu.posthoc.deferral import DeferralRule, stated_risk
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.evaluation.summary import mean_score, summary_table, update_table
 from bayes_avu.workflow.store.fitted import Fitted
@@ -26,7 +26,7 @@ from bayes_avu.workflow.training.passes import pixels_of
 
 def _promise(record: RunRecord) -> str:
     rule = record.own.deferral
-    if (promised := promised_risk(rule)) is None or not rule.coverage:
+    if (promised := stated_risk(rule)) is None or not rule.coverage:
         return ""
     like = "the reviewed ones" if record.updates else "the validation data"
     caveat = " Cross-fitting makes this bound approximate." * record.cross_fitted
@@ -107,7 +107,7 @@ class Run(os.PathLike):
         images = open_foreign(os.fspath(source), record.recipe.data.download_folder).sample(limit)
         return pixels_of(images.decoded(**record.preprocessing.decoding), record.preprocessing)
 
-    def add_method(self, name: str, calibration: Calibrator, deferral: DeferralRule) -> None:
+    def add_method(self, name: str, calibration: Calibration, deferral: DeferralRule) -> None:
         """Have `evaluate` and `report` also score your own calibration and rule, under `name`."""
         if name in METHODS or "/" in name:
             raise ValueError(f"{name!r} is the name of a method, or holds a slash; choose another")

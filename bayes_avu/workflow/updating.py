@@ -17,7 +17,7 @@ from bayes_avu.data.splits import fold_numbers
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.posthoc.deferral import gate_limit
 from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.prediction.samplers import make_sampler
+from bayes_avu.prediction.draws import draws_of
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.reviewed import read_reviewed
@@ -42,7 +42,7 @@ def _describe(model: BayesianClassifier, images: Images, perturbed: bool = False
     """Where layers below the head are Bayesian, each draw has its own features."""
     assert model.novelty is not None
     assert model.preprocessing is not None
-    sampler, head = make_sampler(model), f"{head_name(model.net)}."
+    sampler, head = draws_of(model), f"{head_name(model.net)}."
     head_only = all(name.startswith(head) for name in model.bayesian_names)
     draws = range(0 if head_only else sampler.num_draws)
     with progress_bar("Computing features", (1 + len(draws)) * len(images), "image") as bar:

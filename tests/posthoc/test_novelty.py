@@ -15,7 +15,7 @@ from bayes_avu import (
     predict,
     save,
 )
-from bayes_avu.posthoc.gaussian import Gaussian
+from bayes_avu.posthoc.novelty import Gaussian
 
 
 def test_the_distance_is_ledoit_and_wolfs():

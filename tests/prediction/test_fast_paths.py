@@ -7,7 +7,7 @@ from torch import nn
 
 from bayes_avu import BayesianClassifier, predict
 from bayes_avu.models import bayesian_resnet8
-from bayes_avu.prediction.posterior_sampler import _CACHE
+from bayes_avu.prediction.posterior_draws import _CACHE
 
 
 class Awkward(nn.Module):

@@ -87,7 +87,10 @@ def test_an_adapted_batch_is_tempered_by_the_novelty_left_but_accepted_by_that_o
     model, (pixels, _) = run.model, run.images("test")
     tinted = (pixels + torch.tensor([60, 0, 0])[:, None, None]).clamp(0, 255).byte()
     x = model.preprocessing(tinted)
-    plain, (adapted, cautious) = predict(model, x), predict_adapted(model, x)
+    plain, (adapted, cautious) = (
+        predict(model, x),
+        predict_adapted(model, x, model.class_moments, model.validation),
+    )
     assert torch.equal(adapted.novelty, plain.novelty)
     assert adapted.layer_novelty.mean() < plain.layer_novelty.mean() / 2
 

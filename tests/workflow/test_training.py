@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from support import CPU
 
 from bayes_avu import Prediction, load
-from bayes_avu._support import loading
+from bayes_avu._support import runtime
 from bayes_avu.data import images as images_module
 from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
@@ -202,6 +202,6 @@ def test_the_deferral_rule_comes_from_the_half_that_fitted_no_temperature(all_ru
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 def test_workers_make_the_very_same_batches(tiny, all_runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "workers_for", lambda _: 2)
+    monkeypatch.setattr(runtime, "workers_for", lambda _: 2)
     train(tiny(), tmp_path, CPU)
     assert weights(tmp_path) == weights(all_runs["svi-avuc"])

@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bayes_avu._support.loading import in_workers
+from bayes_avu._support.runtime import in_workers
 from bayes_avu.data.corruptions import corrupt
 from bayes_avu.data.images import Images
 from bayes_avu.data.published import PublishedCorruptions
 from bayes_avu.data.sources import open_foreign, open_labelled
-from bayes_avu.serving.deciding import IMAGES_PER_BATCH
+from bayes_avu.prediction.classifier import IMAGES_PER_BATCH
 from bayes_avu.workflow.config.recipe import EvaluationSettings, ResolvedRecipe
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
 from bayes_avu.workflow.store.run_images import RunImages

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayes_avu._support.archives import describe, read_npz
 from bayes_avu._support.seeding import seeded_generator
+from bayes_avu._support.tensor_files import describe, read_npz
 from bayes_avu._support.versions import current_versions
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.workflow.config.methods import Posthoc

@@ -7,7 +7,7 @@ import torch
 from bayes_avu import metrics
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.posthoc.bounds import exact_interval
-from bayes_avu.posthoc.deferral import DeferralRule, promised_risk
+from bayes_avu.posthoc.deferral import DeferralRule, stated_risk
 from bayes_avu.workflow.report.bootstrap import Estimate
 from bayes_avu.workflow.report.results import MethodResults
 
@@ -49,7 +49,7 @@ def _check(name: str, outcomes: Outcomes, rule: DeferralRule) -> Check:
     accepted = rule.accept(outcomes)
     errors = None if outcomes.labels is None else int((accepted & ~outcomes.correct).sum())
     scores = () if errors is None else (metrics.accuracy(outcomes), metrics.ece(outcomes))
-    return Check(name, len(outcomes), int(accepted.sum()), errors, promised_risk(rule), *scores)
+    return Check(name, len(outcomes), int(accepted.sum()), errors, stated_risk(rule), *scores)
 
 
 def checks(results: MethodResults) -> dict[str, list[Check]]:
@@ -100,7 +100,7 @@ def _on_corruptions(found: list[Check]) -> str:
 
 def sentences(results: MethodResults) -> list[str]:
     rule, found = results.fitted.deferral, checks(results)
-    if (promised := promised_risk(rule)) is None:
+    if (promised := stated_risk(rule)) is None:
         if rule.max_risk is None:
             return [f"{results.label} promises no risk: {_counts(found['clean'][0])}."]
         return [

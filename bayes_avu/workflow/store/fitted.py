@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bayes_avu.posthoc.calibrator import Calibrator, calibrator_from
+from bayes_avu.posthoc.calibration import Calibration, calibration_from
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
 
@@ -13,7 +13,7 @@ from bayes_avu.posthoc.deferral import DeferralRule
 class Fitted:
     """What one method fitted on the validation data, and the warnings that this gave."""
 
-    calibration: Calibrator
+    calibration: Calibration
     deferral: DeferralRule
     notes: list[str]
     candidates: CandidateSets | None = None
@@ -22,7 +22,7 @@ class Fitted:
     def from_dict(cls, content: Mapping[str, Any]) -> "Fitted":
         sets = content.get("candidates")
         return cls(
-            calibrator_from(content["calibration"]),
+            calibration_from(content["calibration"]),
             DeferralRule(**content["deferral"]),
             content["notes"],
             CandidateSets(**sets) if sets else None,

@@ -15,7 +15,7 @@ from bayes_avu._support.tensor_files import read_tensors, write_tensors
 from bayes_avu._support.versions import current_versions
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.inference.base import Classifier
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.storage import load
 from bayes_avu.workflow.config.paths import RECORD_FILE, check_run
 from bayes_avu.workflow.config.recipe import ResolvedRecipe

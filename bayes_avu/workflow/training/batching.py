@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from bayes_avu._support.loading import in_workers
 from bayes_avu._support.ranks import rank, world_size
+from bayes_avu._support.runtime import in_workers
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.augmentation import Augmentation

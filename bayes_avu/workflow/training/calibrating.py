@@ -12,11 +12,9 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.errors import CalibrationWarning, DeferralWarning
 from bayes_avu.metrics.certainty import require_both_outcomes
 from bayes_avu.posthoc.calibration import Calibration
-from bayes_avu.posthoc.calibrator import Calibrator
 from bayes_avu.posthoc.candidates import fit_sets
 from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
-from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature
-from bayes_avu.posthoc.threshold import fit_threshold
+from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature, fit_threshold
 from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.store.fitted import Fitted
@@ -38,7 +36,7 @@ class HeldOut:
     for_deferral: Prediction
     perturbed: Prediction | None = None
     novelty_limit: float | None = None
-    earlier: Calibrator | None = None
+    earlier: Calibration | None = None
 
     @cached_property
     def whole(self) -> Prediction:
@@ -49,7 +47,7 @@ class HeldOut:
 
 def _calibration(
     held: HeldOut, posthoc: Posthoc | None, settings: CalibrationSettings
-) -> Calibrator:
+) -> Calibration:
     data, uncertainty = held.for_calibration, settings.uncertainty
     try:
         require_both_outcomes(data, "a temperature or a threshold")

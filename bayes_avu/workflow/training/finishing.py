@@ -8,13 +8,13 @@ from bayes_avu._support.progress import progress_bar
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.data.images import Images
 from bayes_avu.errors import CalibrationWarning
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.posthoc.drift import MOST_REFERENCES
 from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
-from bayes_avu.prediction.samplers import mean_network
+from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.prediction.draws import mean_network
 from bayes_avu.storage import save
-from bayes_avu.storage.reference import write_reference_beside
+from bayes_avu.storage.posterior import write_reference_beside
 from bayes_avu.workflow.config.methods import METHODS, sharing_training_with
 from bayes_avu.workflow.store.identity import digest, weights_digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord

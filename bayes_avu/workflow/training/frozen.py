@@ -15,10 +15,9 @@ from bayes_avu.errors import DataWarning
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.models.builders import head_of
 from bayes_avu.models.layers import StandardisedLinear
-from bayes_avu.posthoc.moments import ClassMoments
 from bayes_avu.posthoc.novelty import Novelty, Tap
-from bayes_avu.prediction.samplers import mean_network
-from bayes_avu.prediction.survey import Survey
+from bayes_avu.prediction.draws import mean_network
+from bayes_avu.prediction.features import ClassMoments, Survey
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.store.identity import digest, weights_digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord

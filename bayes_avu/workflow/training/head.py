@@ -13,7 +13,7 @@ from bayes_avu.core.sampling import Sampling
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.models.builders import head_of
 from bayes_avu.models.layers import StandardisedLinear
-from bayes_avu.prediction.samplers import make_sampler
+from bayes_avu.prediction.draws import draws_of
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.training.objectives import new_objective
 from bayes_avu.workflow.training.passes import head_name
@@ -104,7 +104,7 @@ class HeadTraining:
 
 def head_logits(head: BayesianClassifier, features: Tensor, sampling: Sampling) -> Tensor:
     """`[draw, example, class]` from `[1 or draw, example, feature]`."""
-    sampler = make_sampler(head, **vars(sampling.but(batchnorm="shared")))
+    sampler = draws_of(head, **vars(sampling.but(batchnorm="shared")))
     if len(features) == 1:
         return sampler.logits(features[0], range(sampler.num_draws))
     return torch.cat([sampler.logits(own, range(d, d + 1)) for d, own in enumerate(features)])

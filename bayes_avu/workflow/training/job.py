@@ -9,9 +9,9 @@ from bayes_avu._support.ranks import rank, world_size
 from bayes_avu._support.runtime import wait_for_all_ranks
 from bayes_avu.data.images import Source
 from bayes_avu.data.splits import Splits
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.inference.reference import reference_size
+from bayes_avu.prediction.batchnorm import reference_size
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.store.identity import Membership, digest
@@ -21,7 +21,7 @@ from bayes_avu.workflow.training import finishing, lifecycle
 from bayes_avu.workflow.training.batching import TrainingBatches
 from bayes_avu.workflow.training.cross_fitting import FEWEST_IMAGES
 from bayes_avu.workflow.training.frozen import train_on_features
-from bayes_avu.workflow.training.objectives import new_model
+from bayes_avu.workflow.training.network import new_model
 from bayes_avu.workflow.training.preparation import first_splits
 from bayes_avu.workflow.training.resolving import open_data
 from bayes_avu.workflow.training.spread import scale_growth, typical_scale
@@ -48,7 +48,7 @@ def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, M
 
 def _start_model(record: RunRecord, batches: TrainingBatches, device: torch.device) -> Classifier:
     recipe = record.recipe
-    model = new_model(recipe, len(record.class_names), len(batches.images), device)
+    model = new_model(recipe, record.class_names, len(batches.images), device)
     model.class_names, model.preprocessing = record.class_names, record.preprocessing
     model.sampling = recipe.prediction.sampling()
     if isinstance(model, BayesianClassifier) and not recipe.model.frozen:

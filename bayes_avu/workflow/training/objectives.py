@@ -1,4 +1,4 @@
-"""The model of each method, and its loss for one batch."""
+"""Each method's loss for one batch."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from bayes_avu._support.ranks import world_size
-from bayes_avu._support.seeding import seeded_globally
 from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core.avuc import score_batch
 from bayes_avu.core.avuc_term import AvUCTerm
@@ -19,39 +18,13 @@ from bayes_avu.core.checks import can_read_freely, check_logit_values
 from bayes_avu.core.choices import DEFAULT_WARMUP_PASSES
 from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities, log_probabilities
 from bayes_avu.data.augmentation import AUGMIX_VIEWS
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.models.builders import head_of
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.training.joined_batchnorm import JoinedBatchNorm
-from bayes_avu.workflow.training.resolving import backbone_of
-
-
-def new_model(
-    recipe: ResolvedRecipe, num_classes: int, dataset_size: int, device: torch.device
-) -> Classifier:
-    """On the CPU, in the layout that suits `device`. With one seed, all methods start alike."""
-    method, backbone, frozen = METHODS[recipe.method], backbone_of(recipe), recipe.model.frozen
-    dropout = recipe.model.dropout if method.network == "dropout" else 0.0
-    options: dict[str, Any] = {"channels_last": device.type != "mps", "standardised": frozen}
-    nets = []
-    for member in range(recipe.model.ensemble_size if method.network == "ensemble" else 1):
-        with seeded_globally(torch.device("cpu"), recipe.seed, member, "start"):
-            nets.append(backbone.build(num_classes, dropout=dropout, **options))
-    if not method.bayesian:
-        return Ensemble(nets, dropout=bool(dropout))
-    settings = recipe.posterior.model_dump(exclude={"particles"})
-    if frozen or not backbone.pretrained:
-        settings |= {"moped_delta": None, "moped_select": None}
-    if frozen:
-        head_of(nets[0].requires_grad_(False)).requires_grad_()
-    bnn = BayesianClassifier(nets[0], dataset_size=dataset_size, **settings)
-    if frozen:
-        bnn.frozen_batch_norms = batch_norm_layers(bnn.net)
-    return bnn
 
 
 def disagreement(logits: Tensor) -> Tensor:

@@ -10,11 +10,10 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.perturbation import perturb
-from bayes_avu.inference.base import Classifier
 from bayes_avu.posthoc.novelty import Tap
+from bayes_avu.prediction.classifier import IMAGES_PER_BATCH, Classifier
+from bayes_avu.prediction.features import Survey, survey
 from bayes_avu.prediction.predictive import predict
-from bayes_avu.prediction.survey import Survey, survey
-from bayes_avu.serving.deciding import IMAGES_PER_BATCH
 from bayes_avu.workflow.config.recipe import Recipe
 
 OnBatch = Callable[[int], object]

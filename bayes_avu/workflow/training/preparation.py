@@ -9,7 +9,7 @@ from bayes_avu.data.images import Source
 from bayes_avu.data.splits import Splits, make_splits
 from bayes_avu.errors import DataWarning
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
-from bayes_avu.workflow.training.resolving import backbone_of
+from bayes_avu.workflow.training.network import preprocessing_of
 
 _IMAGES_FOR_STATISTICS = 1000
 
@@ -35,8 +35,7 @@ def _warn_of_copies(splits: Splits) -> None:
 def first_splits(recipe: ResolvedRecipe, source: Source) -> tuple[Splits, Preprocessing]:
     """Read every image and split those that are readable."""
     data = recipe.data
-    value_range = data.value_range and (data.value_range[0], data.value_range[1])
-    preprocessing = replace(backbone_of(recipe).preprocessing, value_range=value_range or None)
+    preprocessing = preprocessing_of(recipe)
     splits = make_splits(
         {
             name: images.decoded(skip_unreadable=data.skip_unreadable, **preprocessing.decoding)

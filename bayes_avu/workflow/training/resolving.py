@@ -4,10 +4,10 @@ from bayes_avu.core.choices import DEFAULT_MOPED_DELTA, check_choice
 from bayes_avu.data.images import Source
 from bayes_avu.data.sources import open_source
 from bayes_avu.models.backbones import BACKBONES, usual_weights
-from bayes_avu.models.resolving import ResolvedBackbone, resolve_backbone
 from bayes_avu.workflow.config.paths import ready_to_train
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed, stored_recipe
+from bayes_avu.workflow.training.network import backbone_of
 
 LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
 # The low default rate protects pretrained features; the last layer must still be free to move.
@@ -26,13 +26,6 @@ def _pretrained_scale_rate(recipe: Recipe, images: int) -> float | None:
     training, used = recipe.training, min(images, recipe.data.train_limit or images)
     steps = max(1, training.epochs) * max(1, used // training.batch_size)
     return float(f"{min(_FASTEST_SCALE_RATE, _SCALE_TRAVEL / steps):.2g}")
-
-
-def backbone_of(recipe: Recipe) -> ResolvedBackbone:
-    model, data = recipe.model, recipe.data
-    return resolve_backbone(
-        model.name, size=data.size, channels=data.channels, pretrained=model.pretrained
-    )
 
 
 def _resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:

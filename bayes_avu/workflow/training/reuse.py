@@ -9,8 +9,8 @@ import torch
 from bayes_avu._support.ranks import rank
 from bayes_avu._support.runtime import wait_for_all_ranks
 from bayes_avu.core.choices import DEFAULT_GATE
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import check_run
 from bayes_avu.workflow.config.recipe import Recipe

@@ -7,8 +7,8 @@ import torch
 
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.errors import PosteriorWarning
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.prediction.classifier import Classifier
 
 # Of the predictive entropy. Scales that never left a pretrained start give about half of this.
 LEAST_INFORMATION_SHARE = 0.02

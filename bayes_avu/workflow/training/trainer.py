@@ -15,8 +15,8 @@ from bayes_avu._support.runtime import autocast, wait_for_all_ranks
 from bayes_avu._support.seeding import seeded_globally
 from bayes_avu.data.images import Images
 from bayes_avu.errors import NonFiniteError
-from bayes_avu.inference.base import Classifier
 from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.store import checkpoint
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord

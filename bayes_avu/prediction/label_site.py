@@ -9,9 +9,9 @@ from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, OneHotCategorical
 
+from bayes_avu._support.pyro_internals import Site, mask_of, particle_dim
 from bayes_avu.core import checks
 from bayes_avu.core.conversion import IGNORED
-from bayes_avu.inference.pyro_internals import Site, mask_of, particle_dim
 
 # A key of a site's `infer`, for a model that knows the share of the data that is in its batch.
 DATA_SHARE = "data_share"

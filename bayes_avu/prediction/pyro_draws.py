@@ -14,8 +14,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bayes_avu._support.seeding import GLOBAL_GENERATOR_LOCK, seeded_globally
 from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.inference.label_site import class_logits, find_label_site
 from bayes_avu.prediction.descriptors import Describer
+from bayes_avu.prediction.label_site import class_logits, find_label_site
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def _unlabelled_arguments(model: Callable, x: Tensor) -> tuple:
     return (x, None)
 
 
-class PyroSampler:
+class PyroDraws:
     origin = None
 
     def __init__(

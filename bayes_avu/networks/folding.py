@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bayes_avu._support.operations import Watching, reads_values, tensors_in
 from bayes_avu._support.torch_internals import batch_norm_layers, has_forward_hooks
-from bayes_avu.inference.private import private_copy
+from bayes_avu.networks.copies import private_copy
 
 _FOLDABLE: dict[type, type] = {
     nn.Conv1d: nn.BatchNorm1d,

@@ -16,8 +16,7 @@ from bayes_avu._support.files import write_bytes
 from bayes_avu.core.choices import MAKER
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.sources import open_foreign
-from bayes_avu.inference.base import Classifier
-from bayes_avu.serving.deciding import deciding_parts, named_items
+from bayes_avu.prediction.classifier import Classifier, deciding_parts, named_items
 from bayes_avu.serving.onnx_parts import OneDraw
 
 if TYPE_CHECKING:

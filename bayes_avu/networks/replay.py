@@ -4,16 +4,20 @@ One pass is watched. Each operation that reads a drawn tensor, or a result of on
 its other arguments are kept as they were. Another draw repeats those operations alone.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bayes_avu._support.operations import Watching, reads_values, tensors_in, written_by
 from bayes_avu._support.torch_internals import is_view
+from bayes_avu.networks.copies import private_copy, stand_ins_for
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-class Tail:
+class Replay:
     """Records one pass, and then repeats its draw-dependent part for other draws.
 
     Args:
@@ -53,7 +57,7 @@ class Tail:
 
     Attributes:
         usable: False if the pass chose its way by a value that depends on the draw.
-        has_trunk: Whether any layer with weights ran before the first drawn tensor was read.
+        has_backbone: Whether any layer with weights ran before the first drawn tensor was read.
     """
 
     def __init__(self, draw: Mapping[str, Tensor], lasting: Collection[Tensor]) -> None:
@@ -62,7 +66,7 @@ class Tail:
         self._steps: list[_Step] = []
         self._last_use: dict[str | int, int] = {}
         self._count, self._with_gradients = 0, torch.is_grad_enabled()
-        self.usable, self.has_trunk = True, False
+        self.usable, self.has_backbone = True, False
 
     def record(self, forward: Callable[[], Any]) -> Any:
         with Watching(self._note):
@@ -80,7 +84,7 @@ class Tail:
         if not any(tensor in self._slots for tensor in given):
             result = operation(*args, **kwargs)
             if not self._steps and isinstance(result, Tensor):
-                self.has_trunk |= any(id(t) in self._lasting and t.ndim > 1 for t in given)
+                self.has_backbone |= any(id(t) in self._lasting and t.ndim > 1 for t in given)
             return result
         written = written_by(operation, args, kwargs)
         if not written and not tensors_in(result := operation(*args, **kwargs)):
@@ -143,3 +147,48 @@ def agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
     epsilon = torch.finfo(expected.dtype if expected.is_cpu else torch.float16).eps
     tolerance = epsilon**0.5 * expected.nan_to_num(0, 0, 0).abs().max().item()
     return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
+
+
+# For each network, the batch of this step and its replay.
+_STEP: ContextVar[dict[nn.Module, tuple[Tensor, Replay]] | None] = ContextVar("step", default=None)
+_VERDICTS: WeakKeyDictionary[nn.Module, tuple[torch.Size, bool]] = WeakKeyDictionary()
+
+
+@contextmanager
+def sharing_backbones() -> Iterator[None]:
+    """All passes inside must go through one backward pass, since they share their graph."""
+    token = _STEP.set({})
+    try:
+        yield
+    finally:
+        _STEP.reset(token)
+
+
+@torch.no_grad()
+def _can_share(net: nn.Module, draw: Mapping[str, Tensor], x: Tensor) -> bool:
+    """Checked against the plain path in evaluation mode, where nothing is random."""
+    if net not in _VERDICTS or _VERDICTS[net][0] != x.shape[1:]:
+        means = {name: net.get_parameter(name).detach().clone() for name in draw}
+        other = {name: 1.5 * tensor.detach() + 0.01 for name, tensor in draw.items()}
+        first, second = (private_copy(net, stand_ins_for(net, own)) for own in (means, other))
+        replay = Replay(means, [*first.parameters(), *first.buffers()])
+        with torch.autocast(x.device.type, enabled=False):
+            probe = x[:2].to(next(iter(means.values())).dtype) if x.is_floating_point() else x[:2]
+            replay.record(lambda: first(probe))
+            useful = replay.usable and replay.has_backbone
+            verdict = useful and agrees(lambda: replay.repeat(other), second(probe))
+        _VERDICTS[net] = (x.shape[1:], verdict)
+    return _VERDICTS[net][1]
+
+
+def run_particle(
+    net: nn.Module, draw: Mapping[str, Tensor], x: Tensor, plainly: Callable[[], Any]
+) -> Any:
+    """What `plainly()` gives, which runs `net` on `x` with `draw`."""
+    step = _STEP.get()
+    if step is None or not torch.is_grad_enabled() or not _can_share(net, draw, x):
+        return plainly()
+    if net in step and step[net][0] is x:
+        return step[net][1].repeat(draw) if step[net][1].usable else plainly()
+    step[net] = (x, Replay(draw, [*net.parameters(), *net.buffers()]))
+    return step[net][1].record(plainly)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.posthoc.policy import Verdict
 
 COLUMNS = ("path", "label", "confidence", "entropy", "mutual_information", "decision")
 LATER_COLUMNS = ("novelty", "reason", "candidates")
@@ -55,6 +56,37 @@ class Decisions(Sequence):
     candidates: np.ndarray
     probs: np.ndarray
     draws: np.ndarray | None = None
+
+    @classmethod
+    def from_verdict(
+        cls, verdict: Verdict, paths: Sequence[str], class_names: list[str] | None, num_draws: int
+    ) -> "Decisions":
+        """A policy's tensors, with the classes named."""
+        names = np.array(class_names or list(map(str, range(verdict.probs.shape[1]))), object)
+        accept, unknown = verdict.accept.numpy(), np.full(len(paths), np.nan)
+        unfamiliar = verdict.unfamiliar is not None and verdict.unfamiliar.numpy()
+        candidates = [""] * len(paths)
+        if verdict.candidates is not None:
+            ranked = names[verdict.probs.argsort(1, True).numpy()]
+            counts = verdict.candidates.sum(1).tolist()
+            candidates = [
+                CANDIDATE_SEPARATOR.join(r[:n]) for r, n in zip(ranked, counts, strict=True)
+            ]
+        information = verdict.mutual_information.double().numpy()
+        return cls(
+            path=np.array(paths, object),
+            label=names[verdict.label.numpy()],
+            confidence=verdict.confidence.double().numpy(),
+            entropy=verdict.entropy.double().numpy(),
+            mutual_information=information if num_draws > 1 else unknown,
+            accept=accept,
+            novelty=unknown if verdict.novelty is None else verdict.novelty.double().numpy(),
+            reason=np.where(accept, "", np.where(unfamiliar, "unfamiliar", "unsure")).astype(
+                object
+            ),
+            candidates=np.array(candidates, object),
+            probs=verdict.probs.numpy(),
+        )
 
     @property
     def decision(self) -> np.ndarray:

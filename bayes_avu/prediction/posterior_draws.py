@@ -1,4 +1,4 @@
-"""Logits from a `BayesianClassifier`, with its draws cached from one call to the next."""
+"""Draws from a posterior over a network's weights, cached from one call to the next."""
 
 import threading
 import warnings
@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.errors import SharedStatisticsWarning
-from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.inference.reference import DrawStatistics
+from bayes_avu.networks.chunks import matched_to
+from bayes_avu.prediction.batchnorm import DrawStatistics
 from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.draw_bank import DrawBank
-from bayes_avu.prediction.execution import matched_to
-from bayes_avu.prediction.snapshot import Snapshot
+from bayes_avu.prediction.snapshot import Posterior, Snapshot
 
 
 @dataclass
@@ -28,11 +27,11 @@ class _Cached:
 
 
 # Outside the model, so that copies and saved files carry no draws.
-_CACHE: WeakKeyDictionary[BayesianClassifier, _Cached] = WeakKeyDictionary()
+_CACHE: WeakKeyDictionary[Posterior, _Cached] = WeakKeyDictionary()
 _CACHE_LOCK = threading.RLock()
 
 
-def _cached(bnn: BayesianClassifier, sampling: Sampling) -> _Cached:
+def _cached(bnn: Posterior, sampling: Sampling) -> _Cached:
     settings = (sampling.seed, sampling.batchnorm == "per_draw", sampling.antithetic)
     with _CACHE_LOCK, torch.inference_mode(False), torch.no_grad():
         if bnn in _CACHE and not _CACHE[bnn].snapshot.is_current(bnn, *settings):
@@ -63,15 +62,15 @@ def _warn_of_missing_statistics(snapshot: Snapshot, sampling: Sampling) -> None:
 
 
 @torch.no_grad()
-def draw_statistics(bnn: BayesianClassifier) -> DrawStatistics | None:
+def draw_statistics(bnn: Posterior) -> DrawStatistics | None:
     """The BatchNorm statistics of the draws that the model makes by default, if it needs any."""
     cached = _cached(bnn, bnn.sampling)
     with cached.lock:
         return cached.snapshot.statistics(bnn, bnn.sampling.num_samples)
 
 
-class PosteriorSampler:
-    def __init__(self, bnn: BayesianClassifier, sampling: Sampling, fast: bool) -> None:
+class PosteriorDraws:
+    def __init__(self, bnn: Posterior, sampling: Sampling, fast: bool) -> None:
         self._cached = _cached(bnn, sampling)
         self._settings = (sampling.num_samples, int(sampling.max_memory_mb * 2**20), fast)
         self.num_draws, self.origin = sampling.num_samples, self._cached.snapshot.origin

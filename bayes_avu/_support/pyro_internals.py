@@ -118,11 +118,15 @@ class ParticleElbo(Trace_ELBO):
         """Model and guide traces: one pair a particle, or one pair for vectorised particles."""
         return self._get_traces(model, guide, args, kwargs)
 
+    def particle_loss(self, traces: TracePair) -> tuple[float, Tensor]:
+        """Minus the ELBO, and a surrogate whose gradient estimates its gradient."""
+        return self._differentiable_loss_particle(*traces)
+
     def particle_surrogate(self, traces: TracePair) -> Tensor | float:
         """A loss whose gradient estimates that of minus the ELBO."""
         model, guide = ([s for s in t.nodes.values() if s["type"] == "sample"] for t in traces)
         if any(isinstance(site["score_parts"].score_function, Tensor) for site in guide):
-            return self._differentiable_loss_particle(*traces)[1]
+            return self.particle_loss(traces)[1]
         # Pyro's own version reads each site's value, and so waits for the device.
         entropy_terms = (site["score_parts"].entropy_term for site in guide)
         log_q = sum(term.sum() for term in entropy_terms if isinstance(term, Tensor))

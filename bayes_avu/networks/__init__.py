@@ -1,0 +1,1 @@
+"""Any `nn.Module`, run with other weights in place of its own, and left as it was."""
