@@ -1,7 +1,7 @@
 """The record of how images become a network's inputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Preprocessing:
         value_range: The values of black and white in image files of more than 8 bits, where the
             depth that they declare is not the one that they use.
         interpolation: `"bilinear"` or `"bicubic"`.
+        squash: Resize both sides to `size / crop_fraction`, whatever the picture's shape.
     """
 
     size: int
@@ -39,6 +40,7 @@ class Preprocessing:
     crop_fraction: float = 1.0
     value_range: tuple[float, float] | None = None
     interpolation: str = "bilinear"
+    squash: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
@@ -67,7 +69,12 @@ class Preprocessing:
             "side": self.decoded_size,
             "value_range": self.value_range,
             "interpolation": self.interpolation,
+            "squash": self.squash,
         }
+
+    def whole(self) -> "Preprocessing":
+        """The same, but that nothing is cut from a picture."""
+        return replace(self, squash=True, crop_fraction=1.0)
 
     def crop(self, images: Tensor) -> Tensor:
         """The central `[..., size, size]` of square images."""
@@ -75,22 +82,22 @@ class Preprocessing:
         return images[..., start : start + self.size, start : start + self.size]
 
     def _resized(self, images: Tensor) -> Tensor:
-        """The central square at `decoded_size`, with the weights that Pillow uses on files.
+        """A square of `decoded_size`, with the weights that Pillow uses on files.
 
         torch's `interpolate` cannot start at half a pixel, as the central square often does.
         """
         side, shorter = self.decoded_size, min(images.shape[-2:])
-        step, whole = shorter / side, images.dtype == torch.uint8
+        in_bytes = images.dtype == torch.uint8
         values = images.to(torch.promote_types(images.dtype, torch.float32))
         for _ in ("width", "height"):
             length = values.shape[-1]
-            centres = (length - shorter) / 2 + step * (
-                torch.arange(side, device=values.device) + 0.5
-            )
+            seen = length if self.squash else shorter
+            step = seen / side
+            centres = (length - seen) / 2 + step * (torch.arange(side, device=values.device) + 0.5)
             distance = (torch.arange(length, device=values.device)[:, None] + 0.5 - centres).abs()
             weights = _KERNELS[self.interpolation](distance / max(1, step))
             values = (values @ (weights / weights.sum(0)).to(values.dtype)).mT
-            values = (values + 0.5).floor().clamp(0, 255) if whole else values.clamp(0, 1)
+            values = (values + 0.5).floor().clamp(0, 255) if in_bytes else values.clamp(0, 1)
         return values.to(images.dtype)
 
     def __call__(self, images: Tensor) -> Tensor:

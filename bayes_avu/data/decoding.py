@@ -129,16 +129,38 @@ def as_pil(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
-def to_square(
-    image: Image.Image, channels: int, side: int, interpolation: str = "bilinear"
-) -> np.ndarray:
-    """`[side, side, channel]` uint8: an 8-bit image's central square, transparency on white."""
+def _opaque(image: Image.Image, channels: int) -> Image.Image:
+    """RGB or grey, with transparency on white."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != (mode := "RGB" if channels == 3 else "L"):
-        image = image.convert(mode)
+    mode = "RGB" if channels == 3 else "L"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def upright_image(
+    item: Item, value_range: ValueRange | None = None, channels: int = 3
+) -> Image.Image:
+    """An image as the network sees it before resizing: upright, opaque, 8-bit RGB or grey."""
+    try:
+        return _opaque(_picture(item, value_range).image, channels)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise _unreadable(item, 0, error) from error
+
+
+def to_square(
+    image: Image.Image,
+    channels: int,
+    side: int,
+    interpolation: str = "bilinear",
+    squash: bool = False,
+) -> np.ndarray:
+    """`[side, side, channel]` uint8 of an 8-bit image's central square, or of all of it."""
+    image = _opaque(image, channels)
     if image.size != (side, side):
-        image = ImageOps.fit(image, (side, side), Image.Resampling[interpolation.upper()])
+        resize = Image.Image.resize if squash else ImageOps.fit
+        image = resize(image, (side, side), Image.Resampling[interpolation.upper()])
     return np.asarray(image).reshape(side, side, channels)
 
 
@@ -157,6 +179,7 @@ def decode_many(
     skip_unreadable: bool = False,
     value_range: ValueRange | None = None,
     interpolation: str = "bilinear",
+    squash: bool = False,
     *,
     first_position: int = 0,
 ) -> tuple[np.ndarray, list[int]]:
@@ -166,13 +189,14 @@ def decode_many(
         items: Paths, PIL images, and arrays or tensors with their channels first, last or absent.
             Each is turned upright, and none is changed. A file gives its first frame.
         value_range: The values of black and white in images of more than 8 bits.
+        squash: Resize the whole picture, and not its central square.
         first_position: What errors call the first item, when `items` is part of a longer list.
     """
 
     def read(position: int) -> tuple[np.ndarray, bool] | UnreadableImageError:
         try:
             image, flat = _picture(items[position], value_range)
-            return to_square(image, channels, side, interpolation), flat
+            return to_square(image, channels, side, interpolation, squash), flat
         except MemoryError:
             raise
         except Exception as error:  # On a damaged file, Pillow's parsers raise nearly any kind.

@@ -109,14 +109,16 @@ class Images:
         side: int,
         value_range: ValueRange | None = None,
         interpolation: str = "bilinear",
+        squash: bool = False,
     ) -> Tensor:
         """All of them, as uint8 `[image, channel, side, side]`."""
+        resizing = interpolation, squash
         if self.on_disk:
-            pixels, _ = decode_many(self.items, channels, side, False, value_range, interpolation)
+            pixels, _ = decode_many(self.items, channels, side, False, value_range, *resizing)
             return as_tensor(pixels)
         if self.items.shape[1:] == (side, side, channels):
             return as_tensor(np.require(self.items, requirements=["C", "W"]))
-        squares = [to_square(as_pil(item), channels, side, interpolation) for item in self.items]
+        squares = [to_square(as_pil(item), channels, side, *resizing) for item in self.items]
         return as_tensor(np.array(squares, np.uint8).reshape(-1, side, side, channels))
 
     def decoded(
@@ -127,6 +129,7 @@ class Images:
         check: bool = True,
         value_range: ValueRange | None = None,
         interpolation: str = "bilinear",
+        squash: bool = False,
     ) -> "Images":
         """The readable ones, as pixels if they fit in memory. Larger sets stay where they are.
 
@@ -136,7 +139,7 @@ class Images:
         if not (fits or (check and self.on_disk)) or not len(self):
             return self
         if not self.on_disk:
-            resized = self.pixels(channels, side, value_range, interpolation)
+            resized = self.pixels(channels, side, value_range, interpolation, squash)
             return replace(self, items=resized.permute(0, 2, 3, 1).numpy())
         size = side if fits else 1
         pixels, kept = np.empty((len(self), size, size, channels), np.uint8), list[int]()
@@ -145,7 +148,7 @@ class Images:
             for start in range(0, len(self), _DECODED_AT_ONCE):
                 paths = self.items[start : start + _DECODED_AT_ONCE]
                 part, readable = decode_many(
-                    paths, channels, size, skip_unreadable, value_range, interpolation
+                    paths, channels, size, skip_unreadable, value_range, interpolation, squash
                 )
                 pixels[len(kept) : len(kept) + len(part)] = part
                 kept += [start + index for index in readable]
