@@ -70,7 +70,10 @@ class BayesianClassifier(Classifier):
     Attributes:
         net: The copy. Its Bayesian parameters are the posterior means.
         bayesian_names: The names of those parameters.
+        generator: Set it, and training takes its noise from there and not from torch's global one.
     """
+
+    generator: torch.Generator | None = None
 
     def __init__(
         self,
@@ -173,7 +176,10 @@ class BayesianClassifier(Classifier):
     def posteriors(self) -> dict[str, WeightPosterior]:
         """The guide's distribution at each site."""
         scales = self.scales()
-        return {n: WeightPosterior.over(mean, scales[n]) for n, mean in self.means().items()}
+        return {
+            name: WeightPosterior.over(mean, scales[name], self.generator)
+            for name, mean in self.means().items()
+        }
 
     def priors(self) -> dict[str, WeightPrior]:
         """The model's distribution at each site."""

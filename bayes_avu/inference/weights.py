@@ -28,6 +28,14 @@ def raw_from_scale(scale: Tensor) -> Tensor:
     return scale + torch.log(-torch.expm1(-scale))
 
 
+def standard_normal(
+    shape: Sequence[int], like: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """Noise of `like`'s type and device, from `generator` or else from the global one."""
+    device = like.device if generator is None else generator.device
+    return torch.randn(shape, generator=generator, dtype=like.dtype, device=device).to(like.device)
+
+
 class _NormalKl(torch.autograd.Function):
     """Autograd's own version takes twice the passes over every weight."""
 
@@ -83,13 +91,23 @@ class WeightPrior(dist.Independent):
 class WeightPosterior(dist.Independent):
     """The variational Normal of one tensor. Against a `WeightPrior`, its KL is analytic."""
 
+    generator: torch.Generator | None
+
     @classmethod
-    def over(cls, loc: Tensor, scale: Tensor) -> Self:
-        return cls(dist.Normal(at_least_float32(loc), scale, validate_args=False), loc.ndim, False)
+    def over(cls, loc: Tensor, scale: Tensor, generator: torch.Generator | None = None) -> Self:
+        normal = dist.Normal(at_least_float32(loc), scale, validate_args=False)
+        posterior = cls(normal, loc.ndim, False)
+        posterior.generator = generator
+        return posterior
+
+    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> Self:
+        expanded = super().expand(batch_shape, _instance)
+        expanded.generator = self.generator
+        return expanded
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         loc, scale = self.base_dist.loc, self.base_dist.scale
-        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        noise = standard_normal((*sample_shape, *loc.shape), loc, self.generator)
         if not (sample_shape or self.batch_shape):
             noise = torch.empty_like(scale).copy_(noise)  # Mixed layouts are slow, both ways.
         return torch.addcmul(loc, scale, noise)

@@ -222,3 +222,18 @@ def test_bad_batches_name_their_cause(x, y, message):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         bayesian_convnet(**options)
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_a_fit_with_its_own_generator_repeats_and_leaves_the_global_one_alone(vectorize):
+    net, x, y = nn.Linear(4, 3), torch.randn(12, 4), torch.arange(12) % 3
+
+    def loss(seed):
+        bnn = BayesianClassifier(net, dataset_size=12, init_scale=1.0)
+        bnn.generator = torch.Generator().manual_seed(seed)
+        elbo = AvUCElbo(threshold=0.5, num_particles=2, vectorize_particles=vectorize)
+        return elbo.loss_and_grads(bnn.model, bnn.guide, x, y)
+
+    before = torch.get_rng_state()
+    assert loss(0) == loss(0) != loss(1)
+    assert torch.equal(torch.get_rng_state(), before)
