@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from bayes_avu.serving.onnx_file import export_onnx
     from bayes_avu.storage import load, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CORRUPTIONS",
     "AdaptiveCalibration",

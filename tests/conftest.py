@@ -20,6 +20,11 @@ settings.register_profile("quick", max_examples=25, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _scratch_feature_store(tmp_path_factory):
+    os.environ["BAYES_AVU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _same_start():
     torch.manual_seed(0)

@@ -11,7 +11,8 @@ from bayes_avu._support.ranks import rank, sum_across_ranks, world_size
 from bayes_avu._support.runtime import running_on
 from bayes_avu.cli import main
 from bayes_avu.workflow.config.recipe_files import read_recipe
-from bayes_avu.workflow.training.objectives import new_model, new_objective
+from bayes_avu.workflow.training.network import new_model
+from bayes_avu.workflow.training.objectives import new_objective
 from bayes_avu.workflow.training.trainer import distributed
 
 CASES = [
@@ -28,7 +29,7 @@ def steps(method, variant, batch_size):
     recipe = read_recipe(
         None, keys | {"model.name": "resnet8", "data.channels": 3, "posterior.particles": 2}
     )
-    model = new_model(recipe, 3, 100, torch.device("cpu")).double()
+    model = new_model(recipe, list("abc"), 100, torch.device("cpu")).double()
     objective = new_objective(model, 0, recipe, steps_per_epoch=1)
     wrapped = distributed(objective)
     for step in range(2):

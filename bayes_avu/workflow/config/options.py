@@ -84,6 +84,8 @@ def overrides_from(
     whole_recipe = "format_version" in overrides  # As `runs.settings` gives it, with both keys.
     if asks_risk and not whole_recipe and overrides.setdefault("calibration.review_budget"):
         raise ValueError("give either a maximum risk or a review budget")
+    if asks_risk and not whole_recipe:  # It is never traded for a budget unasked.
+        overrides.setdefault("calibration.fallback_budget")
     if overrides.get("calibration.review_budget"):
         overrides["calibration.per_class"] = False
     return overrides

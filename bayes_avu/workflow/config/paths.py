@@ -9,11 +9,12 @@ from typing import Any
 from bayes_avu.core.choices import MAKER
 from bayes_avu.data.names import IMAGE_SUFFIXES, existing, locate
 from bayes_avu.models.backbones import check_model_name
+from bayes_avu.workflow.config.migrations import kept_on_resuming
 from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.config.recipe_files import FORMAT_1_METHOD, SomeRecipe, changed
+from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed
 
 RECORD_FILE = "run.json"
-_RUN_TEXT_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock")
+_RUN_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock", "answers.sqlite")
 _RUN_JSON_FILES = (RECORD_FILE, "splits.json", "evaluation.json", "predicted.json")
 _NEVER_REPLACED = IMAGE_SUFFIXES | {".safetensors", ".npz", ".npy", ".json", ".toml", ".py"}
 _OPENING_BYTES = 4096
@@ -43,12 +44,9 @@ def ready_to_train(recipe: Recipe) -> Recipe:
 
 
 def meant_for(recipe: Recipe, out: Path) -> Recipe:
-    """A command that names no method resumes a run of format 1 with the default of its time."""
-    if "method" not in recipe.model_fields_set:
-        with suppress(OSError, ValueError, LookupError, TypeError):  # Training names any damage.
-            if json.loads((out / RECORD_FILE).read_bytes())["recipe"]["format_version"] == 1:
-                return changed(recipe, {"method": FORMAT_1_METHOD})
-    return recipe
+    """The recipe, with the settings of its time if `out` holds an earlier release's run."""
+    kept = kept_on_resuming(recipe, out / RECORD_FILE)
+    return changed(recipe, kept) if kept else recipe
 
 
 def check_run(run: str | Path) -> Path:
@@ -61,7 +59,7 @@ def check_run(run: str | Path) -> Path:
 
 def _belongs_to_run(path: Path) -> bool:
     folder = path.parent.parent if path.parent.name == "outcomes" else path.parent
-    own = path.name.lower() in _RUN_TEXT_FILES + _RUN_JSON_FILES or path.suffix == ".safetensors"
+    own = path.name.lower() in _RUN_FILES + _RUN_JSON_FILES or path.suffix == ".safetensors"
     return own and (folder / RECORD_FILE).is_file()
 
 

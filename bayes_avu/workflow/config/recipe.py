@@ -1,5 +1,6 @@
 """Every setting of a run, with its default and its limits."""
 
+import warnings
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -14,6 +15,7 @@ from bayes_avu.core.choices import (
     DEFAULT_MOPED_DELTA,
     DEFAULT_PRIOR_SCALE,
     DEFAULT_VARIANT,
+    DEFAULT_WARMUP_PASSES,
     BatchNormMode,
     Objective,
     Uncertainty,
@@ -47,6 +49,7 @@ class DataSettings(Section):
     size: Annotated[int, Field(ge=8, le=1024)] | None = None
     channels: Literal[1, 3] | None = None
     value_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    whole_picture: bool = True
     folds: Annotated[int, Field(ge=2)] = 5
     skip_unreadable: bool = False
     download_folder: str = DOWNLOAD_FOLDER
@@ -162,7 +165,7 @@ class EvaluationSettings(Section):
 class Recipe(Section):
     """`docs/recipes.md` explains each key."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     method: Literal[tuple(METHODS)] = "svi-adaptive"  # type: ignore[valid-type]
     seed: int = 0
     data: DataSettings = DataSettings()
@@ -206,6 +209,27 @@ class Recipe(Section):
                 'model.frozen needs prediction.batchnorm = "shared", and no posterior.select'
             )
         return self
+
+    def avuc_term(self, steps_per_epoch: int) -> dict[str, Any]:
+        """The arguments of `AvUCElbo` that shape the term, whose weight is 0 if the method has none."""
+        avuc, epochs, applies = self.avuc, self.training.epochs, METHODS[self.method].avuc
+        warmup = avuc.warmup_epochs
+        if warmup is None:
+            warmup = min(DEFAULT_WARMUP_PASSES, epochs / 3) if avuc.threshold is None else 0
+        if applies and 0 < epochs <= warmup:
+            warnings.warn(
+                f"the AvUC term never applies: avuc.warmup_epochs is {warmup:g}, and "
+                f"training.epochs only {epochs}",
+                stacklevel=2,
+            )
+        return {
+            "beta": avuc.beta if applies else 0.0,
+            "threshold": avuc.threshold if applies else None,
+            "variant": avuc.variant,
+            "warmup_steps": round(warmup * steps_per_epoch),
+            "ramp_steps": round(avuc.ramp_epochs * steps_per_epoch),
+            "refit_steps": round(avuc.refit_epochs * steps_per_epoch),
+        }
 
     def settings(self) -> dict[str, Any]:
         """Every value, under its dotted key."""

@@ -15,15 +15,10 @@ from pydantic import ValidationError
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.models.backbones import BACKBONES, origin_of, usual_weights
 from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.migrations import earlier_defaults, filled_in
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
-
-FORMAT_1_METHOD = "svi-avuc"
-_FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
-    "calibration": {"gate": 0.0},
-    "prediction": {"antithetic": False},
-}
 
 
 def shipped_recipes() -> dict[str, Any]:
@@ -57,23 +52,25 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{key} = {problem['input']!r}: {problem['msg']}{near}"
 
 
+def _put(content: dict[str, Any], key: str, value: Any, replace: bool) -> None:
+    section, _, name = key.partition(".")
+    if name and isinstance(old := content.setdefault(section, {}), dict):
+        content[section] = old | {name: value} if replace else {name: value} | old
+    elif replace or not (name or key in content):
+        content[key] = value
+
+
 def _validated(
     kind: type[SomeRecipe], content: Mapping[str, Any], overrides: Mapping[str, Any] | None
 ) -> SomeRecipe:
     """A recipe from nested `content`, and `overrides` under dotted keys."""
     content = dict(content)
-    old = content.get("format_version") == 1
-    for section, defaults in _FORMAT_1_DEFAULTS.items() if old else ():
-        if isinstance(own := content.get(section, {}), dict):
-            content[section] = defaults | own
+    for key, value in earlier_defaults(content.get("format_version")).items():
+        _put(content, key, value, replace=False)
     for key, value in (overrides or {}).items():
-        section, _, name = key.partition(".")
-        if name and isinstance(content.setdefault(section, {}), dict):
-            content[section] = content[section] | {name: value}
-        else:
-            content[key] = value
-    if old or content.get("avuc"):  # Whoever sets the term's keys means to train with it.
-        content.setdefault("method", FORMAT_1_METHOD)
+        _put(content, key, value, replace=True)
+    if content.get("avuc"):  # Whoever sets the term's keys means to train with it.
+        content.setdefault("method", "svi-avuc")
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -85,9 +82,7 @@ def validated(content: Mapping[str, Any], overrides: Mapping[str, Any] | None = 
 
 
 def stored_recipe(content: Mapping[str, Any]) -> ResolvedRecipe:
-    # Format 1 could leave the factor out.
-    training = {"head_factor": 1.0} | content["training"]
-    return _validated(ResolvedRecipe, {**content, "training": training}, None)
+    return _validated(ResolvedRecipe, filled_in(content), None)
 
 
 def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:

@@ -23,7 +23,7 @@ from bayes_avu.workflow.config.recipe_files import as_toml, stored_recipe
 from bayes_avu.workflow.store.fitted import Fitted
 from bayes_avu.workflow.store.identity import Membership
 
-RUN_FORMAT = ("run", 2)
+RUN_FORMAT = ("run", 3)
 SPLITS_FORMAT = ("splits", 2)
 VALIDATION_FORMAT = ("validation logits", 2)
 EVALUATION_FORMAT = ("evaluation", 2)

@@ -13,6 +13,7 @@ from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.prediction.batchnorm import reference_size
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.paths import meant_for
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.store.identity import Membership, digest
 from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
@@ -68,7 +69,8 @@ def train(
 
     `pause_after` that many epochs leaves the run unfinished, with its checkpoint.
     """
-    folder, (recipe, source) = RunFolder(out), open_data(recipe)
+    folder = RunFolder(out)
+    recipe, source = open_data(meant_for(recipe, folder.path))
     with folder.locked():
         record, membership = lifecycle.existing_record(folder, recipe, reused=[]), None
         if record is None:

@@ -5,23 +5,12 @@ from dataclasses import replace
 from bayes_avu._support.files import read_json
 from bayes_avu._support.ranks import rank
 from bayes_avu._support.runtime import wait_for_all_ranks
-from bayes_avu.core.choices import DEFAULT_GATE
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
-from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.store.identity import Membership
 from bayes_avu.workflow.store.run_folder import SPLITS_FORMAT, RunFolder, RunRecord
 
 # Keys that begin so change neither the weights nor the calibration.
 HARMLESS_KEYS = ("evaluation.", "prediction.max_memory_mb", "data.download_folder", "data.path")
-# What a command of format 1's time now asks for without saying so. Its run keeps its own values.
-_MOVED_DEFAULTS = {
-    "format_version": 2,
-    "calibration.gate": DEFAULT_GATE,
-    "prediction.antithetic": True,
-    "posterior.moped_select": ["fc"],  # This and the next are in the recipe imagenet-paper.
-    "posterior.init_scale": 0.0001234,
-}
-_MOVED_IN_DEMO = {"training.epochs": 4, "prediction.draws": 4}
 
 
 def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...]) -> str:
@@ -58,13 +47,6 @@ def existing_record(
         check_free(folder)
         return None
     record = folder.read_record()
-    if record.recipe.format_version == 1:
-        stored, asked = record.recipe.settings(), recipe.settings()
-        demo = stored["data.path"] == "fashion-mnist-sample"
-        moved = _MOVED_DEFAULTS | (_MOVED_IN_DEMO if demo else {})
-        kept = {key: stored[key] for key, new in moved.items() if asked[key] == new}
-        # Its scales had no rate of their own, and today's default depends on the run.
-        recipe = changed(recipe, kept | {"training.scale_learning_rate": None})
     differences = recipe_differences(record.recipe, recipe, HARMLESS_KEYS)
     if differences or record.reused != reused or bool(record.updates) > bool(reused):
         raise ValueError(

@@ -1,9 +1,7 @@
 """Each method's loss for one batch."""
 
-import warnings
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from typing import Any
 
 import pyro
 import torch
@@ -15,14 +13,12 @@ from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core.avuc import score_batch
 from bayes_avu.core.avuc_term import AvUCTerm
 from bayes_avu.core.checks import can_read_freely, check_logit_values
-from bayes_avu.core.choices import DEFAULT_WARMUP_PASSES
 from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities, log_probabilities
 from bayes_avu.data.augmentation import AUGMIX_VIEWS
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.prediction.classifier import Classifier
-from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.training.joined_batchnorm import JoinedBatchNorm
 
@@ -120,28 +116,10 @@ def new_objective(
 ) -> Objective:
     for layer in batch_norm_layers(model).values():
         layer.train(not recipe.training.freeze_batchnorm)
-    avuc = recipe.avuc
-    warmup = avuc.warmup_epochs
-    if warmup is None:
-        learned = avuc.threshold is None
-        warmup = min(DEFAULT_WARMUP_PASSES, recipe.training.epochs / 3) if learned else 0
-    if METHODS[recipe.method].avuc and 0 < recipe.training.epochs <= warmup:
-        warnings.warn(
-            f"the AvUC term never applies: avuc.warmup_epochs is {warmup:g}, and training.epochs "
-            f"only {recipe.training.epochs}",
-            stacklevel=2,
-        )
-    settings: dict[str, Any] = {
-        "beta": avuc.beta if METHODS[recipe.method].avuc else 0.0,
-        "threshold": avuc.threshold if METHODS[recipe.method].avuc else None,
-        "variant": avuc.variant,
-        "warmup_steps": round(warmup * steps_per_epoch),
-        "ramp_steps": round(avuc.ramp_epochs * steps_per_epoch),
-        "refit_steps": round(avuc.refit_epochs * steps_per_epoch),
-    }
+    settings = recipe.avuc_term(steps_per_epoch)
     if isinstance(model, Ensemble):
         return _CrossEntropy(model.members[member], AvUCTerm(**settings))
     assert isinstance(model, BayesianClassifier)
-    uncertainty = avuc.uncertainty if settings["beta"] else "entropy"
+    uncertainty = recipe.avuc.uncertainty if settings["beta"] else "entropy"
     elbo = AvUCElbo(**settings, uncertainty=uncertainty, num_particles=recipe.posterior.particles)
     return _Variational(model, elbo)

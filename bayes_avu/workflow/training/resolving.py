@@ -45,7 +45,7 @@ def _resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
         "training.learning_rate": LEARNING_RATE["pretrained" if whole_network else "scratch"],
         "training.head_factor": PRETRAINED_HEAD_FACTOR if protected else 1.0,
     }
-    if protected:
+    if protected and recipe.format_version > 1:
         defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
     given = recipe.settings()
     filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
