@@ -25,10 +25,10 @@ def backbone_of(recipe: Recipe) -> ResolvedBackbone:
 
 
 def preprocessing_of(recipe: Recipe) -> Preprocessing:
-    given = recipe.data.value_range
-    return replace(
-        backbone_of(recipe).preprocessing, value_range=(given[0], given[1]) if given else None
-    )
+    given, preprocessing = recipe.data.value_range, backbone_of(recipe).preprocessing
+    if recipe.data.whole_picture:
+        preprocessing = preprocessing.whole()
+    return replace(preprocessing, value_range=(given[0], given[1]) if given else None)
 
 
 def new_model(
