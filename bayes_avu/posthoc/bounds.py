@@ -4,20 +4,20 @@ import math
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import betaln
-from scipy.stats import beta
+from scipy.special import bdtr, betainc, betaincinv, betaln
 
-CANDIDATES = 20
 DEFER_ALL = -1.0
 ACCEPT_ALL = float(np.finfo(np.float32).max)
-_LEAST_USEFUL_COVERAGE = 0.5
+# Where `certify` starts, as shares of the cases, and each start's share of the failure rate. A
+# late start survives a few confident errors, and an early one serves a weak model.
+_STARTS = {0.15: 0.25, 0.3: 0.25, 0.6: 0.5}
 
 
 def risk_bound(errors: float, accepted: float, failure_rate: float) -> float:
     """The one-sided Clopper-Pearson upper bound."""
     if errors == accepted:
         return 1.0
-    return float(beta.ppf(1 - failure_rate, errors + 1, accepted - errors))
+    return float(betaincinv(errors + 1, accepted - errors, 1 - failure_rate))
 
 
 def exact_interval(count: int, total: int, failure_rate: float = 0.05) -> tuple[float, float]:
@@ -59,35 +59,56 @@ def just_below(ordered: np.ndarray, rank: int) -> tuple[float, int]:
 
 def fewest_cases(max_risk: float, failure_rate: float) -> int:
     """The accepted cases that `certify` needs if there is no error among them."""
-    return math.ceil(math.log(failure_rate / CANDIDATES) / math.log1p(-max_risk))
+    return math.ceil(math.log(failure_rate) / math.log1p(-max_risk))
 
 
-def certify(
-    ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rate: float
-) -> tuple[float, float | None]:
-    """The widest candidate whose bound holds at a Bonferroni share of `failure_rate`; its bound."""
-    total, fewest = len(ordered), fewest_cases(max_risk, failure_rate)
-    ranks = np.unique(np.linspace(min(fewest, total), total, CANDIDATES).round().astype(int))
-    for rank in ranks[::-1]:
-        threshold, accepted = just_below(ordered, rank)
-        bound = risk_bound(int(wrong[:accepted].sum()), accepted, failure_rate / len(ranks))
-        if bound <= max_risk:
-            return threshold, bound
-    return DEFER_ALL, None
+def _starts(total: int, max_risk: float, failure_rate: float) -> list[int]:
+    """For each of `_STARTS`, how many of the surest cases it tests first. It reads no label."""
+    starts = []
+    for share in _STARTS:
+        count = max(fewest_cases(max_risk, failure_rate), round(share * total))
+        chances = bdtr(np.arange(count + 1), count, max_risk)
+        allowed = max(0, int(np.searchsorted(chances, failure_rate, "right")) - 1)
+        # The fewest cases among which as many errors are allowed are the likeliest to pass.
+        passing = bdtr(allowed, np.arange(allowed, count), max_risk) <= failure_rate
+        starts.append(min(total, count - int(passing.sum())))
+    return starts
+
+
+def certify(ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rate: float) -> float:
+    """The widest threshold that a fixed sequence of binomial tests reaches, or `DEFER_ALL`.
+
+    From each start, it accepts one more case at a time until a test fails. A sequence that reaches
+    the next start adds its failure rate to that start's. `docs/deferral.md` has the proof.
+
+    Args:
+        ordered: `[case]` rising uncertainties. Equal ones must be in random order.
+        wrong: `[case]` booleans, in that order.
+    """
+    total, starts = len(ordered), _starts(len(ordered), max_risk, failure_rate)
+    p_values = bdtr(np.append(0, wrong.cumsum()), np.arange(total + 1), max_risk)
+    certified, level = np.zeros(total + 1, bool), 0.0
+    for start, end, share in zip(starts, [*starts[1:], total + 1], _STARTS.values(), strict=True):
+        level += share * failure_rate
+        if (1 - max_risk) ** start > level:  # No labels could pass, so the next start has it all.
+            continue
+        certified[start:end] = np.logical_and.accumulate(p_values[start:end] <= level)
+        if not certified[start:end].all():
+            level = 0.0
+    certified[1:total] &= ordered[1:] > ordered[:-1]  # No threshold parts equal uncertainties.
+    return just_below(ordered, certified.nonzero()[0][-1])[0] if certified.any() else DEFER_ALL
 
 
 def times_more_needed(wrong: np.ndarray, max_risk: float, failure_rate: float) -> float:
-    """The factor on the data at which `certify` would succeed, were the error rates to stay.
+    """The factor on the data at which `certify`'s last start would pass, at these error rates.
 
     Args:
         wrong: `[case]`, from the surest to the least sure.
     """
     if not len(wrong):
         return math.inf
-    counts = np.ceil(np.linspace(_LEAST_USEFUL_COVERAGE, 1, 6) * len(wrong)).astype(int)
-    errors = wrong.cumsum()[counts - 1]
-    for factor in np.geomspace(1.05, 1000, 142):
-        pairs = zip(factor * errors, factor * counts, strict=True)
-        if any(risk_bound(*pair, failure_rate / CANDIDATES) <= max_risk for pair in pairs):
-            return float(factor)
-    return math.inf
+    start, share = max(_STARTS.items())
+    count = math.ceil(start * len(wrong))
+    errors, factors = wrong[:count].sum(), np.geomspace(1.05, 1000, 142)
+    p_values = betainc(factors * (count - errors), factors * errors + 1, 1 - max_risk)
+    return float(factors[p_values <= share * failure_rate].min(initial=math.inf))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.core.prediction import Prediction, Scored
 from bayes_avu.errors import DeferralWarning
 from bayes_avu.posthoc.bounds import (
+    ACCEPT_ALL,
     DEFER_ALL,
     certify,
     fewest_cases,
@@ -21,6 +22,28 @@ from bayes_avu.posthoc.bounds import (
     risk_bound,
     times_more_needed,
 )
+
+OUTLIER_NOVELTY = 4.0
+"""In standard deviations. A few cases beyond this do not set the gate."""
+_OUTLIERS, _OUTLIER_SHARE = 5, 0.03
+DEFAULT_CAUTIOUS = 0.75
+# Ties may move the share that is deferred by this much without a warning.
+_BUDGET_TOLERANCE = 0.01
+
+
+class UncertifiedWarning(DeferralWarning):
+    """Some cases, or all, are always deferred, since their risk could not be certified.
+
+    Attributes:
+        classes: The predicted classes that are always deferred.
+        more_labels: About how many more labelled examples would do. `None` if more are unlikely to.
+    """
+
+    def __init__(
+        self, message: str, classes: Iterable[int] = (), more_labels: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.classes, self.more_labels = tuple(classes), more_labels
 
 
 @dataclass(frozen=True)
@@ -39,8 +62,11 @@ class DeferralRule:
         review_budget: The review budget that was asked for, if one was.
         novelty_limit: The gate: a case with more novelty than this is deferred, however sure the
             model is. `None` if there is no gate.
-        per_class: The predicted classes that have their own bound. `threshold` is for the others.
+        per_class: The predicted classes that have their own threshold, and with `max_risk` their
+            own bound. `threshold` is for the others.
         class_thresholds: One for each of `per_class`.
+        cautious_thresholds: What takes the place of `(*class_thresholds, threshold)` once the
+            inputs have drifted. Empty if nothing does.
     """
 
     threshold: float
@@ -54,16 +80,25 @@ class DeferralRule:
     novelty_limit: float | None = None
     per_class: tuple[int, ...] = ()
     class_thresholds: tuple[float, ...] = ()
+    cautious_thresholds: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("per_class", "class_thresholds"):  # Files hold lists.
+        for name in ("per_class", "class_thresholds", "cautious_thresholds"):  # Files hold lists.
             object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    @property
+    def cautious(self) -> "DeferralRule":
+        """The rule for inputs that have drifted. No bound holds for those."""
+        if not self.cautious_thresholds:
+            return self
+        *by_class, other = self.cautious_thresholds
+        return replace(self, threshold=other, class_thresholds=tuple(by_class), risk_bound=None)
 
     def thresholds_for(self, predicted: Tensor) -> Tensor:
         """The threshold of each of `[example]` predicted classes."""
         thresholds = torch.full_like(predicted, self.threshold, dtype=torch.float64)
-        for label, own in zip(self.per_class, self.class_thresholds, strict=True):
-            thresholds = thresholds.masked_fill(predicted == label, own)
+        for label, threshold in zip(self.per_class, self.class_thresholds, strict=True):
+            thresholds = thresholds.masked_fill(predicted == label, threshold)
         return thresholds
 
     def is_sure(self, uncertainty: Tensor, predicted: Tensor) -> Tensor:
@@ -101,86 +136,136 @@ def stated_risk(rule: DeferralRule) -> float | None:
 
 
 def gate_limit(outcomes: Outcomes, share: float) -> float | None:
-    """The novelty above which the strangest `share` of `outcomes` lie."""
+    """The novelty above which the strangest `share` of `outcomes` lie, and a few outliers.
+
+    It depends on no label, and on no novelty below it, which leaves the cases below it a random
+    sample of those that the gate lets through.
+    """
     # Novelty that never varies tells nothing, and its gate would stop every case.
     if outcomes.novelty is None or not share or outcomes.novelty.min() == outcomes.novelty.max():
         return None
-    ordered = np.sort(outcomes.novelty.double().numpy())
-    return just_below(ordered, len(ordered) - max(1, math.floor(share * len(ordered))))[0]
+    ordered, total = np.sort(outcomes.novelty.double().numpy()), len(outcomes)
+    few = min(max(_OUTLIERS, math.floor(_OUTLIER_SHARE * total)), total // 5)
+    outliers = min(int((ordered > OUTLIER_NOVELTY).sum()), few)
+    return just_below(ordered, total - max(outliers + 1, math.floor(share * total)))[0]
 
 
 def _ranked(outcomes: Outcomes, uncertainty: str) -> tuple[np.ndarray, np.ndarray]:
-    """The uncertainties in rising order, and which of those cases are wrong."""
-    values, order = outcomes.uncertainty(uncertainty).double().sort()
-    wrong = np.empty(0, bool) if outcomes.labels is None else (~outcomes.correct[order]).numpy()
-    return values.numpy(), wrong
+    """The uncertainties in rising order, with ties shuffled, and which of those cases are wrong."""
+    values = outcomes.uncertainty(uncertainty).double().numpy()
+    order = np.lexsort((np.random.default_rng(0).random(len(values)), values))
+    wrong = np.empty(0, bool) if outcomes.labels is None else ~outcomes.correct.numpy()[order]
+    return values[order], wrong
 
 
-def _own_classes(per_class: bool | Iterable[int], num_classes: int) -> tuple[int, ...]:
+def _chosen_classes(per_class: bool | Iterable[int], num_classes: int) -> set[int]:
     if isinstance(per_class, bool):
-        return tuple(range(num_classes)) if per_class else ()
+        return set(range(num_classes)) if per_class else set()
     given = list(per_class) if isinstance(per_class, Iterable) else [per_class]
     if any(isinstance(label, str) or int(label) not in range(num_classes) for label in given):
         raise ValueError(
             f"per_class is True, or class indices from 0 to {num_classes - 1}; got {per_class!r}"
         )
-    return tuple(sorted(set(map(int, given))))
+    return set(map(int, given))
 
 
-def _certified(rule: DeferralRule, familiar: Outcomes) -> DeferralRule:
+def _groups(rule: DeferralRule, num_classes: int) -> list[list[int]]:
+    """The classes of each of `(*class_thresholds, threshold)`. The last may have none."""
+    others = sorted(set(range(num_classes)) - set(rule.per_class))
+    return [*([label] for label in rule.per_class), others]
+
+
+def _predicted_as(outcomes: Outcomes, classes: list[int]) -> Outcomes:
+    return outcomes[torch.isin(outcomes.predicted, outcomes.predicted.new_tensor(classes))]
+
+
+def _narrowed(rule: DeferralRule, thresholds: Sequence[float]) -> DeferralRule:
+    *by_class, other = map(min, (*rule.class_thresholds, rule.threshold), thresholds)
+    return replace(rule, threshold=other, class_thresholds=tuple(by_class))
+
+
+def _certified(
+    widest: DeferralRule, eligible: Outcomes, class_names: Sequence[str] | None
+) -> DeferralRule:
     """Each class with its own bound, and the others together, share the chance of failure."""
-    assert rule.max_risk is not None
-    require_labels(familiar.labels)
-    groups = {f"class {label}": familiar.predicted == label for label in rule.per_class}
-    if len(groups) < familiar.num_classes:
-        own = torch.isin(familiar.predicted, familiar.predicted.new_tensor(rule.per_class))
-        groups["the other classes" if groups else "every case"] = ~own
-    failure_rate, thresholds, bounds, lacking = (1 - rule.confidence) / len(groups), [], [], {}
-    for name, members in groups.items():
-        ordered, wrong = _ranked(familiar[members], rule.uncertainty)
-        threshold, bound = certify(ordered, wrong, rule.max_risk, failure_rate)
-        thresholds.append(threshold)
-        if bound is None:
-            lacking[name] = times_more_needed(wrong, rule.max_risk, failure_rate)
-        else:
-            bounds.append(bound)
+    assert widest.max_risk is not None
+    require_labels(eligible.labels)
+    groups = _groups(widest, eligible.num_classes)
+    levels = (widest.max_risk, (1 - widest.confidence) / sum(map(bool, groups)))
+    thresholds, lacking, factor = [], [], 0.0
+    for classes in groups:
+        ordered, wrong = _ranked(_predicted_as(eligible, classes), widest.uncertainty)
+        thresholds.append(certify(ordered, wrong, *levels))
+        if classes and thresholds[-1] == DEFER_ALL:
+            lacking += classes
+            factor = max(factor, times_more_needed(wrong, *levels))
     if lacking:
-        _warn_uncertified(rule, lacking, fewest_cases(rule.max_risk, failure_rate))
-    return replace(
-        rule,
-        threshold=thresholds[-1] if len(thresholds) > len(rule.per_class) else DEFER_ALL,
-        class_thresholds=tuple(thresholds[: len(rule.per_class)]),
-        risk_bound=max(bounds, default=None),
-    )
+        _warn_uncertified(widest, sorted(lacking), factor, fewest_cases(*levels), class_names)
+    bound = widest.max_risk if len(lacking) < eligible.num_classes else None
+    return replace(_narrowed(widest, thresholds), risk_bound=bound)
 
 
-def _warn_uncertified(rule: DeferralRule, lacking: dict[str, float], fewest: int) -> None:
-    factor = max(lacking.values())
-    remedy = (
-        "At these error rates, more labels are unlikely to help"
-        if math.isinf(factor)
-        else f"At these error rates, about {math.ceil((factor - 1) * rule.examples):,} more "
-        "labelled examples would do"
-    )
-    warnings.warn(
+def _warn_uncertified(
+    rule: DeferralRule,
+    classes: list[int],
+    factor: float,
+    fewest: int,
+    class_names: Sequence[str] | None,
+) -> None:
+    deferred = [
+        f"the class {class_names[label]}" if class_names else f"class {label}"
+        for label in classes
+        if label in rule.per_class
+    ]
+    if len(deferred) < len(classes):
+        deferred.append("the other classes" if rule.per_class else "every case")
+    more = None if math.isinf(factor) else math.ceil((factor - 1) * rule.examples)
+    remedy = "more labels are unlikely to help"
+    if more is not None:
+        remedy = f"about {more:,} more labelled examples would do"
+    message = (
         f"{rule.examples} examples are too little, or hold too many confident errors, to certify a "
         f"risk of {rule.max_risk:.1%} with {100 * rule.confidence:g}% confidence, so the rule "
-        f"defers {', '.join(lacking)}. It takes about {fewest} accepted cases with no error among "
-        f"them. {remedy}. Or use a higher max_risk, or a review_budget.",
-        DeferralWarning,
-        stacklevel=4,
+        f"defers {', '.join(deferred)}. It takes about {fewest} accepted cases with no error among "
+        f"them. At these error rates, {remedy}. Or use a higher max_risk, or a review_budget."
     )
+    warnings.warn(UncertifiedWarning(message, classes, more), stacklevel=4)
 
 
-def _within_budget(rule: DeferralRule, familiar: Outcomes) -> DeferralRule:
-    assert rule.review_budget is not None
-    ordered, wrong = _ranked(familiar, rule.uncertainty)
-    deferred = math.floor(rule.review_budget * rule.examples + 1e-9)
-    threshold, accepted = just_below(ordered, rule.examples - deferred)
-    bound = None
-    if familiar.labels is not None:
-        bound = risk_bound(int(wrong[:accepted].sum()), accepted, 1 - rule.confidence)
-    return replace(rule, threshold=threshold, risk_bound=bound)
+def _within_budget(widest: DeferralRule, familiar: Outcomes) -> DeferralRule:
+    assert widest.review_budget is not None
+    ordered, total = _ranked(familiar, widest.uncertainty)[0], widest.examples
+    wanted = min(len(ordered), total - math.floor(widest.review_budget * total + 1e-9))
+    (threshold, accepted), failure_rate = just_below(ordered, wanted), 1 - widest.confidence
+    tolerance = max(1, _BUDGET_TOLERANCE * total)
+    if wanted - accepted > tolerance:
+        tied = int((ordered == ordered[wanted]).sum())
+        # The data chooses between two thresholds, so they share the chance of failure.
+        failure_rate /= 2
+        if accepted + tied - wanted < wanted - accepted:
+            threshold, accepted = just_below(ordered, accepted + tied)
+        if abs(accepted - wanted) > tolerance:
+            warnings.warn(
+                f"{tied} of {total} examples are tied at one uncertainty, so the nearest that a "
+                f"threshold comes to a review budget of {widest.review_budget:.1%} is "
+                f"{1 - accepted / total:.1%}. If the probabilities were rounded, use the logits.",
+                DeferralWarning,
+                stacklevel=3,
+            )
+    rule = _narrowed(widest, [threshold] * (len(widest.per_class) + 1))
+    if familiar.labels is None:
+        return rule
+    wrong = ~familiar.correct[rule.accept(familiar)]
+    return replace(rule, risk_bound=risk_bound(int(wrong.sum()), len(wrong), failure_rate))
+
+
+def _with_cautious_thresholds(rule: DeferralRule, accepted: Outcomes, share: float) -> DeferralRule:
+    thresholds = []
+    for classes in _groups(rule, accepted.num_classes):
+        ordered = _ranked(_predicted_as(accepted, classes), rule.uncertainty)[0]
+        kept = math.ceil(share * len(ordered))
+        thresholds.append(float(ordered[kept - 1]) if kept else DEFER_ALL)
+    return replace(rule, cautious_thresholds=tuple(thresholds))
 
 
 def fit_deferral(
@@ -193,6 +278,9 @@ def fit_deferral(
     gate: float = DEFAULT_GATE,
     novelty_limit: float | None = None,
     per_class: bool | Iterable[int] = False,
+    cautious: float = DEFAULT_CAUTIOUS,
+    within: DeferralRule | None = None,
+    class_names: Sequence[str] | None = None,
 ) -> DeferralRule:
     """Fit the rule on held-out data that did not train the model or fit its temperature.
 
@@ -201,34 +289,61 @@ def fit_deferral(
     Args:
         prediction: Calibrated as it will be in use. Needs labels, except with `review_budget`.
         max_risk: The highest error rate allowed among accepted cases. If the data cannot certify
-            it, a `DeferralWarning` says so and the rule defers everything.
+            it, a `DeferralWarning` says so and the rule defers everything. That warning has the
+            deferred `classes`, and how many `more_labels` would do, as attributes.
         confidence: The probability, over the draw of this data, that the risk bound holds.
         review_budget: In place of `max_risk`, the share of cases to defer, such as 0.1. It includes
-            those that the gate stops. Cases tied with the first deferred one are deferred too.
+            those that the gate stops. A warning says if tied uncertainties put it out of reach.
         uncertainty: `entropy` or `mutual_information`.
         gate: If `prediction` has novelty, this share of it, the strangest, sets the gate. That is
-            at least one case. 0 means no gate.
+            at least one case, beside a few outliers whose novelty is above 4. 0 means no gate.
         novelty_limit: In place of `gate`, a limit that was chosen on other data.
         per_class: `True` bounds the errors among the accepted cases of each predicted class, all at
             once. Class indices do so for those classes, and for the others together.
+        cautious: The share of its accepted cases, the surest, that the rule still accepts once the
+            inputs have drifted. 1 means that drift changes nothing.
+        within: A rule that was chosen on other data. No class gets a wider threshold than it has
+            there, and its `per_class` stay. Its gate is not taken: pass that as `novelty_limit`.
+        class_names: For the warnings.
     """
     if (max_risk is None) == (review_budget is None):
         raise ValueError("give either max_risk or review_budget")
     rates = {"max_risk": max_risk, "confidence": confidence, "review_budget": review_budget}
-    for name, rate in (rates | {"gate": gate or None}).items():
+    rates |= {"gate": gate or None, "cautious": None if cautious == 1 else cautious}
+    for name, rate in rates.items():
         if rate is not None and not 0 < rate < 1:
             raise ValueError(f"{name} is a fraction between 0 and 1, such as 0.05; got {rate}")
     outcomes = prediction.outcomes
-    classes = _own_classes(per_class, outcomes.num_classes)
+    classes = _chosen_classes(per_class, outcomes.num_classes)
     if classes and max_risk is None:
         raise ValueError("per_class bounds each class's risk, so it needs max_risk")
+    within = within or DeferralRule(ACCEPT_ALL, uncertainty, 1, None, confidence, 0)
+    if within.uncertainty != uncertainty:
+        raise ValueError(f"within is a rule on {within.uncertainty}; pass that as uncertainty")
+    chosen = sorted(classes | _chosen_classes(within.per_class, outcomes.num_classes))
+    widest = within.thresholds_for(outcomes.predicted.new_tensor(chosen))
 
-    limit = gate_limit(outcomes, gate) if novelty_limit is None else novelty_limit
-    asked = (confidence, len(outcomes), max_risk, review_budget, limit, classes)
-    rule = DeferralRule(DEFER_ALL, uncertainty, 0, None, *asked)
-    familiar = outcomes[~rule.unfamiliar(outcomes)]
-    rule = _within_budget(rule, familiar) if max_risk is None else _certified(rule, familiar)
-    rule = replace(rule, coverage=int(rule.accept(outcomes).sum()) / len(outcomes))
+    rule = DeferralRule(
+        threshold=within.threshold,
+        uncertainty=uncertainty,
+        coverage=0,
+        risk_bound=None,
+        confidence=confidence,
+        examples=len(outcomes),
+        max_risk=max_risk,
+        review_budget=review_budget,
+        novelty_limit=gate_limit(outcomes, gate) if novelty_limit is None else novelty_limit,
+        per_class=tuple(chosen),
+        class_thresholds=tuple(widest.tolist()),
+    )
+    if max_risk is None:
+        rule = _within_budget(rule, outcomes[~rule.unfamiliar(outcomes)])
+    else:
+        rule = _certified(rule, outcomes[rule.accept(outcomes)], class_names)
+    accepted = outcomes[rule.accept(outcomes)]
+    rule = replace(rule, coverage=len(accepted) / len(outcomes))
+    if cautious < 1:
+        rule = _with_cautious_thresholds(rule, accepted, cautious)
 
     if isinstance(prediction, Prediction) and prediction.fitted_temperature:
         warnings.warn(

@@ -1,44 +1,11 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import brentq
-from scipy.stats import binom, entropy
+from scipy.stats import binom
 from support import calibrated
 
-from bayes_avu import Prediction, fit_deferral, fit_temperature
+from bayes_avu import DeferralRule, Prediction, fit_deferral, fit_temperature
 from bayes_avu.errors import DeferralWarning
-
-
-def simulated(random, count, error_rate):
-    """Doubt is uniform on (0, 0.5), and a case is wrong with probability `error_rate(doubt)`."""
-    doubt = random.uniform(0, 0.5, count)
-    wrong = random.random(count) < error_rate(doubt)
-    return Prediction(np.log(np.stack([1 - doubt, doubt], 1)), wrong.astype(int))
-
-
-@pytest.mark.parametrize(
-    ("error_rate", "true_risk", "least_mean_coverage"),
-    [
-        (lambda doubt: doubt, lambda cut: cut / 2, 0.15),
-        # The hardest case: every threshold is only just too risky.
-        (lambda doubt: 0.105, lambda cut: 0.105, 0),
-    ],
-)
-def test_the_guarantee_holds_in_simulation(error_rate, true_risk, least_mean_coverage):
-    random, failures, coverages = np.random.default_rng(0), 0, []
-    for _ in range(300):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeferralWarning)
-            rule = fit_deferral(simulated(random, 1000, error_rate), max_risk=0.1, confidence=0.9)
-        coverages.append(rule.coverage)
-        if rule.coverage:
-            limit = min(rule.threshold, np.log(2))
-            cut = brentq(lambda d, limit=limit: entropy([d, 1 - d]) - limit, 0, 0.5)
-            failures += true_risk(cut) > 0.1
-    assert failures <= 0.1 * 300
-    assert np.mean(coverages) >= least_mean_coverage
 
 
 def test_a_budget_defers_that_share_and_reports_the_binomial_bound():
@@ -49,6 +16,87 @@ def test_a_budget_defers_that_share_and_reports_the_binomial_bound():
     assert accepted.sum() == 900
     errors = (prediction.predicted != prediction.labels)[accepted].sum().item()
     assert binom.cdf(errors, 900, rule.risk_bound) == pytest.approx(0.05)
+
+
+def with_doubt(doubt, wrong, **options):
+    return Prediction(np.log(np.stack([1 - doubt, doubt], 1)), np.asarray(wrong, int), **options)
+
+
+def test_the_sequence_stops_before_the_first_binomial_test_that_fails():
+    doubt, wrong = np.linspace(0.01, 0.4, 200), np.arange(200) >= 150
+    rule = fit_deferral(with_doubt(doubt, wrong), max_risk=0.1)
+    passing = [n for n in range(150, 200) if binom.cdf(n - 150, n, 0.1) <= 0.05]
+    assert rule.coverage == max(passing) / 200
+    assert rule.risk_bound == 0.1
+
+
+def test_the_fewest_cases_are_those_of_the_rule_of_three():
+    doubt = np.linspace(0.01, 0.4, 59)  # 0.95 ** 59 is the first power below 0.05.
+    assert fit_deferral(with_doubt(doubt, 0 * doubt), max_risk=0.05).coverage == 1
+    with pytest.warns(DeferralWarning, match="about 59 accepted cases"):
+        fit_deferral(with_doubt(doubt[1:], np.zeros(58)), max_risk=0.05)
+
+
+@pytest.mark.parametrize(("errors", "least"), [(np.arange(12), 0.99), (np.arange(250, 1000), 0.25)])
+def test_neither_a_few_confident_errors_nor_a_weak_model_defer_everything(errors, least):
+    wrong = np.isin(np.arange(1000), errors)
+    rule = fit_deferral(with_doubt(np.linspace(0.01, 0.4, 1000), wrong), max_risk=0.05)
+    assert rule.coverage >= least
+
+
+def test_tied_cases_that_are_sorted_by_error_are_certified_like_shuffled_ones():
+    prediction = with_doubt(np.full(1000, 0.1), np.arange(1000) < 50)
+    assert fit_deferral(prediction, max_risk=0.1).coverage == 1
+
+
+@pytest.mark.parametrize(("tied", "coverage"), [(1000, 1), (120, 0.88), (300, 1)])
+def test_a_budget_takes_the_nearer_side_of_a_tie_and_names_it(tied, coverage):
+    doubt = np.append(np.linspace(0.01, 0.2, 1000 - tied), np.full(tied, 0.3))
+    with pytest.warns(DeferralWarning, match=f"{tied} of 1000 examples are tied"):
+        rule = fit_deferral(with_doubt(doubt, np.zeros(1000)), review_budget=0.1)
+    assert rule.coverage == coverage
+
+
+@pytest.mark.parametrize("goal", [{"max_risk": 0.3}, {"review_budget": 0.05}])
+def test_a_rule_within_another_is_no_wider_for_any_class(goal):
+    prediction, classes = calibrated(2000, spread=6), torch.arange(3)
+    earlier = DeferralRule(0.4, "entropy", 1, None, 0.95, 0, per_class=[1], class_thresholds=[0.2])
+    assert fit_deferral(prediction, **goal).threshold > 0.4
+    rule = fit_deferral(prediction, within=earlier, **goal)
+    assert rule.thresholds_for(classes).tolist() == [0.4, 0.2, 0.4]
+    with pytest.raises(ValueError, match="a rule on entropy"):
+        fit_deferral(prediction, within=earlier, uncertainty="mutual_information", **goal)
+
+
+def test_the_warning_holds_the_uncertified_classes_and_the_labels_that_would_do():
+    logits = torch.eye(3)[[0] * 200 + [1] * 10 + [2] * 200] * torch.linspace(1, 5, 410)[:, None]
+    prediction, names = Prediction(logits, logits.argmax(1)), ["good", "cracked", "dark"]
+    with pytest.warns(DeferralWarning, match="defers the class cracked\\.") as caught:
+        rule = fit_deferral(prediction, max_risk=0.1, per_class=[1], class_names=names)
+    assert caught[0].message.classes == (1,)
+    assert caught[0].message.more_labels > 410 * (36 / 10 - 1)
+    assert rule.coverage == 400 / 410
+
+
+@pytest.mark.parametrize("junk", [1, 2, 5])
+def test_a_few_outliers_do_not_move_the_gate(junk):
+    def limit(novelty):
+        prediction = Prediction(torch.randn(len(novelty), 2), novelty=novelty)
+        return fit_deferral(prediction, review_budget=0.2).novelty_limit
+
+    novelty = torch.randn(100)
+    assert limit(torch.cat([novelty, 20 + torch.rand(junk)])) == limit(novelty)
+
+
+def test_the_cautious_rule_keeps_the_surest_share_of_each_group():
+    prediction = calibrated(4000)
+    rule = fit_deferral(prediction, max_risk=0.2, per_class=[0], cautious=0.5)
+    usual, cautious = rule.accept(prediction), rule.cautious.accept(prediction)
+    assert not (cautious & ~usual).any()
+    for group in (prediction.predicted == 0, prediction.predicted != 0):
+        assert cautious[group].sum() == (usual[group].sum() + 1) // 2 > 0
+    unchanged = fit_deferral(prediction, max_risk=0.2, cautious=1)
+    assert unchanged.cautious == unchanged
 
 
 def test_too_little_data_says_so_and_defers_everything():

@@ -2,16 +2,18 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from mapie.classification import SplitConformalClassifier
+from scipy.stats import binom
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 from support import calibrated
 
-from bayes_avu import DriftMonitor, Prediction, fit_deferral, fit_sets
+from bayes_avu import DeferralRule, DriftMonitor, Prediction, fit_deferral, fit_sets, metrics
 from bayes_avu.posthoc.bounds import anytime_interval
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
@@ -33,6 +35,51 @@ def risk(rule, outcomes, among=True):
     return (~outcomes.correct)[accepted].sum() / accepted.sum().clamp_min(1)
 
 
+ERROR_RATES = {
+    "calibrated": lambda place: place / 2,
+    "all only just too risky": lambda place: np.full_like(place, 0.201),
+    "confident errors": lambda place: np.where(place < 0.1, 0.8, 0.067 + 0.3 * (place > 0.55)),
+    "waves": lambda place: 0.205 + 0.2 * np.sin(25 * place),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "levels", "options"),
+    [
+        *((shape, 500, {"max_risk": 0.2}) for shape in ERROR_RATES),
+        ("all only just too risky", 3, {"max_risk": 0.2}),
+        ("waves", 12, {"max_risk": 0.2}),
+        ("all only just too risky", 500, {"max_risk": 0.2, "per_class": True}),
+        ("waves", 500, {"max_risk": 0.2, "within": DeferralRule(0.6, "entropy", 1, None, 1, 0)}),
+        ("waves", 500, {"review_budget": 0.3}),
+        ("waves", 5, {"review_budget": 0.3}),
+    ],
+)
+def test_the_bound_fails_no_more_often_than_stated(shape, levels, options):
+    """The population is `levels` equally likely uncertainties in each class, of known risk."""
+    random, place = np.random.default_rng(0), np.tile((np.arange(levels) + 0.5) / levels, 2)
+    rate, predicted = ERROR_RATES[shape](place), np.arange(2).repeat(levels)
+    probs = np.where(np.eye(2)[predicted], 1 - place[:, None] / 2, place[:, None] / 2)
+    everyone, broken, repeats = Prediction.from_probs(probs).outcomes, 0, 150
+    groups = [predicted == 0, predicted == 1] if options.get("per_class") else [True]
+    for _ in range(repeats):
+        rows = random.integers(2 * levels, size=300)
+        labels = torch.tensor(predicted[rows] ^ (random.random(300) < rate[rows]))
+        rule = fit_deferral(replace(everyone[rows], labels=labels), confidence=0.8, **options)
+        accepted = [rule.accept(everyone).numpy() & group for group in groups]
+        broken += any(cases.any() and rate[cases].mean() > rule.risk_bound for cases in accepted)
+    assert broken <= binom.ppf(0.99, repeats, 0.2)
+
+
+def test_300_cases_certify_most_of_what_the_best_threshold_accepts():
+    everyone = calibrated(30_000, spread=8).outcomes
+    curve = metrics.risk_coverage(everyone)
+    rules = [fit_deferral(part, max_risk=0.05) for part in (everyone[i::100] for i in range(100))]
+    best = curve.coverage[curve.risk <= 0.05].max()
+    assert np.mean([rule.accept(everyone).float().mean() for rule in rules]) > 0.75 * best
+    assert sum(risk(rule, everyone) > 0.05 for rule in rules) <= binom.ppf(0.99, 100, 0.05)
+
+
 def test_the_risk_bound_holds_with_the_gate():
     everyone = population().outcomes
     rules = [
@@ -41,7 +88,7 @@ def test_the_risk_bound_holds_with_the_gate():
         )
         for _ in range(200)
     ]
-    assert np.mean([risk(rule, everyone) > 0.1 for rule in rules]) <= 0.2
+    assert sum(risk(rule, everyone) > 0.1 for rule in rules) <= binom.ppf(0.99, 200, 0.2)
     assert np.mean([rule.coverage for rule in rules]) > 0.4
     assert np.mean([rule.unfamiliar(everyone).float().mean() for rule in rules]) == pytest.approx(
         0.05, abs=0.005
@@ -52,9 +99,9 @@ def test_each_named_class_keeps_its_own_bound():
     everyone, broken = population().outcomes, {False: 0, True: 0}
     for _ in range(60):
         sample = everyone[torch.randint(60_000, (4000,))]
-        for own in broken:
-            rule = fit_deferral(sample, max_risk=0.1, per_class=[0] if own else False)
-            broken[own] += risk(rule, everyone, everyone.predicted == 0) > 0.1
+        for bounded in broken:
+            rule = fit_deferral(sample, max_risk=0.1, per_class=[0] if bounded else False)
+            broken[bounded] += risk(rule, everyone, everyone.predicted == 0) > 0.1
             assert rule.accept(everyone)[everyone.predicted == 0].any()
     assert broken[True] <= 3
     assert broken[False] > 30
@@ -65,7 +112,7 @@ def test_candidates_cover_as_often_as_asked():
     each = (
         fit_sets(everyone[torch.randint(20_000, (99,))], 0.9).members(everyone) for _ in range(150)
     )
-    covered = np.mean([own.gather(1, everyone.labels[:, None]).float().mean() for own in each])
+    covered = np.mean([sets.gather(1, everyone.labels[:, None]).float().mean() for sets in each])
     assert covered == pytest.approx(0.9, abs=0.008)
 
 
@@ -115,22 +162,15 @@ def test_too_few_labels_say_how_many_more_would_do():
             return fit_deferral(calibrated(count, spread=12), max_risk=0.02), caught
 
     rule, (warning,) = fit(100)
-    more = int(
-        str(warning.message)
-        .partition("about ")[2]
-        .partition("about ")[2]
-        .split()[0]
-        .replace(",", "")
-    )
     assert rule.coverage == 0
-    assert fit(100 + 2 * more)[0].coverage > 0
+    assert fit(100 + 2 * warning.message.more_labels)[0].coverage > 0
 
 
 def test_the_reviewed_cases_interval_holds_at_every_look():
     random, totals = np.random.default_rng(0), range(10, 400, 30)
     streams = (random.random((100, 400)) < 0.05).cumsum(1)
-    intervals = [[anytime_interval(int(own[n - 1]), n, 0.1) for n in totals] for own in streams]
-    assert sum(any(not low <= 0.05 <= high for low, high in own) for own in intervals) <= 10
+    intervals = [[anytime_interval(int(row[n - 1]), n, 0.1) for n in totals] for row in streams]
+    assert sum(any(not low <= 0.05 <= high for low, high in row) for row in intervals) <= 10
     assert anytime_interval(0, 300, 0.05)[1] < 0.03
 
 
