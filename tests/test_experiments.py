@@ -1,20 +1,91 @@
 import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
+from support import ROOT, write_folder
+
+from bayes_avu import load, metrics, predict, read_images, runs, save
+
+SCRIPTS = sorted(path.name for path in (ROOT / "experiments").glob("*.py"))
+QUICK = ["--size", 8, "--epochs", 3, "--draws", 2]
 
 
-def test_svi_avuc_prints_its_table(script, shapes, capsys):
-    script("svi_avuc.py", "--data", shapes, "--epochs", 3, "--draws", 2)
-    rows = capsys.readouterr().out.splitlines()[1:]
-    assert [row.split()[0] for row in rows] == ["SVI", "SVI", "SVI-AvUC", "SVI-AvUC"]
-    assert all(float(row.split()[-3].rstrip("%")) > 50 for row in rows)
+def exported(folder):
+    return az.from_netcdf(str(folder / "posterior.nc"))
 
 
-def test_analyze_posterior_writes_netcdf_and_plots(script, all_runs, tmp_path):
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_each_script_has_help_and_is_in_the_readme(script, name, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        script(name, "--help")
+    assert stopped.value.code == 0
+    assert capsys.readouterr().out.startswith("usage:")
+    assert f"`{name}" in (ROOT / "experiments" / "README.md").read_text(encoding="utf-8")
+
+
+def test_analyze_posterior_reads_what_svi_avuc_wrote(script, shapes, tmp_path, capsys, no_plots):
+    script("svi_avuc.py", "--data", shapes, *QUICK, "--seeds", 0, 1, "--out", tmp_path)
+    printed = capsys.readouterr()
+    assert "never applied" not in printed.err
+    results = pd.read_csv(tmp_path / "results.csv").set_index(["method", "seed"])
+    assert len(results) == 8
+    assert results["accuracy"].min() > 0.5
+    # Nine steps end before the default warm-up does.
+    assert results.loc[("SVI", 0), "UCE"] != results.loc[("SVI-AvUC", 0), "UCE"]
+    assert f"{results.loc['SVI', 'ECE'].mean():.2%}±" in printed.out.splitlines()[1]
+
+    bnn = load(tmp_path / "svi-avuc-1.safetensors")
+    pixels, labels, *_ = read_images(tmp_path / "data.npz", bnn.preprocessing)["test"]
+    again = bnn.calibration.apply(predict(bnn, (bnn.preprocessing(pixels), labels)))
+    assert metrics.uce(again) == pytest.approx(results.loc[("SVI-AvUC + AvUTS", 1), "UCE"])
+
+    script("analyze_posterior.py", tmp_path, "--draws", 3, "--split", "val", "--max-weights", 99)
+    assert len(list(tmp_path.glob("posterior/*/posterior.nc"))) == 4
+    probs = exported(tmp_path / "posterior" / "svi-0").posterior_predictive["probs"]
+    assert probs.shape == (1, 3, 36, 3)
+
+    with pytest.raises(SystemExit, match="holds other work"):
+        script("svi_avuc.py", "--data", shapes, *QUICK, "--beta", 3, "--out", tmp_path)
+
+
+def test_svi_avuc_says_if_the_term_never_applied(script, photos, capsys):
+    script("svi_avuc.py", "--data", photos, *QUICK, "--epochs", 1, "--seed", 0)
+    assert "warm-up did not end" in capsys.readouterr().err
+
+
+def test_analyze_posterior_reads_a_run(script, all_runs, tmp_path):
     script("analyze_posterior.py", all_runs["svi"], "--out", tmp_path, "--max-weights", 500)
-    data = az.from_netcdf(str(tmp_path / "posterior.nc"))
+    data = exported(tmp_path)
     assert data.posterior["class"].values.tolist() == ["=cat()", "<b>dög</b>", "007"]
     assert np.isfinite(data.posterior["conv1.weight"].values).all()
     assert len(list(tmp_path.glob("*.png"))) == 3
     with pytest.raises(SystemExit, match="no posterior"):
         script("analyze_posterior.py", all_runs["vanilla"])
+
+
+def test_analyze_posterior_matches_classes_by_name(script, all_runs, tmp_path, no_plots):
+    model = load(all_runs["svi"])
+    save(file := tmp_path / "model.safetensors", model, class_names=["c", "b", "a"])
+    image = np.zeros((8, 8, 3), np.uint8)
+    images = {"a/1.png": image, "a/2.png": image + 1, "c/1.png": image + 2}
+    command = ["analyze_posterior.py", file, "--out", tmp_path, "--data", tmp_path / "images"]
+    write_folder(tmp_path / "images", images)
+    script(*command)
+    assert sorted(exported(tmp_path).observed_data["label"].values) == [0, 2, 2]
+    write_folder(tmp_path / "images", {"d/1.png": image + 3})
+    with pytest.raises(SystemExit, match="no class 'd'"):
+        script(*command)
+
+
+def test_the_papers_schedule_scales_with_the_epochs(script):
+    from paper import RECIPE, scaled_schedule
+
+    assert scaled_schedule(200).items() <= runs.settings(RECIPE).items()
+    assert scaled_schedule(50)["training.milestones"] == [20, 30, 40, 45]
+    assert scaled_schedule(50)["avuc.refit_epochs"] == 1.5
+    assert runs.settings(RECIPE, set=scaled_schedule(1))["training.epochs"] == 1
