@@ -13,7 +13,12 @@ _PLAIN_INTEGER = re.compile(r"0|[1-9]\d{0,10}")
 
 
 def as_text(cell: str) -> str:
-    """Put an apostrophe before what a spreadsheet would run or convert. Removing it undoes this."""
+    """Put an apostrophe before what a spreadsheet would run or convert."""
     converted = _NUMBER_LIKE.fullmatch(cell.strip()) and not _PLAIN_INTEGER.fullmatch(cell)
     formula = cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS)
     return f"'{cell}" if converted or formula else cell
+
+
+def from_text(cell: str) -> str:
+    """Undo `as_text`. An apostrophe that it would not have put there belongs to the text."""
+    return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell

@@ -1,8 +1,9 @@
 """The record of how images become a network's inputs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,22 @@ def _cubic(distance: Tensor) -> Tensor:
 
 
 _KERNELS = {"bilinear": _triangle, "bicubic": _cubic}
+_ROUNDINGS: dict[str, Callable[[float], int]] = {"down": math.floor, "even": round}
+
+
+class PixelCrop(NamedTuple):
+    """A central `size` that is cut at whole pixels, once the whole picture has been resized."""
+
+    size: int
+    rounding: str
+
+    def margin(self, length: int) -> int:
+        return _ROUNDINGS[self.rounding]((length - self.size) / 2)
+
+    def window(self, length: int, shorter: int, side: int) -> tuple[int, int]:
+        """The length that an axis is resized to, and where the square of `side` starts in it."""
+        resized = side * length // shorter
+        return resized, self.margin(resized) - self.margin(side)
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,8 @@ class Preprocessing:
             depth that they declare is not the one that they use.
         interpolation: `"bilinear"` or `"bicubic"`.
         squash: Resize both sides to `size / crop_fraction`, whatever the picture's shape.
+        rounding: Cut at whole pixels, as a backbone's library does. An odd margin is halved
+            `"down"` (transformers) or to `"even"` (torchvision, timm). `None` cuts exactly.
     """
 
     size: int
@@ -41,6 +60,7 @@ class Preprocessing:
     value_range: tuple[float, float] | None = None
     interpolation: str = "bilinear"
     squash: bool = False
+    rounding: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
@@ -48,6 +68,8 @@ class Preprocessing:
         if self.interpolation not in _KERNELS:
             known = " or ".join(_KERNELS)
             raise ValueError(f"interpolation must be {known}, not {self.interpolation!r}")
+        if self.rounding is not None and self.rounding not in _ROUNDINGS:
+            raise ValueError(f"rounding must be {' or '.join(_ROUNDINGS)}, not {self.rounding!r}")
         if (given := self.value_range) is not None:
             if len(given) != 2 or not -math.inf < given[0] < given[1] < math.inf:
                 raise ValueError(f"value_range must be [black, white], rising; it is {given}")
@@ -62,6 +84,10 @@ class Preprocessing:
         return round(self.size / self.crop_fraction)
 
     @property
+    def _pixel_crop(self) -> PixelCrop | None:
+        return PixelCrop(self.size, self.rounding) if self.rounding else None
+
+    @property
     def decoding(self) -> dict[str, Any]:
         """The keyword arguments with which images are read for it."""
         return {
@@ -70,15 +96,16 @@ class Preprocessing:
             "value_range": self.value_range,
             "interpolation": self.interpolation,
             "squash": self.squash,
+            "crop": self._pixel_crop,
         }
 
     def whole(self) -> "Preprocessing":
         """The same, but that nothing is cut from a picture."""
-        return replace(self, squash=True, crop_fraction=1.0)
+        return replace(self, squash=True, crop_fraction=1.0, rounding=None)
 
     def crop(self, images: Tensor) -> Tensor:
         """The central `[..., size, size]` of square images."""
-        start = (images.shape[-1] - self.size) // 2
+        start = PixelCrop(self.size, self.rounding or "down").margin(images.shape[-1])
         return images[..., start : start + self.size, start : start + self.size]
 
     def _resized(self, images: Tensor) -> Tensor:
@@ -92,8 +119,11 @@ class Preprocessing:
         for _ in ("width", "height"):
             length = values.shape[-1]
             seen = length if self.squash else shorter
-            step = seen / side
-            centres = (length - seen) / 2 + step * (torch.arange(side, device=values.device) + 0.5)
+            start, step = (length - seen) / 2, seen / side
+            if self._pixel_crop and not self.squash:
+                resized, first = self._pixel_crop.window(length, shorter, side)
+                start, step = first * length / resized, length / resized
+            centres = start + step * (torch.arange(side, device=values.device) + 0.5)
             distance = (torch.arange(length, device=values.device)[:, None] + 0.5 - centres).abs()
             weights = _KERNELS[self.interpolation](distance / max(1, step))
             values = (values @ (weights / weights.sum(0)).to(values.dtype)).mT

@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from bayes_avu._support.tensor_files import describe, read_npz
+from bayes_avu.data.depth import is_flat, warn_if_flat
 from bayes_avu.data.images import Images, Source
 
 _SPLITS = ("train", "val", "test")
 _KEY_PATTERNS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("X_{}", "y_{}"))
 _UNSPLIT_KEYS = (("images", "labels"), ("x", "y"), ("X", "y"))
+_CHECKED_FOR_FLATNESS = 100
 
 
 def _keys(arrays: dict[str, np.ndarray], path: Path) -> dict[str, tuple[str, str]]:
@@ -50,7 +52,11 @@ def _pixels(images: np.ndarray, where: str) -> np.ndarray:
             f"{where} must be uint8, uint16, or floats from 0 to 1 with no NaN; its {images.dtype} "
             "values are not. Scale it first"
         )
-    return (images * np.float32(255 / full_scale)).round().astype(np.uint8)
+    pixels = (images * np.float32(255 / full_scale)).round().astype(np.uint8)
+    sample = pixels[:: max(1, len(pixels) // _CHECKED_FOR_FLATNESS)]
+    advice = f"Scale {where} to uint8, since data.value_range applies only to image files"
+    warn_if_flat(list(map(is_flat, sample)), advice)
+    return pixels
 
 
 def _label_values(labels: np.ndarray, count: int, where: str) -> np.ndarray:

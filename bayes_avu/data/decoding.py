@@ -9,35 +9,17 @@ import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from bayes_avu.data.depth import (
-    ValueRange,
-    array_to_bytes,
-    deep_to_bytes,
-    is_deep,
-    is_flat,
-    warn_if_flat,
-)
-from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
+from bayes_avu.core.preprocessing import PixelCrop
+from bayes_avu.data.depth import ValueRange, array_to_bytes, is_flat, warn_if_flat
+from bayes_avu.data.image_files import FORMAT_NAMES, MAX_PIXELS, Picture, read_file, read_opened
+from bayes_avu.data.names import expanded, some
+from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError
 
-MAX_PIXELS = 80_000_000
-# Formats that Pillow decodes itself. Others, such as EPS, would start another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # Tiny files take less time to decode than threads take to hand them over.
 _LEAST_BYTES_FOR_THREADS = 16_384
 _MOST_THREADS = 8
@@ -47,41 +29,7 @@ _LOADING = threading.Lock()
 Item = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
 
-class _Picture(NamedTuple):
-    """An upright 8-bit image, and whether scaling to 8 bits left it almost flat."""
-
-    image: Image.Image
-    flat: bool
-
-
-def _load(image: Image.Image) -> None:
-    if not isinstance(image, TiffImagePlugin.TiffImageFile):
-        image.load()
-        return
-    # If it knows the name, Pillow maps a plain TIFF file to memory, and garbles a turned one.
-    name, image.filename = image.filename, ""
-    try:
-        image.load()
-    finally:
-        image.filename = name
-
-
-def _from_pil(image: Image.Image, value_range: ValueRange | None) -> _Picture:
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if not image.width * image.height:
-        raise ValueError("it has no pixels")
-    deep = is_deep(image)
-    _load(image)
-    # ImageOps.exif_transpose also writes the tags back, which fails on many cameras' odd ones.
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if deep:
-        image = deep_to_bytes(image, value_range)
-    flat = deep and is_flat(np.asarray(image))
-    return _Picture(image if turn is None else image.transpose(turn), flat)
-
-
-def _from_array(item: np.ndarray | Tensor, value_range: ValueRange | None) -> _Picture:
+def _from_array(item: np.ndarray | Tensor, value_range: ValueRange | None) -> Picture:
     values = item.numpy(force=True) if isinstance(item, Tensor) else item
     if values.ndim == 2:
         values = values[..., None]
@@ -94,34 +42,35 @@ def _from_array(item: np.ndarray | Tensor, value_range: ValueRange | None) -> _P
             f"this is {list(item.shape)}"
         )
     pixels = array_to_bytes(values, value_range)
-    return _Picture(as_pil(pixels), values.dtype != np.uint8 and is_flat(pixels))
+    return Picture(as_pil(pixels), None if values.dtype == np.uint8 else is_flat(pixels))
 
 
-def _picture(item: Item, value_range: ValueRange | None) -> _Picture:
+def _picture(item: Item, value_range: ValueRange | None) -> Picture:
     if isinstance(item, str | os.PathLike):
-        with Path(item).expanduser().open("rb") as file:
-            return _from_pil(Image.open(file, formats=_FORMATS), value_range)
+        return read_file(expanded(item), value_range)
     if isinstance(item, Image.Image):
         with _LOADING:
-            return _from_pil(item, value_range)
+            return read_opened(item, value_range)
     if isinstance(item, np.ndarray | Tensor):
         return _from_array(item, value_range)
     raise ValueError(f"it is a {type(item).__name__}, not a path, a PIL image or an array")
 
 
-def _unreadable(item: Item, position: int, error: Exception) -> UnreadableImageError:
-    name = f"the image at position {position}"
+def _name(item: Item, position: int) -> str:
     if isinstance(item, str | os.PathLike):
-        name = os.fsencode(item).decode(errors="backslashreplace")
-    elif file := getattr(item, "filename", None):
-        name += f" ({file})"
+        return os.fsencode(item).decode(errors="backslashreplace")
+    file = getattr(item, "filename", None)
+    return f"the image at position {position}" + (f" ({file})" if file else "")
+
+
+def _unreadable(item: Item, position: int, error: Exception) -> UnreadableImageError:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         cause = f"it has more than {MAX_PIXELS:,} pixels"
     elif isinstance(error, Image.UnidentifiedImageError):
-        cause = f"it is none of {', '.join(_FORMATS)}"
+        cause = f"it is damaged, or none of {FORMAT_NAMES}"
     else:
         cause = getattr(error, "strerror", None) or str(error) or "it is damaged or closed"
-    return UnreadableImageError(f"cannot read {name}: {cause}")
+    return UnreadableImageError(f"cannot read {_name(item, position)}: {cause}")
 
 
 def as_pil(pixels: np.ndarray) -> Image.Image:
@@ -155,12 +104,17 @@ def to_square(
     side: int,
     interpolation: str = "bilinear",
     squash: bool = False,
+    crop: PixelCrop | None = None,
 ) -> np.ndarray:
     """`[side, side, channel]` uint8 of an 8-bit image's central square, or of all of it."""
-    image = _opaque(image, channels)
-    if image.size != (side, side):
-        resize = Image.Image.resize if squash else ImageOps.fit
-        image = resize(image, (side, side), Image.Resampling[interpolation.upper()])
+    image, kernel = _opaque(image, channels), Image.Resampling[interpolation.upper()]
+    if squash or image.size == (side, side):
+        image = image.resize((side, side), kernel)
+    elif crop:
+        (width, left), (height, top) = (crop.window(n, min(image.size), side) for n in image.size)
+        image = image.resize((width, height), kernel).crop((left, top, left + side, top + side))
+    else:
+        image = ImageOps.fit(image, (side, side), kernel)
     return np.asarray(image).reshape(side, side, channels)
 
 
@@ -180,6 +134,7 @@ def decode_many(
     value_range: ValueRange | None = None,
     interpolation: str = "bilinear",
     squash: bool = False,
+    crop: PixelCrop | None = None,
     *,
     first_position: int = 0,
 ) -> tuple[np.ndarray, list[int]]:
@@ -190,16 +145,17 @@ def decode_many(
             Each is turned upright, and none is changed. A file gives its first frame.
         value_range: The values of black and white in images of more than 8 bits.
         squash: Resize the whole picture, and not its central square.
+        crop: Place the central square as a backbone's library does.
         first_position: What errors call the first item, when `items` is part of a longer list.
     """
 
-    def read(position: int) -> tuple[np.ndarray, bool] | UnreadableImageError:
+    def read(position: int) -> tuple[np.ndarray, bool | None, str] | UnreadableImageError:
         try:
-            image, flat = _picture(items[position], value_range)
-            return to_square(image, channels, side, interpolation, squash), flat
+            image, flat, unseen = _picture(items[position], value_range)
+            return to_square(image, channels, side, interpolation, squash, crop), flat, unseen
         except MemoryError:
             raise
-        except Exception as error:  # On a damaged file, Pillow's parsers raise nearly any kind.
+        except Exception as error:  # On a damaged file, the parsers raise nearly any kind.
             return _unreadable(items[position], first_position + position, error)
 
     if len(items) > 1 and _worth_threads(items[0]):
@@ -215,8 +171,15 @@ def decode_many(
             warnings.warn(f"{result}. Skipped", SkippedImageWarning, stacklevel=2)
         else:
             raise UnreadableImageError(f"{result}. Remove it, or pass --skip-unreadable")
-    warn_if_flat(sum(flat for _, flat in readable.values()), len(readable))
-    pixels = np.array([square for square, _ in readable.values()], dtype=np.uint8)
+    warn_if_flat([flat for _, flat, _ in readable.values() if flat is not None])
+    if partial := [f"{_name(items[i], i)} ({rest})" for i, (*_, rest) in readable.items() if rest]:
+        warnings.warn(
+            f"only the first picture is used in {len(partial):,} files: {some(partial)}. Save "
+            "what the model should see as a file of its own",
+            DataWarning,
+            stacklevel=2,
+        )
+    pixels = np.array([square for square, *_ in readable.values()], dtype=np.uint8)
     return pixels.reshape(-1, side, side, channels), list(readable)
 
 

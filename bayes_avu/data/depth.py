@@ -1,9 +1,9 @@
-"""From values of any depth to 8 bits, on one scale for all images and never by their content."""
+"""From values of any depth to 8 bits, on one scale for all images and not by their content."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
 
 from bayes_avu.errors import DataWarning
 
@@ -11,10 +11,11 @@ ValueRange = tuple[float, float]
 
 # A 12-bit picture that is scaled as a 16-bit one spans this many of the 255 levels.
 _FLAT_SPAN = 16
-_SIGNED, _WHITE_IS_ZERO = 2, 0
+_WHITE_16, _WHITE_32 = 2**16 - 1, 2**32 - 1
 
 
-def _scaled(values: np.ndarray, declared: ValueRange, given: ValueRange | None) -> np.ndarray:
+def scaled(values: np.ndarray, declared: ValueRange, given: ValueRange | None) -> np.ndarray:
+    """uint8 of the same shape. Values beyond a `given` range are clipped."""
     low, high = given or declared
     lowest, highest = values.min(), values.max()
     if np.isnan(lowest):
@@ -30,69 +31,52 @@ def _scaled(values: np.ndarray, declared: ValueRange, given: ValueRange | None) 
     return levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8)
 
 
+def _check_numbers(values: np.ndarray) -> None:
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"it holds {values.dtype} values, not real numbers")
+
+
 def array_to_bytes(values: np.ndarray, value_range: ValueRange | None) -> np.ndarray:
     """uint8 of the same shape. White is 1 for floats, 65535 for uint16, 255 for other integers."""
-    kind = values.dtype.kind
-    if kind not in "biuf":
-        raise ValueError(f"it holds {values.dtype} values, not numbers")
+    _check_numbers(values)
     if values.dtype == np.uint8:
         return values
-    if kind == "b":
+    if (kind := values.dtype.kind) == "b":
         return values * np.uint8(255)
-    white = 1 if kind == "f" else 65535 if (kind, values.itemsize) == ("u", 2) else 255
-    return _scaled(values, (0, white), value_range)
+    white = 1 if kind == "f" else _WHITE_16 if (kind, values.itemsize) == ("u", 2) else 255
+    return scaled(values, (0, white), value_range)
 
 
-def is_deep(image: Image.Image) -> bool:
-    """Whether its values are other than plain bytes. Ask before it is loaded."""
-    tags = getattr(image, "tag_v2", {})
-    return (
-        image.mode[0] in "IF"
-        or tags.get(TiffImagePlugin.BITSPERSAMPLE, (8,))[0] > 8
-        or tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == _SIGNED
-        or (image.format == "PNG" and any(";16" in t[3] for t in getattr(image, "tile", ())))
-    )
-
-
-def deep_to_bytes(image: Image.Image, value_range: ValueRange | None) -> Image.Image:
-    """A deep image in 8 bits, by `value_range` or the depth and polarity that its file declares."""
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if values.ndim == 3:  # Of 16-bit colour, Pillow keeps only the high bytes.
-        colour = [band != "A" for band in image.getbands()]
-        scaled = _scaled(values * np.uint16(257), (0, 65535), value_range)
-        return Image.frombytes(image.mode, image.size, np.where(colour, scaled, values).tobytes())
-    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-    signed = tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == _SIGNED
-    if image.mode == "F":
-        declared = (0, 1)
-    elif bits == 32:
-        # Programs store 16-bit pictures in their ordinary 32-bit integers.
-        values = values if signed else values.view(np.uint32)
-        declared = (0, 65535 if signed or values.max() <= 65535 else 2**32 - 1)
-    elif signed:
-        values = values.view(np.int8) if bits == 8 else values
-        declared = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    else:
-        declared = (0, 2**bits - 1)
-    pixels = _scaled(values, declared, value_range)
-    inverted = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
-    return Image.fromarray(255 - pixels if inverted else pixels)
+def declared_range(values: np.ndarray, bits: int) -> ValueRange:
+    """Black and white, for a file's samples of that many bits."""
+    _check_numbers(values)
+    if (kind := values.dtype.kind) == "f":
+        return 0, 1
+    if bits < 32:
+        return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if kind == "i" else (0, 2**bits - 1)
+    # Programs store 16-bit pictures in their ordinary integers. One that fills neither 16 bits
+    # nor 32, as with a hot pixel, falls outside this range and is refused.
+    full = kind == "u" and values.max() >= 2**24 and np.median(values[values > 0]) > _WHITE_16
+    return 0, _WHITE_32 if full else _WHITE_16
 
 
 def is_flat(pixels: np.ndarray) -> bool:
     """Whether 8-bit pixels, but for a few hot ones, span almost none of the scale."""
-    colour = pixels[..., :3] if pixels.ndim == 3 else pixels
+    colour = pixels[..., : 3 if pixels.shape[2] > 2 else 1] if pixels.ndim == 3 else pixels
     low, high = np.quantile(colour, (0.001, 0.999), method="nearest")
     return int(high) - int(low) <= _FLAT_SPAN
 
 
-def warn_if_flat(flat: int, total: int) -> None:
-    """`flat` of a set's `total` images were scaled to 8 bits and came out flat."""
-    if 2 * flat > total:
+def warn_if_flat(
+    flat: Sequence[bool],
+    advice: str = "Give the values of black and white when you train, as in "
+    "--set 'data.value_range=[0, 4095]'",
+) -> None:
+    """`flat` says, for each of a set's images that was scaled to 8 bits, whether it came out so."""
+    if 2 * sum(flat) > len(flat):
         warnings.warn(
-            "Most of these images are almost flat once scaled to 8 bits, as when 12-bit values "
-            "are stored in 16 bits. Give the values of black and white when you train, as in "
-            "--set 'data.value_range=[0, 4095]'",
+            "Most of the images of more than 8 bits are almost flat once scaled, as when 12-bit "
+            f"values are stored in 16 bits. {advice}",
             DataWarning,
             stacklevel=3,
         )

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from bayes_avu._support.progress import progress_bar
+from bayes_avu.core.preprocessing import PixelCrop
+from bayes_avu.data.class_names import numbered
 from bayes_avu.data.decoding import as_pil, decode_many, to_square
 from bayes_avu.data.depth import ValueRange
+from bayes_avu.data.names import CHECKSUM_DIGITS, file_checksum
 
 IN_MEMORY_BYTES = 2**31
 _DECODED_AT_ONCE = 256
-_CHECKSUM_DIGITS = 16
 
 Indices = Sequence[int] | np.ndarray
 
@@ -28,15 +30,9 @@ def as_tensor(pixels: np.ndarray) -> Tensor:
 
 
 def _checksum(item: Path | np.ndarray) -> str:
-    if isinstance(item, np.ndarray):
-        digest = hashlib.sha256(str(item.shape).encode() + item.tobytes())
-    else:
-        try:
-            with item.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
-        except OSError:  # Decoding names it or skips it. Here it must only equal no other.
-            digest = hashlib.sha256(bytes(item))
-    return digest.hexdigest()[:_CHECKSUM_DIGITS]
+    if not isinstance(item, np.ndarray):
+        return file_checksum(item)
+    return hashlib.sha256(str(item.shape).encode() + item.tobytes()).hexdigest()[:CHECKSUM_DIGITS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +45,7 @@ class Images:
         labels: `[image]`, or `None`.
         groups: `[image]` strings, or `None`. Images of one group stay in one split or fold.
         columns: The other columns of the table that listed them, each `[image]` strings.
+        class_names: What the labels count, where a folder or a table gave them.
     """
 
     items: np.ndarray
@@ -56,6 +53,7 @@ class Images:
     labels: np.ndarray | None = None
     groups: np.ndarray | None = None
     columns: dict[str, np.ndarray] = field(default_factory=dict)
+    class_names: list[str] = field(default_factory=list)
 
     @classmethod
     def from_pixels(cls, split: str, pixels: np.ndarray, labels: np.ndarray | None) -> "Images":
@@ -68,7 +66,8 @@ class Images:
         labels = None if self.labels is None else self.labels[indices]
         groups = None if self.groups is None else self.groups[indices]
         columns = {name: cells[indices] for name, cells in self.columns.items()}
-        return Images(self.items[indices], self.names[indices], labels, groups, columns)
+        items, names = self.items[indices], self.names[indices]
+        return Images(items, names, labels, groups, columns, self.class_names)
 
     @property
     def on_disk(self) -> bool:
@@ -84,18 +83,15 @@ class Images:
 
         return cls(*map(joined, ("items", "names", "labels", "groups")))
 
-    def renumbered(self, own_names: Sequence[str], class_names: list[str]) -> "Images":
-        """With labels that count `class_names`, where they counted `own_names`."""
+    def renumbered(
+        self, old_names: Sequence[str], class_names: list[str], new_classes: bool = False
+    ) -> "Images":
+        """With labels that count `class_names`, where they counted `old_names`."""
         assert self.labels is not None
-        if unknown := [
-            own_names[i] for i in np.unique(self.labels) if own_names[i] not in class_names
-        ]:
-            raise ValueError(
-                f"the images have classes that the run lacks: {', '.join(unknown)}. Its own are "
-                f"{', '.join(class_names)}"
-            )
-        places = {name: place for place, name in enumerate(class_names)}
-        return replace(self, labels=np.array([places.get(n, -1) for n in own_names])[self.labels])
+        present, places = np.unique(self.labels, return_inverse=True)
+        names = [old_names[label] for label in present]
+        labels, class_names = numbered(names, class_names, "the data", new_classes)
+        return replace(self, labels=np.array(labels, np.int64)[places], class_names=class_names)
 
     def sample(self, limit: int | None) -> "Images":
         """A fixed random choice of at most `limit`, in order. Smaller ones lie within larger."""
@@ -110,9 +106,10 @@ class Images:
         value_range: ValueRange | None = None,
         interpolation: str = "bilinear",
         squash: bool = False,
+        crop: PixelCrop | None = None,
     ) -> Tensor:
         """All of them, as uint8 `[image, channel, side, side]`."""
-        resizing = interpolation, squash
+        resizing = interpolation, squash, crop
         if self.on_disk:
             pixels, _ = decode_many(self.items, channels, side, False, value_range, *resizing)
             return as_tensor(pixels)
@@ -130,6 +127,7 @@ class Images:
         value_range: ValueRange | None = None,
         interpolation: str = "bilinear",
         squash: bool = False,
+        crop: PixelCrop | None = None,
     ) -> "Images":
         """The readable ones, as pixels if they fit in memory. Larger sets stay where they are.
 
@@ -139,7 +137,7 @@ class Images:
         if not (fits or (check and self.on_disk)) or not len(self):
             return self
         if not self.on_disk:
-            resized = self.pixels(channels, side, value_range, interpolation, squash)
+            resized = self.pixels(channels, side, value_range, interpolation, squash, crop)
             return replace(self, items=resized.permute(0, 2, 3, 1).numpy())
         size = side if fits else 1
         pixels, kept = np.empty((len(self), size, size, channels), np.uint8), list[int]()
@@ -148,7 +146,7 @@ class Images:
             for start in range(0, len(self), _DECODED_AT_ONCE):
                 paths = self.items[start : start + _DECODED_AT_ONCE]
                 part, readable = decode_many(
-                    paths, channels, size, skip_unreadable, value_range, interpolation, squash
+                    paths, channels, size, skip_unreadable, value_range, interpolation, squash, crop
                 )
                 pixels[len(kept) : len(kept) + len(part)] = part
                 kept += [start + index for index in readable]

@@ -1,5 +1,8 @@
-"""The names of data sets and corruptions. It imports no torch, so a typo is refused at once."""
+"""The names of data sets, splits and files. It imports no torch, so a typo is refused at once."""
 
+import hashlib
+import os
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -33,16 +36,49 @@ CORRUPTIONS = (
     "elastic_transform",
 )
 LEVELS = (1, 2, 3, 4, 5)
-# With formats that cannot be decoded, such as HEIC, so that they are reported and not overlooked.
+# Files of other names are told by their content. DICOM cannot be read, but must not be overlooked.
 IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-    | {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".avif", ".dcm"}
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".dib", ".gif", ".tif", ".tiff"}
+    | {".webp", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".hif", ".avif", ".jp2", ".j2k"}
+    | {".jxl", ".tga", ".pcx", ".dcm"}
 )
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+CHECKSUM_DIGITS = 16
+_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_NAMED = 5
+
+
+def some(items: Sequence[str]) -> str:
+    """The first few, for a message, and a count of the rest."""
+    more = f", and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
+    return ", ".join(items[:_NAMED]) + more
+
+
+def split_called(name: str) -> str | None:
+    return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def file_checksum(path: Path) -> str:
+    """A short digest of the file's bytes, which names an image wherever it lies."""
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    except OSError:  # Decoding names it or skips it. Here it must only equal no other.
+        digest = hashlib.sha256(bytes(path))
+    return digest.hexdigest()[:CHECKSUM_DIGITS]
+
+
+def expanded(given: str | os.PathLike[str]) -> Path:
+    """`~/photos` starts at home, but `~scan1.png` is a file's name."""
+    return Path(given if os.path.lexists(given) else os.path.expanduser(given))
 
 
 def _nearest_path(path: Path) -> str:
@@ -54,14 +90,14 @@ def _nearest_path(path: Path) -> str:
 
 
 def existing(given: str | Path) -> Path:
-    if not (path := Path(given).expanduser()).exists():
+    if not (path := expanded(given)).exists():
         raise ValueError(f"no such file or folder: {given}{_nearest_path(path)}")
     return path
 
 
 def locate(data: str) -> str:
     """An absolute path, or the name of a known data set. A path that exists wins over a name."""
-    path = Path(data).expanduser()
+    path = expanded(data)
     if data and path.exists():
         return str(path.resolve())
     if data.lower() in NAMED_SOURCES:

@@ -1,6 +1,7 @@
 """From what a user types after `--data` or `--ood` to images."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +14,26 @@ from torchvision import datasets
 
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.arrays import read_arrays, read_unlabelled_arrays
-from bayes_avu.data.folders import read_folder, read_labelled_folder, read_unlabelled_folder
+from bayes_avu.data.folders import (
+    read_folder,
+    read_labelled_folder,
+    read_unlabelled_folder,
+    split_folders,
+)
 from bayes_avu.data.images import Images, Source
-from bayes_avu.data.names import DOWNLOAD_FOLDER, NAMED_SOURCES, TORCHVISION_SOURCES, locate
-from bayes_avu.data.tables import listed_images, read_rows, read_table
+from bayes_avu.data.names import (
+    DOWNLOAD_FOLDER,
+    NAMED_SOURCES,
+    TORCHVISION_SOURCES,
+    locate,
+    split_called,
+)
+from bayes_avu.data.rows import Row, answered_rows, read_rows
+from bayes_avu.data.tables import listed_images, source_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls")
+# What Roboflow and Hugging Face call the table in each split's folder.
+_SPLIT_TABLES = ("_classes.csv", "metadata.csv")
 SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 
 
@@ -50,8 +65,35 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir()
 
 
-def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
-    """Labelled images from a folder, a table, an `.npz` file or a data set's name."""
+def _table_rows(path: Path) -> list[Row]:
+    """The labelled rows of a table, or of the tables that stand in for a folder's class folders."""
+    if not path.is_dir():
+        return answered_rows(path, read_rows(path)) if is_table(path) else []
+    rows = []
+    for split, folders in (split_folders(path) or {"train": [path]}).items():
+        for folder in folders:
+            table = next(filter(Path.is_file, (folder / name for name in _SPLIT_TABLES)), None)
+            if table and not any(folder.glob("[!.]*/")):
+                start = folder.relative_to(path)
+                rows += [
+                    {"split": split} | row | {"path": (start / row["path"]).as_posix()}
+                    for row in _table_rows(table)
+                ]
+    return rows
+
+
+def _start(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def open_source(
+    data: str, download_folder: str = DOWNLOAD_FOLDER, known: Sequence[str] = ()
+) -> Source:
+    """Labelled images from a folder, a table, an `.npz` file or a data set's name.
+
+    Args:
+        known: A run's classes, which keep their names and stay apart however alike they are.
+    """
     data = locate(data)
     if data in TORCHVISION_SOURCES:
         train, class_names = _download(data, "train", download_folder)
@@ -60,9 +102,13 @@ def open_source(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Source:
     if data == "digits":
         return _digits()
     path = SAMPLE_FILE if data == "fashion-mnist-sample" else Path(data)
-    if is_table(path):
-        return read_table(path)
-    return read_folder(path) if path.is_dir() else read_arrays(path)
+    if rows := _table_rows(path):
+        return source_of(path, rows, _start(path), known)
+    return read_folder(path, known) if path.is_dir() else read_arrays(path)
+
+
+def _of_split(rows: list[Row], split: str | None) -> list[Row]:
+    return [row for row in rows if split and split_called(row.get("split", "")) == split]
 
 
 def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
@@ -70,8 +116,12 @@ def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
     data = locate(data)
     if data in TORCHVISION_SOURCES:
         images, _ = _download(data, "test", download_folder)
-    elif data in NAMED_SOURCES or is_table(Path(data)):
+    elif data in NAMED_SOURCES:
         _, images = open_source(data).splits.popitem()
+    elif is_table(table := Path(data)):
+        rows = read_rows(table)
+        rows = _of_split(rows, "test") or _of_split(rows, "val") or rows
+        images = listed_images(table, [row | {"label": "?"} for row in rows], table.parent, ["?"])
     else:
         path = Path(data)
         return read_unlabelled_folder(path) if path.is_dir() else read_unlabelled_arrays(path)
@@ -79,19 +129,27 @@ def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
 
 
 def open_labelled(
-    data: str, class_names: list[str], split: str | None, download_folder: str = DOWNLOAD_FOLDER
+    data: str,
+    class_names: list[str],
+    split: str | None,
+    download_folder: str = DOWNLOAD_FOLDER,
+    new_classes: bool = False,
 ) -> Images:
-    """Images for a trained model, numbered by its classes: `split`, or all if it has none."""
+    """Images for a trained model, numbered by its classes: `split`, or all if it has none.
+
+    Args:
+        new_classes: Do not refuse unknown classes. They follow the others in the result's
+            `class_names`.
+    """
     path = Path(data := locate(data))
+    if rows := _table_rows(path):
+        rows = _of_split(rows, split) or rows
+        return listed_images(path, rows, _start(path), class_names, new_classes)
     if path.is_dir():
-        return read_labelled_folder(path, class_names, split)
-    if is_table(path):
-        rows = read_rows(path)
-        rows = [row for row in rows if row.get("split", "").lower() == split] or rows
-        return listed_images(path, rows, path.parent, class_names)
+        return read_labelled_folder(path, class_names, split, new_classes)
     source = open_source(data, download_folder)
     images = source.splits.get(split or "") or Images.concatenate(list(source.splits.values()))
-    return images.renumbered(source.class_names, class_names)
+    return images.renumbered(source.class_names, class_names, new_classes)
 
 
 class LabelledImages(NamedTuple):

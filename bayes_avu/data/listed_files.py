@@ -1,0 +1,153 @@
+"""The files that a table's rows mean, which its paths often do not spell out."""
+
+import functools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from bayes_avu.data.class_names import folded
+from bayes_avu.data.names import IMAGE_SUFFIXES, expanded, file_checksum, is_hidden
+from bayes_avu.data.rows import Row, is_predicted
+
+_SEARCHED_LEVELS = 4
+_UPLOAD = re.compile(r"(?:\w+://[^/]+)?/data/upload/(?:\d+/)?(?:[0-9a-f]{8}-)?(.+)")
+_LOCAL_FILE = re.compile(r".*/data/local-files/?\?d=(.+)")
+_ADDRESS = re.compile(r"\w+:/.*/([^/?]+)(?:\?.*)?")
+_TABLE_FOLDERS = ("annotations", "labels", "metadata")
+
+
+def _key(name: str) -> str:
+    # `predict` writes a name that is not UTF-8 with backslashes.
+    name = folded(name.encode(errors="backslashreplace").decode())
+    return str(int(name)) if name.isdecimal() else name  # A spreadsheet drops an id's zeros.
+
+
+def _spellings(path: str) -> list[tuple[str, ...]]:
+    """The parts of a path, as it stands and as Label Studio or a web address wraps it."""
+    plain = path.replace("\\", "/")
+    found = [path, plain]
+    if wrapped := _UPLOAD.fullmatch(plain) or _LOCAL_FILE.fullmatch(plain):
+        found += [unquote(PurePosixPath(plain).name), unquote(wrapped[1])]
+    elif "://" in plain and (address := _ADDRESS.fullmatch(plain)):
+        found.append(unquote(address[1]))
+    return [PurePosixPath(name).parts for name in dict.fromkeys(found)]
+
+
+class _Tree:
+    """Looks names up without regard to case, Unicode form, outer spaces or a missing extension."""
+
+    def __init__(self) -> None:
+        self.entries = functools.cache(self._entries)
+
+    @staticmethod
+    def _entries(folder: Path) -> dict[str, list[Path]]:
+        entries = defaultdict(list)
+        for entry in sorted(folder.glob("*")):
+            entries[_key(entry.name)].append(entry)
+            if entry.suffix.lower() in IMAGE_SUFFIXES:
+                entries[_key(entry.stem)].append(entry)
+        return entries
+
+    def files(self, base: Path, parts: Sequence[str]) -> list[Path]:
+        found = [base]
+        for part in parts:
+            near = [entry for folder in found for entry in self.entries(folder).get(_key(part), ())]
+            found = [entry for entry in near if part in (entry.name, entry.stem)] or near
+        return [path for path in found if path.is_file()]
+
+
+def _folders_below(root: Path) -> list[Path]:
+    level, folders = [root], list[Path]()
+    for _ in range(_SEARCHED_LEVELS):
+        level = [p for folder in level for p in sorted(folder.glob("*/")) if not is_hidden(p.name)]
+        folders += level
+    return folders
+
+
+def _from_root(row: Row, root: Path, tree: _Tree) -> list[Path]:
+    """Where the path leads from `root`, perhaps once the folders above `root` are left off."""
+    for path in (root / row["path"], root / expanded(row["path"].replace("\\", "/"))):
+        if os.path.isfile(path):
+            return [path]
+    for parts in _spellings(row["path"]):
+        # One folder must still agree, since cameras give the same names on every day.
+        for start in range(max(1, len(parts) - 1)):
+            if found := tree.files(root, parts[start:]):
+                return found
+        if len(parts) > 1 and (found := tree.files(root.absolute().parent, parts[-2:])):
+            return found
+    return []
+
+
+def _search(rows: Sequence[Row], root: Path, tree: _Tree, table_name: str) -> list[list[Path]]:
+    """Where the paths lead from the folders below `root`."""
+    if root.name.lower() in _TABLE_FOLDERS:
+        root = root.parent
+    holders = defaultdict(list)
+    for folder in _folders_below(root):
+        for key in tree.entries(folder):
+            holders[key].append(folder)
+    fits = []
+    for row in rows:
+        by_base = {
+            base: files
+            for parts in _spellings(row["path"])
+            for base in holders.get(_key(parts[0]) if parts else "", ())
+            if (files := [file for file in tree.files(base, parts) if _is_same(row, file)])
+        }
+        for hint in (row.get("split"), table_name.partition("_")[0], row["label"]):
+            named = [b for b in by_base if hint and _key(hint) in _words(b.relative_to(root))]
+            by_base = {base: by_base[base] for base in named} or by_base
+        fits.append(by_base)
+    # A folder that has most of the files should have them all: namesakes elsewhere are others.
+    counts = Counter(base for by_base in fits for base in by_base)
+    if counts and not any(row.get("checksum") for row in rows):
+        most = max(counts.values())
+        bases = [base for base, count in counts.items() if count == most]
+        rivals = [base for base in counts if base not in bases]
+        shared = any(
+            key in tree.entries(rival) and entries[0].suffix.lower() in IMAGE_SUFFIXES
+            for rival in rivals
+            for key, entries in tree.entries(bases[0]).items()
+        )
+        if most == len(rows) or (shared and "split" not in rows[0] and 2 * most > len(rows)):
+            fits = [{b: by_base[b] for b in bases if b in by_base} for by_base in fits]
+    return [[file for files in by_base.values() for file in files] for by_base in fits]
+
+
+def _words(folder: Path) -> set[str]:
+    names = list(map(_key, folder.parts))
+    return {*names, *(word for name in names for word in name.split())}
+
+
+def _is_same(row: Row, file: Path) -> bool:
+    """A row that `predict` wrote names its image by content too."""
+    written = row.get("checksum") if is_predicted(row) else None
+    return not written or written.lower() == file_checksum(file)
+
+
+def find_files(rows: Sequence[Row], root: Path, table_name: str = "") -> list[Path | None]:
+    """Each row's file, or `None` if it is missing or is not the one that the row's checksum names.
+
+    Paths start at `root`. If none of them does, they may start in a folder below it.
+
+    Args:
+        table_name: Chooses among folders with the same file names: `train` means `train_images`.
+    """
+    tree = _Tree()
+    found = [[f for f in _from_root(row, root, tree) if _is_same(row, f)] for row in rows]
+    checked = all(is_predicted(row) and row.get("checksum") for row in rows)
+    # Without checksums, nothing tells one day's predictions from the next day's photos.
+    if not all(found) and (checked or not (any(found) or is_predicted(rows[0]))):
+        searched = _search(rows, root, tree, table_name)
+        found = [near or far for near, far in zip(found, searched, strict=True)]
+    for row, files in zip(rows, found, strict=True):
+        if len(files) > 1 and len(set(map(file_checksum, files))) > 1:
+            raise ValueError(
+                f"the table's {row['path']} could be {files[0]} or {files[1]}; write its folder "
+                "and extension too, or move the table into the right folder"
+            )
+    return [files[0] if files else None for files in found]
