@@ -14,7 +14,7 @@ class Outcomes:
     """`[example]` tensors from which every metric follows, small enough to keep for any test set.
 
     `labels`, `log_likelihood` and `squared_error` are `None` for unlabelled data, and `novelty`
-    is `None` if it was not measured.
+    is `None` if it was not measured. `num_draws` counts the draws that saw each view.
     """
 
     num_draws: int

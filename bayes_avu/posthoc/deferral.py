@@ -123,11 +123,18 @@ class DeferralRule:
             )
         return torch.zeros_like(outcomes.predicted, dtype=torch.bool)
 
-    def accept(self, prediction: Scored) -> Tensor:
-        """`[example]` booleans. Apply the same calibration first as for the fitting data."""
+    def accept(self, prediction: Scored, drifted: Tensor | bool = False) -> Tensor:
+        """`[example]` booleans. Apply the same calibration first as for the fitting data.
+
+        Args:
+            drifted: Whether the cautious thresholds apply: to all, or to each `[example]`.
+        """
         outcomes = prediction.outcomes
-        sure = self.is_sure(outcomes.uncertainty(self.uncertainty), outcomes.predicted)
-        return sure & ~self.unfamiliar(outcomes)
+        scores = (outcomes.uncertainty(self.uncertainty), outcomes.predicted)
+        sure = self.is_sure(*scores) & ~self.unfamiliar(outcomes)
+        if drifted is False:
+            return sure
+        return sure & (self.cautious.is_sure(*scores) | ~torch.as_tensor(drifted, device="cpu"))
 
 
 def stated_risk(rule: DeferralRule) -> float | None:

@@ -1,22 +1,56 @@
 """All that is fitted after training, and the one function that makes a decision from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bayes_avu.core.prediction import Scored
 from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities, log_probabilities
+from bayes_avu.core.views import entropy_within_views
 from bayes_avu.posthoc.calibration import Calibration, calibration_from
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.drift import DriftMonitor
+
+IMAGES_PER_BATCH = 256
+
+
+def even_batches(cases: Iterator) -> Iterator[list]:
+    """A short last batch joins the one before, so that none is too small to judge or adapt to."""
+    batch = list(islice(cases, IMAGES_PER_BATCH))
+    while len(following := list(islice(cases, IMAGES_PER_BATCH))) > IMAGES_PER_BATCH // 4:
+        yield batch
+        batch = following
+    if batch:
+        yield batch + following
+
+
+def find_drift(reference: Scored | None, prediction: Scored) -> Tensor:
+    """`[example]` booleans: which cases lie in a batch that has drifted, as `decide` judges it.
+
+    Each run of about 256 cases goes to a new `DriftMonitor`. Without novelty, nothing has drifted.
+
+    Args:
+        reference: As for a `DriftMonitor`, such as a model's `validation`.
+    """
+    outcomes = prediction.outcomes
+    drifted = torch.zeros_like(outcomes.predicted, dtype=torch.bool)
+    if reference is not None and reference.novelty is not None and outcomes.novelty is not None:
+        for batch in even_batches(iter(range(len(outcomes)))):
+            drifted[batch] = DriftMonitor(reference).update(outcomes[batch])
+    return drifted
 
 
 class Verdict(NamedTuple):
     """`[example]` tensors, but for the `[example, class]` ones `probs` and `candidates`.
 
     `novelty` and `unfamiliar` are `None` without novelty, and `candidates` without candidate sets.
+    `deferred_for_drift` marks the cases that only the cautious threshold defers. It is `None` if
+    nothing was said about drift.
     """
 
     probs: Tensor
@@ -28,6 +62,7 @@ class Verdict(NamedTuple):
     novelty: Tensor | None
     unfamiliar: Tensor | None
     candidates: Tensor | None
+    deferred_for_drift: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -57,17 +92,27 @@ class Policy:
             logits = logits / self.calibration.temperatures(layer_novelty)
         return log_probabilities(logits)
 
-    def decide(self, logits: Tensor, layer_novelty: Tensor | None = None) -> Verdict:
+    def decide(
+        self,
+        logits: Tensor,
+        layer_novelty: Tensor | None = None,
+        *,
+        views: int = 1,
+        drifted: Tensor | None = None,
+    ) -> Verdict:
         """`decide`, sequential stopping and the ONNX graph all call this, so it must be traceable.
 
         Args:
             logits: Uncalibrated `[draw, example, class]`.
             layer_novelty: `[example, layer]`.
+            views: Draw d saw view `d % views`.
+            drifted: As in `with_drift`.
         """
         log_probs = self.log_probs(logits, layer_novelty)
         log_mean = log_mean_probabilities(log_probs)
         probs, label, entropy = log_mean.exp(), log_mean.argmax(-1), entropy_of(log_mean)
-        information = (entropy - entropy_of(log_probs).mean(0)).clamp_min(0)
+        within_views = entropy if views == 1 else entropy_within_views(log_probs, views)
+        information = (within_views - entropy_of(log_probs).mean(0)).clamp_min(0)
         uncertainty = entropy if self.rule.uncertainty == "entropy" else information
         accept = self.rule.is_sure(uncertainty, label)
         novelty = unfamiliar = None
@@ -77,7 +122,19 @@ class Policy:
             accept = torch.logical_and(accept, ~unfamiliar)
         candidates = None if self.candidates is None else self.candidates.members(probs)
         figures = (probs.amax(-1).clamp_max(1), entropy, information)
-        return Verdict(probs, accept, label, *figures, novelty, unfamiliar, candidates)
+        verdict = Verdict(probs, accept, label, *figures, novelty, unfamiliar, candidates)
+        return verdict if drifted is None else self.with_drift(verdict, drifted)
+
+    def with_drift(self, verdict: Verdict, drifted: Tensor) -> Verdict:
+        """The last step of `decide`, for callers who judge drift from the verdict's novelty.
+
+        Args:
+            drifted: One boolean, or `[example]`: where the cautious thresholds apply.
+        """
+        sure = self.rule.cautious.is_sure(getattr(verdict, self.rule.uncertainty), verdict.label)
+        deferred = torch.logical_and(verdict.accept, torch.logical_and(drifted, ~sure))
+        accept = torch.logical_and(verdict.accept, ~deferred)
+        return verdict._replace(accept=accept, deferred_for_drift=deferred)
 
     def to_dict(self) -> dict[str, Any]:
         """As files store it."""

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +21,15 @@ from bayes_avu.data.images import as_tensor
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.posthoc.policy import Policy, Verdict
+from bayes_avu.posthoc.policy import IMAGES_PER_BATCH as IMAGES_PER_BATCH
+from bayes_avu.posthoc.policy import Policy, Verdict, even_batches, find_drift
 from bayes_avu.prediction.adaptation import predict_adapted
 from bayes_avu.prediction.decisions import Decisions
 from bayes_avu.prediction.draws import Drawable, draws_of
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.prediction.predictive import predict
 from bayes_avu.prediction.sequential import settle
-
-IMAGES_PER_BATCH = 256
+from bayes_avu.prediction.views import view_names
 
 
 class Classifier(Drawable):
@@ -92,6 +91,9 @@ class Classifier(Drawable):
             **options: `sequential=True` stops drawing once a decision is settled.
                 `skip_unreadable=True` warns of a file that cannot be read, and leaves it out.
                 `adapt=True` takes BatchNorm's statistics from these images.
+                `drifted` says whether the rule's cautious thresholds apply. By default they do for
+                each batch of about 256 images that has drifted. A call with a few images cannot
+                tell, so pass a `DriftMonitor`'s `alarmed`.
                 `num_samples` and `max_memory_mb` are as in `predict`.
 
         Raises:
@@ -147,46 +149,62 @@ def named_items(images: Any) -> Iterator[tuple[str, Item]]:
     return ((os.fspath(i) if isinstance(i, str | os.PathLike) else "", i) for i in images)
 
 
-def _even_batches(items: Iterator) -> Iterator[list]:
-    """A short last batch joins the one before, so that none is too small to adapt to."""
-    batch = list(islice(items, IMAGES_PER_BATCH))
-    while len(following := list(islice(items, IMAGES_PER_BATCH))) > IMAGES_PER_BATCH // 4:
-        yield batch
-        batch = following
-    if batch:
-        yield batch + following
-
-
 def _verdict(policy: Policy, prediction: Prediction) -> Verdict:
-    check_uncertainty(policy.rule.uncertainty, prediction.num_draws)
+    views = getattr(prediction, "views", 1)
+    check_uncertainty(policy.rule.uncertainty, prediction.num_draws // views)
     if prediction.novelty is None:
         policy.rule.unfamiliar(prediction)  # It warns if that leaves a gate open.
-    return policy.decide(prediction.logits, prediction.novelty_by_layer)
+    return policy.decide(prediction.logits, prediction.novelty_by_layer, views=views)
 
 
-def decisions_from(model: Classifier, paths: Sequence[str], prediction: Prediction) -> Decisions:
-    """The model's decisions on its own uncalibrated prediction."""
+def _decisions(
+    model: Classifier, paths: Sequence[str], verdict: Verdict, num_draws: int, drifted: bool | None
+) -> Decisions:
+    """`num_draws` counts those of each view."""
+    if drifted is None:
+        figures = (verdict.confidence, verdict.entropy, verdict.mutual_information)
+        classes = verdict.probs.shape[1]
+        outcomes = Outcomes(num_draws, classes, verdict.label, *figures, novelty=verdict.novelty)
+        rows = find_drift(model.validation, outcomes)
+    elif isinstance(drifted, bool | np.bool_):
+        rows = torch.full_like(verdict.accept, bool(drifted))
+    else:
+        raise ValueError(f"drifted is True or False, such as monitor.alarmed; got {drifted!r}")
+    verdict = model.policy.with_drift(verdict, rows)
+    decisions = Decisions.from_verdict(verdict, paths, model.class_names, num_draws)
+    return replace(decisions, drifted=rows.numpy())
+
+
+def decisions_from(
+    model: Classifier, paths: Sequence[str], prediction: Prediction, drifted: bool | None = None
+) -> Decisions:
+    """The model's decisions on its own uncalibrated prediction. `drifted` is as in `decide`."""
     verdict = _verdict(model.policy, prediction)
-    return Decisions.from_verdict(verdict, paths, model.class_names, prediction.num_draws)
+    return _decisions(model, paths, verdict, prediction.outcomes.num_draws, drifted)
 
 
-def _adapted(model: Classifier, paths: Sequence[str], x: Tensor, options: dict) -> Decisions:
+def _adapted(
+    model: Classifier, paths: Sequence[str], x: Tensor, drifted: bool | None, options: dict
+) -> Decisions:
     """The figures are the truer prediction's. To be accepted, a case must pass in both."""
     predictions = predict_adapted(model, x, *_adapting_parts(model), **options)
-    truer, cautious = (_verdict(model.policy, prediction) for prediction in predictions)
+    truer, stricter = (_verdict(model.policy, prediction) for prediction in predictions)
     sure = model.policy.rule.is_sure(getattr(truer, model.policy.rule.uncertainty), truer.label)
     verdict = truer._replace(
-        accept=sure & cautious.accept, novelty=cautious.novelty, unfamiliar=cautious.unfamiliar
+        accept=sure & stricter.accept, novelty=stricter.novelty, unfamiliar=stricter.unfamiliar
     )
-    return Decisions.from_verdict(verdict, paths, model.class_names, predictions[0].num_draws)
+    return _decisions(model, paths, verdict, predictions[0].outcomes.num_draws, drifted)
 
 
 @torch.no_grad()
-def _sequential(model: Classifier, paths: Sequence[str], x: Tensor, options: dict) -> Decisions:
+def _sequential(
+    model: Classifier, paths: Sequence[str], x: Tensor, drifted: bool | None, options: dict
+) -> Decisions:
+    """It stops by the usual threshold even after drift, or the batch would change the figures."""
     source = draws_of(model, **options)
     verdict, used = settle(source, x, model.policy, model.novelty)
-    decisions = Decisions.from_verdict(verdict, paths, model.class_names, source.num_draws)
-    return replace(decisions, draws=used.numpy())
+    num_draws = source.num_draws // len(view_names(source))
+    return replace(_decisions(model, paths, verdict, num_draws, drifted), draws=used.numpy())
 
 
 def decide_in_batches(
@@ -195,6 +213,7 @@ def decide_in_batches(
     *,
     sequential: bool = False,
     adapt: bool = False,
+    drifted: bool | None = None,
     skip_unreadable: bool = False,
     num_samples: int | None = None,
     max_memory_mb: int | None = None,
@@ -206,7 +225,7 @@ def decide_in_batches(
         raise ValueError("adapting needs every draw of a batch, so it cannot stop sequentially")
     if adapt:
         _adapting_parts(model)
-    for batch in _even_batches(named_items(images)):
+    for batch in even_batches(named_items(images)):
         pixels, readable = decode_many(
             [item for _, item in batch],
             skip_unreadable=skip_unreadable,
@@ -218,6 +237,6 @@ def decide_in_batches(
             continue
         paths, x = [batch[index][0] for index in readable], preprocessing(as_tensor(pixels))
         if sequential or adapt:
-            yield (_sequential if sequential else _adapted)(model, paths, x, options)
+            yield (_sequential if sequential else _adapted)(model, paths, x, drifted, options)
         else:
-            yield decisions_from(model, paths, predict(model, x, **options))
+            yield decisions_from(model, paths, predict(model, x, **options), drifted)

@@ -38,11 +38,13 @@ class Decisions(Sequence):
         mutual_information: In nats. NaN for a model that makes one draw.
         accept: True where the machine may decide. `decision` says the same in words.
         novelty: How unlike the training images it is. NaN for a model without novelty.
-        reason: Why it is deferred: `unfamiliar` or `unsure`. Empty if it is accepted.
+        reason: Why it is deferred: `unfamiliar`, `unsure`, or `drifted` if only the cautious
+            threshold defers it. Empty if it is accepted.
         candidates: The classes to consider, most probable first, joined by `|`. Empty for a model
             without candidate sets.
         probs: `[image, class]`.
         draws: How many draws each image took, with `sequential=True`.
+        drifted: True where its batch has drifted, or the caller said so. It is no column.
     """
 
     path: np.ndarray
@@ -56,6 +58,7 @@ class Decisions(Sequence):
     candidates: np.ndarray
     probs: np.ndarray
     draws: np.ndarray | None = None
+    drifted: np.ndarray | None = None
 
     @classmethod
     def from_verdict(
@@ -64,7 +67,11 @@ class Decisions(Sequence):
         """A policy's tensors, with the classes named."""
         names = np.array(class_names or list(map(str, range(verdict.probs.shape[1]))), object)
         accept, unknown = verdict.accept.numpy(), np.full(len(paths), np.nan)
-        unfamiliar = verdict.unfamiliar is not None and verdict.unfamiliar.numpy()
+        reason = np.where(accept, "", "unsure").astype(object)
+        causes = {"unfamiliar": verdict.unfamiliar, "drifted": verdict.deferred_for_drift}
+        for cause, cases in causes.items():
+            if cases is not None:
+                reason[cases.numpy()] = cause
         candidates = [""] * len(paths)
         if verdict.candidates is not None:
             ranked = names[verdict.probs.argsort(1, True).numpy()]
@@ -81,11 +88,10 @@ class Decisions(Sequence):
             mutual_information=information if num_draws > 1 else unknown,
             accept=accept,
             novelty=unknown if verdict.novelty is None else verdict.novelty.double().numpy(),
-            reason=np.where(accept, "", np.where(unfamiliar, "unfamiliar", "unsure")).astype(
-                object
-            ),
+            reason=reason,
             candidates=np.array(candidates, object),
             probs=verdict.probs.numpy(),
+            drifted=np.zeros_like(accept),
         )
 
     @property
@@ -119,7 +125,7 @@ class Decisions(Sequence):
     @classmethod
     def concatenate(cls, parts: Sequence["Decisions"]) -> "Decisions":
         each = [part._arrays() for part in parts]
-        return cls(**{name: np.concatenate([own[name] for own in each]) for name in each[0]})
+        return cls(**{name: np.concatenate([arrays[name] for arrays in each]) for name in each[0]})
 
     def to_dict(self) -> dict[str, list]:
         """The columns as plain lists."""
@@ -134,8 +140,8 @@ class Decisions(Sequence):
     def __getitem__(self, index: slice | np.ndarray) -> "Decisions": ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int | np.integer):
-            return {name: own[0] for name, own in self[np.array([index])].to_dict().items()}
-        return replace(self, **{name: own[index] for name, own in self._arrays().items()})
+            return {name: cells[0] for name, cells in self[np.array([index])].to_dict().items()}
+        return replace(self, **{name: cells[index] for name, cells in self._arrays().items()})
 
     def __repr__(self) -> str:
         return f"Decisions({len(self):,} images, {int(self.accept.sum()):,} accepted)"

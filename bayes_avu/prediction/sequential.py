@@ -11,11 +11,7 @@ from torch import Tensor
 from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.choices import Uncertainty, check_choice
-from bayes_avu.core.uncertainty import (
-    check_uncertainty,
-    entropy_of,
-    log_mean_probabilities,
-)
+from bayes_avu.core.uncertainty import check_uncertainty, log_mean_probabilities
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
@@ -23,6 +19,7 @@ from bayes_avu.posthoc.policy import Policy, Verdict
 from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of
 from bayes_avu.prediction.inputs import Data, batches
 from bayes_avu.prediction.predictive import logits_and_novelty
+from bayes_avu.prediction.views import view_names
 
 DEFAULT_MOST_DRAWS = 128
 # Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
@@ -67,15 +64,28 @@ class SequentialPrediction:
         return self.probs.amax(-1)
 
 
-def _checkpoints(most: int, uncertainty: str, antithetic: bool) -> list[int]:
-    """…, 8, 12, 16, 24, 32, 48, …, most."""
+def _checkpoints(most: int, uncertainty: str, antithetic: bool, views: int) -> list[int]:
+    """…, 8, 12, 16, 24, 32, 48, …, most: those at which all views have had as many draws."""
     counts = [count for count in _FIRST_CHECKS[uncertainty] if not (antithetic and count % 2)]
     while counts[-1] < most:
         counts.append(counts[-1] + 2 ** (counts[-1].bit_length() - 2))
-    return [*(count for count in counts if count < most), most]
+    fewest = views if uncertainty == "entropy" else 2 * views
+    return [*(count for count in counts if fewest <= count < most and not count % views), most]
 
 
-def _entropy_gap(log_probs: Tensor, terms: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+def _variance(values: Tensor, views: int) -> Tensor:
+    """Over the first axis, the draws. What lies between views is no noise: all have been seen.
+
+    With one draw for each view, the two cannot be told apart, and both count.
+    """
+    if len(values) == views:
+        return values.var(0)
+    return values.unflatten(0, (-1, views)).var(0).mean(0)
+
+
+def _entropy_gap(
+    log_probs: Tensor, terms: Tensor, threshold: Tensor, views: int
+) -> tuple[Tensor, Tensor]:
     """`[example]`: how far ln entropy lies from the threshold's, and its spread between draws.
 
     Two draws say little about that spread. But ln entropy moves with the logits, and every class's
@@ -83,9 +93,9 @@ def _entropy_gap(log_probs: Tensor, terms: Tensor, threshold: Tensor) -> tuple[T
     """
     count, entropy = len(terms), terms.mean(0).double().clamp_min(1e-30)
     logits = log_probs.clamp_min(-100)
-    usual = _PRIOR_FACTOR * (logits - logits.mean(-1, keepdim=True)).var(0).mean(-1)
-    own = (terms / entropy).var(0)
-    variance = ((count - 1) * own + _PRIOR_DRAWS * usual) / (count - 1 + _PRIOR_DRAWS)
+    usual = _PRIOR_FACTOR * _variance(logits - logits.mean(-1, keepdim=True), views).mean(-1)
+    seen = _variance(terms / entropy, views)
+    variance = ((count - 1) * seen + _PRIOR_DRAWS * usual) / (count - 1 + _PRIOR_DRAWS)
     # Few draws understate the entropy of many.
     gap = (entropy / threshold.clamp_min(0)).log() + _BIAS * variance / count
     return gap.abs(), variance.sqrt()
@@ -98,9 +108,14 @@ def _assess(
     most: int,
     standard_errors: float,
     antithetic: bool,
+    views: int,
 ) -> tuple[Verdict, Tensor]:
     """The verdict on `[draw, example, class]`, and which examples more draws would not change."""
-    verdict, rule, count = policy.decide(logits, layer_novelty), policy.rule, len(logits)
+    verdict, rule, count = (
+        policy.decide(logits, layer_novelty, views=views),
+        policy.rule,
+        len(logits),
+    )
     if count == most:
         return verdict, torch.ones_like(verdict.accept)
     log_probs = policy.log_probs(logits, layer_novelty)
@@ -108,22 +123,24 @@ def _assess(
     threshold = rule.thresholds_for(verdict.label)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
-    terms = -(probs * log_mean).sum(-1)
     if rule.uncertainty == "entropy":
-        (gap, spread), freedom = _entropy_gap(log_probs, terms, threshold), count - 1 + _PRIOR_DRAWS
+        gap, spread = _entropy_gap(log_probs, -(probs * log_mean).sum(-1), threshold, views)
         spread = spread * math.sqrt(_LEFT_BY_PAIRING if antithetic else 1)
+        freedom = count - 1 + _PRIOR_DRAWS
     else:
+        view_means = log_mean_probabilities(log_probs.unflatten(0, (-1, views)))
+        terms = (probs * (log_probs - view_means.repeat(count // views, 1, 1))).sum(-1)
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
-        spread = (terms - entropy_of(log_probs)).std(0).double().clamp_min(math.sqrt(2) * threshold)
-        gap, freedom = (verdict.mutual_information - threshold).abs(), count - 1
+        spread = _variance(terms, views).sqrt().double().clamp_min(math.sqrt(2) * threshold)
+        gap, freedom = (verdict.mutual_information - threshold).abs(), count - views
     # Student's t, since the spread of a few draws is itself a rough estimate.
     margin = stats.t.isf(stats.norm.sf(standard_errors), freedom)
     # The goal is the decision after `most` draws, which includes the draws already made.
-    reach = margin * math.sqrt((1 - count / most) / count)
-    side_settled = gap > reach * spread
+    tolerance = margin * math.sqrt((1 - count / most) / count)
+    side_settled = gap > tolerance * spread
     top_two = probs.gather(-1, log_mean.topk(2).indices.expand(count, -1, -1))
     margins = top_two[..., 0] - top_two[..., 1]
-    class_settled = margins.mean(0) > reach * margins.std(0)
+    class_settled = margins.mean(0) > tolerance * _variance(margins, views).sqrt()
     settled = side_settled & (class_settled | ~verdict.accept)
     return verdict, settled if verdict.unfamiliar is None else settled | verdict.unfamiliar
 
@@ -136,13 +153,14 @@ def settle(
     standard_errors: float | None = None,
 ) -> tuple[Verdict, Tensor]:
     """The verdict on `[example, ...]` inputs, and the `[example]` draws that each needed."""
-    uncertainty, most = policy.rule.uncertainty, source.num_draws
-    check_uncertainty(uncertainty, most)
+    uncertainty, most, views = policy.rule.uncertainty, source.num_draws, len(view_names(source))
+    check_uncertainty(uncertainty, most // views)
     standard_errors = standard_errors or DEFAULT_STANDARD_ERRORS[uncertainty]
-    antithetic = source.origin is not None and source.origin.antithetic
+    # The two draws of a pair see different views, so they cancel less.
+    antithetic = source.origin is not None and source.origin.antithetic and views == 1
     unsettled, logits = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
     layers, used, results = None, torch.zeros_like(unsettled), dict[str, Any]()
-    for count in _checkpoints(most, uncertainty, antithetic):
+    for count in _checkpoints(most, uncertainty, antithetic, views):
         draws = range(len(logits), count)
         new, scores = logits_and_novelty(
             source, x[unsettled], draws, None if draws.start else novelty
@@ -152,7 +170,9 @@ def settle(
         check_logit_values(new)
         logits, layers = torch.cat([logits, new]), layers if draws.start else scores
         remaining = None if layers is None else layers[unsettled]
-        verdict, settled = _assess(logits, remaining, policy, most, standard_errors, antithetic)
+        verdict, settled = _assess(
+            logits, remaining, policy, most, standard_errors, antithetic, views
+        )
         for name, values in verdict._asdict().items():
             if name not in results:
                 results[name] = None if values is None else values.clone()
