@@ -40,7 +40,8 @@ def written_by(operation: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
     """The arguments that an in-place operation is about to change."""
     name = getattr(operation, "__name__", "")
     trailing_mark = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    if trailing_mark or name in _WRITING_OPERATORS or kwargs.get("inplace"):
+    sets_data = name == "__set__" and getattr(operation, "__self__", None) is Tensor.data
+    if trailing_mark or sets_data or name in _WRITING_OPERATORS or kwargs.get("inplace"):
         return tensors_in(args[0] if args else kwargs)[:1]
     return tensors_in(kwargs.get("out"))
 

@@ -1,18 +1,23 @@
 """Every use of Pyro beyond its documented interface, so that a new release breaks one file."""
 
-import inspect
+import math
+import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import pyro
 import torch
 from pyro.distributions import MaskedDistribution
 from pyro.distributions.score_parts import ScoreParts
-from pyro.infer import Trace_ELBO
+from pyro.infer import MCMC, Trace_ELBO
 from pyro.poutine import Trace
+from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_STACK, effectful
+from pyro.poutine.scale_messenger import ScaleMessenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
 
@@ -44,22 +49,36 @@ def _is_taken(site_name: str, parameter: nn.Parameter) -> bool:
     return any(site["value"].unconstrained() is not parameter for site in sites)
 
 
-def _pyro_callers() -> Iterator[tuple[str, str]]:
-    """The module and name of each of Pyro's functions that led here."""
-    frame = inspect.currentframe() if _PYRO_STACK else None
-    while frame is not None:
-        if (module := frame.f_globals.get("__name__", "")).startswith("pyro."):
-            yield module, frame.f_code.co_name
-        frame = frame.f_back
+def _collects_parameters(handler: Messenger) -> bool:
+    return isinstance(handler, TraceMessenger) and handler.param_only
 
 
-def is_only_scoring() -> bool:
-    """Whether a stock ELBO's `loss` is at work, which leaves gradients on and uses none."""
-    return any(m.startswith("pyro.infer.") and name == "loss" for m, name in _pyro_callers())
+def is_in_svi_step() -> bool:
+    """Whether `SVI.step` or `AvUCElbo` runs the model. With gradients on, both are training."""
+    return any(isinstance(h, SampleMessenger) or _collects_parameters(h) for h in _PYRO_STACK)
+
+
+def replayed_sites() -> Mapping[str, Site] | None:
+    """The sites of the guide against which the model is being run, if there is one."""
+    traces = (h.trace for h in reversed(_PYRO_STACK) if isinstance(h, ReplayMessenger))
+    return next((trace.nodes for trace in traces if trace is not None), None)
+
+
+def enclosing_scale() -> Tensor | float:
+    """The product of the `poutine.scale` handlers around the caller."""
+    return math.prod(h.scale for h in _PYRO_STACK if isinstance(h, ScaleMessenger))
 
 
 def refuse_jit() -> None:
-    if any(module == "pyro.ops.jit" for module, _ in _pyro_callers()):
+    """Say why, before a Jit ELBO fails with a bare KeyError for the first parameter's name.
+
+    Its handlers are also those of a blocked `SVI.step`, so only the callers tell the two apart.
+    They decide nothing but this message.
+    """
+    if any(
+        isinstance(outer, BlockMessenger) and _collects_parameters(inner)
+        for outer, inner in pairwise(_PYRO_STACK)
+    ) and any(f.f_globals.get("__name__") == "pyro.ops.jit" for f, _ in traceback.walk_stack(None)):
         raise UnsupportedNetworkError(
             "Pyro's Jit ELBOs are unsupported, since they need parameters in Pyro's global store. "
             "Use AvUCElbo or Trace_ELBO, and torch.compile the network for speed"
@@ -92,6 +111,11 @@ def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Paramete
         _parameter_site(site_name, alias, name=site_name)
 
 
+def chain_diagnostics(mcmc: MCMC) -> list[dict[str, Any]]:
+    """What `mcmc.diagnostics()` adds to R-hat and ESS, which take long and need several draws."""
+    return mcmc._diagnostics
+
+
 def mask_of(distribution: MaskedDistribution) -> Tensor | bool:
     return distribution._mask
 
@@ -112,7 +136,7 @@ def restore_log_prob(traces: TracePair, name: str) -> None:
 
 
 class ParticleElbo(Trace_ELBO):
-    """`Trace_ELBO`, with its particles and their losses in reach."""
+    """`Trace_ELBO`, with access to its particles and their losses."""
 
     def particles(self, model: Any, guide: Any, args: tuple, kwargs: dict) -> Iterable[TracePair]:
         """Model and guide traces: one pair a particle, or one pair for vectorised particles."""

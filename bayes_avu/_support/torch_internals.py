@@ -31,6 +31,10 @@ def eager_parts(module: nn.Module) -> tuple[type, dict[str, Any]]:
     return type(module), attributes
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or bool(vars(module).get("_compiled_call_impl"))
+
+
 def uncompiled(model: Any) -> Any:
     """What `torch.compile` wrapped, if it did."""
     return model._modules.get("_orig_mod", model) if isinstance(model, nn.Module) else model
@@ -46,7 +50,7 @@ def put_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
     table[name] = tensor
 
 
-def own_tensors(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[Tensor | None]]:
+def direct_tensors(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[Tensor | None]]:
     """A module's parameters and buffers, several times as fast as `parameters(recurse=False)`."""
     return module._parameters.values(), module._buffers.values()
 
@@ -67,8 +71,7 @@ def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
 
 def shallow_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
     """A module with the parameters that this one has now. All else that it holds is shared."""
-    compiled = "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
-    if compiled or isinstance(module, torch.jit.ScriptModule):
+    if is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
         return module
     if module not in twins:
         twins[module] = twin = object.__new__(type(module))
@@ -92,6 +95,12 @@ def unwatched() -> AbstractContextManager:
 def is_transformed() -> bool:
     """Whether `torch.func` or a tracer is at work, so that tensors have no values to read."""
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def is_checkpointing() -> bool:
+    """Whether activation checkpointing decides what this operation saves for the backward pass."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def without_vmap_warnings() -> None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
@@ -27,6 +27,18 @@ class TermState:
     passes: float = 0.0
     # Decayed sums: accurate and inaccurate uncertainty, then accurate and inaccurate counts.
     moments: list[float] = field(default_factory=lambda: [0.0] * 4)
+
+    def as_tensor(self) -> Tensor:
+        """`[8]`, with −1 for a threshold that is yet to be learned."""
+        threshold = -1 if self.threshold is None else self.threshold
+        numbers = [threshold, self.steps, self.active_steps, self.passes, *self.moments]
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+
+    @classmethod
+    def from_tensor(cls, state: Tensor) -> Self:
+        threshold, steps, active_steps, passes, *moments = state.tolist()
+        learned = None if threshold < 0 else threshold
+        return cls(learned, int(steps), int(active_steps), passes, moments)
 
 
 class AvUCTerm:

@@ -61,7 +61,11 @@ def fitted_to(labels: Tensor, logit_shape: torch.Size) -> Tensor:
         return labels.reshape(wanted)
     advice = ""
     if labels.shape == logit_shape:
-        advice = ". Turn one-hot rows into indices, with argmax"
+        advice = (
+            ". Each example takes one class index. Several labels for one example are unsupported"
+        )
+        if bool(((labels != 0).sum(-1) == 1).all()):
+            advice += "; these rows are one-hot, so pass the position of each row's 1"
     elif labels.shape == (logit_shape[0], *logit_shape[2:]):
         advice = ". The class axis must be last: end the network with .movedim(1, -1)"
     raise ValueError(

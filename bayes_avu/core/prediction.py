@@ -1,8 +1,8 @@
 """Monte Carlo predictions and the uncertainties that follow from them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from bayes_avu.core import checks
 from bayes_avu.core.conversion import as_inputs, as_labels
 from bayes_avu.core.outcomes import Outcomes, join_columns
+from bayes_avu.core.samples import Samples
 from bayes_avu.core.uncertainty import (
     at_least_float32,
     check_uncertainty,
@@ -27,14 +28,31 @@ _BY_EXAMPLE = ("labels", "novelty", "layer_novelty")
 
 @dataclass(frozen=True)
 class DrawOrigin:
-    """Enough to make the weight draws behind a prediction again."""
+    """What lies behind a prediction's draws, for `to_arviz`.
+
+    Attributes:
+        samples: The latent values of each draw, where a seed cannot make them again.
+        beta: The weight of the AvUC term in their training, if it is known.
+        model: A user's own Pyro model, to draw from its prior.
+        obs_site: That model's label site.
+        inputs: Those of the first few examples, to predict from the prior.
+    """
 
     seed: int
     posterior_checksum: int
     antithetic: bool = False
+    samples: Samples | None = field(default=None, compare=False, repr=False)
+    beta: float | None = field(default=None, compare=False)
+    model: Callable | None = field(default=None, compare=False, repr=False)
+    obs_site: str | None = field(default=None, compare=False, repr=False)
+    inputs: Tensor | None = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle gets no inputs, which may be private, and no model, which may be a closure."""
+        return vars(self) | {"model": None, "inputs": None}
 
 
-def _own_copy(array: Any) -> Tensor:
+def _cpu_copy(array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach().to("cpu", copy=True)
     return as_inputs(array).clone()
@@ -43,7 +61,7 @@ def _own_copy(array: Any) -> Tensor:
 def _checked_novelty(name: str, values: Any, examples: int, ndim: int) -> Tensor | None:
     if values is None:
         return None
-    values = _own_copy(values).float()
+    values = _cpu_copy(values).float()
     if values.ndim != ndim or len(values) != examples or values.numel() == 0:
         raise ValueError(
             f"{name} must be {'[example]' if ndim == 1 else '[example, layer]'} for {examples} "
@@ -64,6 +82,7 @@ class Prediction:
         novelty: `[example]`: how unlike the training data each input is. By default, the mean of
             `layer_novelty`.
         layer_novelty: `[example, layer]`: the same, at each layer that is watched.
+        temperature: What a calibration has divided the logits by, or NaN if that is unknown.
     """
 
     logits: Tensor
@@ -72,6 +91,7 @@ class Prediction:
     layer_novelty: Tensor | None
     origin: DrawOrigin | None
     fitted_temperature: bool
+    temperature: float = 1.0
 
     def __init__(
         self,
@@ -82,8 +102,9 @@ class Prediction:
         layer_novelty: Any = None,
         origin: DrawOrigin | None = None,
         fitted_temperature: bool = False,
+        temperature: float = 1.0,
     ) -> None:
-        logits = at_least_float32(_own_copy(logits))
+        logits = at_least_float32(_cpu_copy(logits))
         given_shape = tuple(logits.shape)
         if logits.ndim not in (2, 3):
             raise ValueError(
@@ -111,12 +132,13 @@ class Prediction:
             layer_novelty=layer_novelty,
             origin=origin,
             fitted_temperature=fitted_temperature,
+            temperature=temperature,
         )
 
     @classmethod
     def from_probs(cls, probs: Any, labels: Any = None) -> "Prediction":
         """From `[draw?, example, class]` probabilities. An exact 0 counts as the tiniest float."""
-        probs = at_least_float32(_own_copy(probs))
+        probs = at_least_float32(_cpu_copy(probs))
         if not ((probs >= 0).all() and ((probs.sum(-1) - 1).abs() < 0.02).all()):
             raise ValueError(
                 "probabilities must be at least 0, free of NaN, and sum to 1 on the last axis"
@@ -132,10 +154,12 @@ class Prediction:
                 f"classes; got {sorted(shapes)}"
             )
         columns = [part._columns() for part in parts]
+        temperatures = {part.temperature for part in parts}
         return cls(
             torch.cat([part.logits for part in parts], 1),
             origin=parts[0].origin if len({part.origin for part in parts}) == 1 else None,
             fitted_temperature=any(part.fitted_temperature for part in parts),
+            temperature=temperatures.pop() if len(temperatures) == 1 else math.nan,
             **join_columns(columns),
         )
 
@@ -143,17 +167,26 @@ class Prediction:
         return {name: vars(self)[name] for name in _BY_EXAMPLE if vars(self)[name] is not None}
 
     def _but(self, **changes: Any) -> "Prediction":
-        own = {name: vars(self)[name] for name in ("logits", "origin", "fitted_temperature")}
-        arguments: dict[str, Any] = own | self._columns() | changes
+        names = ("logits", "origin", "fitted_temperature", "temperature")
+        arguments: dict[str, Any] = (
+            {name: getattr(self, name) for name in names} | self._columns() | changes
+        )
         return Prediction(**arguments)
 
     def with_labels(self, labels: Any) -> "Prediction":
         """The same prediction, with these `[example]` labels, or with none."""
         return self._but(labels=labels)
 
-    def with_logits(self, logits: Any, *, fitted_temperature: bool = False) -> "Prediction":
-        """The same examples, with other logits. This is how a calibration is applied."""
-        return self._but(logits=logits, fitted_temperature=fitted_temperature)
+    def with_logits(
+        self, logits: Any, *, fitted_temperature: bool = False, temperature: float = math.nan
+    ) -> "Prediction":
+        """The same examples, with other logits. This is how a calibration is applied.
+
+        Args:
+            temperature: What these logits are the present ones divided by.
+        """
+        total = self.temperature * temperature
+        return self._but(logits=logits, fitted_temperature=fitted_temperature, temperature=total)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Prediction is immutable; make a new one")
@@ -164,7 +197,12 @@ class Prediction:
     def __getitem__(self, examples: slice | Tensor | list[int]) -> "Prediction":
         """The chosen examples, with all their draws."""
         columns = {name: column[examples] for name, column in self._columns().items()}
-        return self._but(logits=self.logits[:, examples], **columns)
+        origin = self.origin
+        if origin is not None and origin.inputs is not None:
+            rows = torch.arange(len(self), device="cpu")[examples]
+            rows = rows[(rows < len(origin.inputs)).cumprod(0).bool()]
+            origin = replace(origin, inputs=origin.inputs[rows] if len(rows) else None)
+        return self._but(logits=self.logits[:, examples], origin=origin, **columns)
 
     def __repr__(self) -> str:
         return (

@@ -1,10 +1,12 @@
 """The ELBO with the accuracy-versus-uncertainty term."""
 
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions.util import is_identically_zero
+from pyro.infer.elbo import ELBOModule
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ from bayes_avu._support.pyro_internals import (
     skip_log_prob,
 )
 from bayes_avu.core.avuc import score_batch
-from bayes_avu.core.avuc_term import AvUCTerm
+from bayes_avu.core.avuc_term import AvUCTerm, TermState
 from bayes_avu.core.checks import can_read_freely
 from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
 from bayes_avu.core.conversion import IGNORED
@@ -26,10 +28,14 @@ from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference.weights import WeightPosterior, WeightPrior
 from bayes_avu.networks.replay import sharing_backbones
 from bayes_avu.prediction import label_site
+from bayes_avu.prediction.draws import Drawable
+from bayes_avu.prediction.latents import note_beta, owner_of
 
 
 class ElboTerms(NamedTuple):
     """The parts of one loss, in Pyro's units. They add up to it.
+
+    With a `BayesianClassifier` and a guide of yours, all three are divided by `kl_weight`.
 
     Attributes:
         nll: Minus the log likelihood of the observed sites, scaled up to the data set.
@@ -116,6 +122,25 @@ def _log_probability(trace: Any, observed: bool) -> Tensor | float:
     return sum(site["log_prob_sum"] for site in sites if site["is_observed"] == observed)
 
 
+class _LossModule(ELBOModule):
+    """Its `state_dict` holds the AvUC term's state, as a tensor that any checkpoint can store."""
+
+    def __init__(self, model: Any, guide: Any, elbo: "AvUCElbo") -> None:
+        super().__init__(model, guide, elbo)
+        owners = dict.fromkeys(getattr(part, "__self__", None) for part in (model, guide))
+        self.owners = nn.ModuleList(owner for owner in owners if isinstance(owner, nn.Module))
+        self.register_load_state_dict_pre_hook(_LossModule._accept_checkpoint_without_state)
+
+    def _accept_checkpoint_without_state(self, state: dict, prefix: str, *_: object) -> None:
+        state.setdefault(f"{prefix}_extra_state", self.get_extra_state())
+
+    def get_extra_state(self) -> Tensor:
+        return TermState(**self.elbo.state_dict()).as_tensor()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.elbo.load_state_dict(asdict(TermState.from_tensor(state)))
+
+
 class AvUCElbo(ParticleElbo):
     """`Trace_ELBO` plus β × N × AvUC, for N labels in the data set.
 
@@ -188,11 +213,11 @@ class AvUCElbo(ParticleElbo):
         self._term.load_state_dict(state)
 
     def __call__(self, model: Any, guide: Any) -> nn.Module:
-        """A module whose call is `differentiable_loss`, with the parameters to optimise."""
-        module = super().__call__(model, guide)
-        owners = dict.fromkeys(getattr(part, "__self__", None) for part in (model, guide))
-        module.owners = nn.ModuleList(owner for owner in owners if isinstance(owner, nn.Module))
-        return module
+        """A module whose call is `differentiable_loss`, with the parameters to optimise.
+
+        Its `state_dict` carries the threshold and the warm-up, so a checkpoint resumes them.
+        """
+        return _LossModule(model, guide, self)
 
     def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
         """The loss as a number. It counts as no step, and leaves no trace of its data."""
@@ -214,6 +239,11 @@ class AvUCElbo(ParticleElbo):
         backbones = sharing_backbones() if self.num_particles > 1 else nullcontext()
         with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step, backbones:
             particles = list(self.particles(model, guide, args, kwargs))
+
+        if training and isinstance(owner := owner_of(guide), Drawable):
+            owner.beta = self.beta
+        elif training:
+            note_beta(guide, self.beta)
 
         share = 1 / self.num_particles
         surrogate = nll = kl = avuc = torch.zeros((), device="cpu")

@@ -1,7 +1,7 @@
 """Mean-field Normal distributions over weight tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyro.distributions as dist
@@ -68,7 +68,7 @@ def normal_kl(
 
 
 class WeightPrior(dist.Independent):
-    """A fixed Normal prior on one tensor. Nothing else in the model can change it."""
+    """A Normal prior on one tensor. Its mean and scale do not depend on any other weights."""
 
     fixed_loc: Tensor | None
     fixed_scale: Tensor | float
@@ -76,9 +76,10 @@ class WeightPrior(dist.Independent):
     @classmethod
     def over(cls, like: Tensor, loc: Tensor | None, scale: Tensor | float) -> Self:
         dtype = torch.promote_types(like.dtype, torch.float32)
-        spread = scale if isinstance(scale, Tensor) else like.new_full((), scale, dtype=dtype)
-        centre = torch.zeros_like(spread).expand(like.shape) if loc is None else loc.to(dtype)
-        prior = cls(dist.Normal(centre, spread, validate_args=False), like.ndim, False)
+        deviation = scale if isinstance(scale, Tensor) else like.new_full((), scale, dtype=dtype)
+        centre = like.new_zeros((), dtype=dtype) if loc is None else loc.to(dtype)
+        centre = centre.expand(torch.broadcast_shapes(centre.shape, like.shape))
+        prior = cls(dist.Normal(centre, deviation, validate_args=False), like.ndim, False)
         prior.fixed_loc, prior.fixed_scale = loc, scale
         return prior
 
@@ -129,20 +130,33 @@ def seeded_draw(
 
 @dataclass(frozen=True, eq=False)
 class MeanFieldDraws:
-    """The `WeightDraws` of a mean-field Normal, with a raw scale for each of the means."""
+    """The `WeightDraws` of a mean-field Normal, with a raw scale for each of the means.
+
+    Attributes:
+        noise_names: The name that seeds a tensor's noise, where that is not its present one.
+    """
 
     raw_scales: Sequence[Tensor]
+    noise_names: Mapping[str, str] = field(default_factory=dict)
+    samples: None = None
 
     def tensors(self) -> Sequence[Tensor]:
         return self.raw_scales
 
     def clone(self) -> "MeanFieldDraws":
-        return MeanFieldDraws([raw.detach().clone() for raw in self.raw_scales])
+        return MeanFieldDraws([raw.detach().clone() for raw in self.raw_scales], self.noise_names)
 
     def draw(
         self, means: Mapping[str, Tensor], seed: int, number: int, antithetic: bool
     ) -> dict[str, Tensor]:
         return {
-            name: seeded_draw(name, mean, scale_from_raw(raw), seed, number, antithetic)
+            name: seeded_draw(
+                self.noise_names.get(name, name),
+                mean,
+                scale_from_raw(raw),
+                seed,
+                number,
+                antithetic,
+            )
             for (name, mean), raw in zip(means.items(), self.raw_scales, strict=True)
         }

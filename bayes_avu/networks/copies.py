@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from bayes_avu._support import torch_internals
 from bayes_avu._support.operations import Watching, written_by
-from bayes_avu._support.torch_internals import own_tensors
+from bayes_avu._support.torch_internals import direct_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -162,7 +162,7 @@ def _read_only(operation: Callable, args: tuple, kwargs: dict) -> Any:
     return operation(*args, **kwargs)
 
 
-def has_own_modes(net: nn.Module) -> bool:
+def overrides_modes(net: nn.Module) -> bool:
     """Whether a change of mode may do more than set flags, such as fill or clear a cache."""
     return any(
         getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name)
@@ -171,13 +171,13 @@ def has_own_modes(net: nn.Module) -> bool:
     )
 
 
-def _stand_ins(net: nn.Module, given: Mapping[int, Tensor], own_weights: bool) -> dict[int, Tensor]:
-    stand_ins = {key: tensor.clone() if own_weights else tensor for key, tensor in given.items()}
+def _stand_ins(net: nn.Module, given: Mapping[int, Tensor], cloned: bool) -> dict[int, Tensor]:
+    stand_ins = {key: tensor.clone() if cloned else tensor for key, tensor in given.items()}
     for module in net.modules():
-        parameters, buffers = own_tensors(module)
+        parameters, buffers = direct_tensors(module)
         for tensor in parameters:
             if tensor is not None and id(tensor) not in stand_ins:
-                weight = tensor.detach().clone() if own_weights else tensor
+                weight = tensor.detach().clone() if cloned else tensor
                 stand_ins[id(tensor)] = nn.Parameter(weight.detach(), requires_grad=False)
         for tensor in buffers:
             if tensor is not None and id(tensor) not in stand_ins:
@@ -194,29 +194,56 @@ def stand_ins_for(net: nn.Module, state: Mapping[str, Tensor]) -> dict[int, Tens
     return stand_ins
 
 
+def _in_mode(net: nn.Module, given: Mapping[int, Tensor], training: bool) -> nn.Module:
+    def switched(private: nn.Module) -> nn.Module:
+        # Training mode clears caches. Not chained: an overridden `train` need not return anything.
+        private.train()
+        if not training:
+            private.eval()
+        return private
+
+    with torch.no_grad():
+        with suppress(_WouldWriteError):
+            private = copy_modules(net, _stand_ins(net, given, cloned=False))
+            with Watching(_read_only):
+                return switched(private)
+        # It changes weights with its mode, as LoRA layers do when they merge.
+        return switched(copy_modules(net, _stand_ins(net, given, cloned=True)))
+
+
+def in_training_mode(net: nn.Module) -> nn.Module:
+    """A network to read the tensors from as they are trained, with no adapter merged into them."""
+    return _in_mode(net, {}, training=True) if overrides_modes(net) else net
+
+
+def _tensors(net: nn.Module) -> dict[str, Tensor]:
+    return dict([*net.named_parameters(), *net.named_buffers()])
+
+
 def private_copy(net: nn.Module, given: Mapping[int, Tensor] | None = None) -> nn.Module:
     """A copy in evaluation mode with its own modules, hooks and buffers, and `net`'s weights.
 
     Args:
-        given: Tensors to use in place of `net`'s, by the id of the one that each replaces. They are
-            in place before the mode is set, so what a layer derives then follows them.
+        given: Tensors to use in place of `net`'s, by the id of the one that each replaces. They go
+            in while the copy is in training mode, so what a layer derives or merges follows them.
     """
-
-    def evaluating(private: nn.Module) -> nn.Module:
-        # Training mode clears caches. Not chained: an overridden `train` need not return anything.
-        private.train()
-        private.eval()
-        return private
-
-    private = copy_modules(net, _stand_ins(net, given or {}, own_weights=False))
-    if not has_own_modes(private):
+    given = given or {}
+    if not overrides_modes(net):
+        private = copy_modules(net, _stand_ins(net, given, cloned=False))
         for module in private.modules():
             vars(module)["training"] = False
             if isinstance(module, torch.jit.ScriptModule):
                 module.eval()
         return private
-    with torch.no_grad():
-        with suppress(_WouldWriteError), Watching(_read_only):
-            return evaluating(private)
-        # It changes weights with its mode, as LoRA layers do when they merge.
-        return evaluating(copy_modules(net, _stand_ins(net, given or {}, own_weights=True)))
+    kept = {key: tensor for key, tensor in given.items() if key == id(tensor)}
+    if len(kept) == len(given):
+        return _in_mode(net, kept, training=False)
+    # A merged adapter must come out of its layer with the values that it went in with.
+    unmerged = _in_mode(net, kept, training=True)
+    twins = _tensors(unmerged)
+    state = {
+        name: twins[name] if id(tensor) in kept else given[id(tensor)]
+        for name, tensor in _tensors(net).items()
+        if id(tensor) in given
+    }
+    return _in_mode(unmerged, stand_ins_for(unmerged, state), training=False)

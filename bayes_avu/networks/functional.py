@@ -45,8 +45,8 @@ def run_with(net: nn.Module, state: Mapping[str, Tensor], x: Tensor, has_ties: b
         return functional_call(net, dict(state), (x,), tie_weights=has_ties)
     if not any(module.training for module in net.modules()):
         # In this mode layers cache what they derive from their weights.
-        own = {id(parameter): parameter for parameter in net.parameters()}
-        return private_copy(net, own | stand_ins_for(net, state))(x)
+        weights = {id(parameter): parameter for parameter in net.parameters()}
+        return private_copy(net, weights | stand_ins_for(net, state))(x)
     inner = {f"net.{name}": tensor for name, tensor in state.items()}
     run = partial(functional_call, _ThroughTwins(net), inner, tie_weights=has_ties)
     if x.is_cpu and x.ndim == 4 and _TAKES_CHANNELS_LAST.get(net, True):

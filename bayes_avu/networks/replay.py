@@ -170,7 +170,7 @@ def _can_share(net: nn.Module, draw: Mapping[str, Tensor], x: Tensor) -> bool:
     if net not in _VERDICTS or _VERDICTS[net][0] != x.shape[1:]:
         means = {name: net.get_parameter(name).detach().clone() for name in draw}
         other = {name: 1.5 * tensor.detach() + 0.01 for name, tensor in draw.items()}
-        first, second = (private_copy(net, stand_ins_for(net, own)) for own in (means, other))
+        first, second = (private_copy(net, stand_ins_for(net, s)) for s in (means, other))
         replay = Replay(means, [*first.parameters(), *first.buffers()])
         with torch.autocast(x.device.type, enabled=False):
             probe = x[:2].to(next(iter(means.values())).dtype) if x.is_floating_point() else x[:2]

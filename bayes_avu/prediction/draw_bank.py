@@ -1,5 +1,6 @@
 """Posterior draws, kept ready to run, and the fastest way that gives the plain answer."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import torch
@@ -26,7 +27,7 @@ State = dict[str, Tensor]
 
 
 class DrawBank:
-    """Runs a snapshot's draws on inputs shaped like `x`, within `memory` bytes.
+    """Runs a snapshot's draws with these `numbers` on inputs like `x`, within `memory` bytes.
 
     Draws that do not fit are made again from their seeds for each batch. With `fast`, the layers
     before the first drawn tensor run once; or else BatchNorm is folded, and a few examples run all
@@ -34,9 +35,9 @@ class DrawBank:
     """
 
     def __init__(
-        self, snapshot: Snapshot, x: Tensor, num_draws: int, memory: int, fast: bool
+        self, snapshot: Snapshot, x: Tensor, numbers: Sequence[int], memory: int, fast: bool
     ) -> None:
-        self.snapshot, self.num_draws, self.fast = snapshot, num_draws, fast
+        self.snapshot, self.numbers, self.fast = snapshot, list(numbers), fast
         self._settings = (x.shape[1:], x.dtype, memory, fast)
         self._probe = x[:2].clone()
         with torch.autocast(x.device.type, enabled=False):
@@ -49,7 +50,7 @@ class DrawBank:
         first = self._converted(state)
         del state
         draw_bytes = sum(tensor.nbytes for tensor in first.values())
-        self.capacity = min(num_draws, room_for_draws // draw_bytes)
+        self.capacity = min(len(numbers), room_for_draws // draw_bytes)
         self._stack = {
             name: tensor.new_empty_strided(
                 (self.capacity, *tensor.shape), (tensor.numel(), *tensor.stride())
@@ -58,10 +59,9 @@ class DrawBank:
         }
         self._kept: dict[int, State] = {}
 
-    def suits(self, x: Tensor, num_draws: int, memory: int, fast: bool) -> bool:
-        return (
-            self._settings == (x.shape[1:], x.dtype, memory, fast) and num_draws <= self.num_draws
-        )
+    def suits(self, x: Tensor, numbers: Sequence[int], memory: int, fast: bool) -> bool:
+        same_draws = list(numbers) == self.numbers[: len(numbers)]
+        return self._settings == (x.shape[1:], x.dtype, memory, fast) and same_draws
 
     def _divide(self, memory: int) -> tuple[int, int]:
         """The examples to run at once, and the bytes left for draws."""
@@ -84,13 +84,15 @@ class DrawBank:
         if not self._recorded(net, varying, self._probe).has_backbone:
             return None
         other = snapshot.state(1)
+        if any(state[name].equal(other[name]) for name in varying):
+            return None  # As when a chain stays where it is: nothing shows what a draw changes.
         # The backbone's BatchNorm statistics are the same in every draw.
         varying |= {n: t for n, t in state.items() if n not in varying and not t.equal(other[n])}
         expected = snapshot.network(other)(self._probe)
         for layout in (torch.channels_last, torch.preserve_format):
             weights = {name: p for name, p in net.named_parameters() if p.ndim == 4} | varying
-            own = {n: t.to(memory_format=layout) if t.ndim == 4 else t for n, t in weights.items()}
-            self.backbone = snapshot.network(state | own), {name: own[name] for name in varying}
+            laid = {n: t.to(memory_format=layout) if t.ndim == 4 else t for n, t in weights.items()}
+            self.backbone = snapshot.network(state | laid), {name: laid[name] for name in varying}
             if agrees(partial(self._repeated, other), expected):
                 return self.backbone
         return None
@@ -126,7 +128,7 @@ class DrawBank:
 
     def _state(self, draw: int) -> State:
         if draw not in self._kept:
-            state = self._converted(self.snapshot.state(draw))
+            state = self._converted(self.snapshot.state(self.numbers[draw]))
             if draw >= self.capacity:
                 return state
             self._kept[draw] = {name: self._stack[name][draw].copy_(state[name]) for name in state}

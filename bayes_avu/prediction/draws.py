@@ -12,6 +12,7 @@ from bayes_avu.core.sampling import Sampling
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.ensemble_draws import EnsembleDraws
+from bayes_avu.prediction.latents import GivenSamples, OtherDraws
 from bayes_avu.prediction.pyro_draws import PyroDraws
 
 Model = nn.Module | Sequence[nn.Module] | Callable[..., Any]
@@ -41,10 +42,18 @@ class Drawable(nn.Module, ABC):
 
     sampling: Sampling = Sampling()
     novelty: Novelty | None = None
+    beta: float | None = None
 
     @abstractmethod
     def draws(self, sampling: Sampling, fast: bool = True) -> Draws:
         """Its draws under these settings. `predict` is the way to use them."""
+
+    def draws_from(self, other: OtherDraws, sampling: Sampling, fast: bool) -> Draws:
+        """Its draws, with the weights from a guide or from samples."""
+        raise ValueError(
+            f"guide= and samples= need a BayesianClassifier or a Pyro model; got an instance of "
+            f"{type(self).__name__}"
+        )
 
     @abstractmethod
     def mean_network(self) -> nn.Module:
@@ -62,10 +71,23 @@ def mean_network(model: Model) -> nn.Module:
     return model.mean_network() if isinstance(model, Drawable) else draws_of(model).mean_network()
 
 
-def novelty_of(model: Model, given: Novelty | bool | None) -> Novelty | None:
-    if given is None or given is True:
-        return model.novelty if isinstance(model := _unwrapped(model), Drawable) else None
-    return given or None
+def _is_own_guide(model: Any, guide: Callable | None) -> bool:
+    owner = _unwrapped(model)
+    return isinstance(owner, Drawable) and guide == getattr(owner, "guide", None)
+
+
+def novelty_of(
+    model: Model,
+    given: Novelty | bool | None,
+    guide: Callable | None = None,
+    samples: GivenSamples | None = None,
+) -> Novelty | None:
+    """The model's own describes its own posterior means, so other draws do not get it."""
+    if given is not None and given is not True:
+        return given or None
+    if samples is not None or not (guide is None or _is_own_guide(model, guide)):
+        return None
+    return model.novelty if isinstance(model := _unwrapped(model), Drawable) else None
 
 
 def plain_networks(members: Sequence[nn.Module] | nn.ModuleList) -> nn.ModuleList:
@@ -80,23 +102,40 @@ def draws_of(
     model: Model,
     *,
     guide: Callable[..., Any] | None = None,
+    samples: GivenSamples | None = None,
+    inputs: Tensor | None = None,
     obs_site: str | None = None,
     fast: bool = True,
     **given: Any,
 ) -> Draws:
-    """`given` are fields of `Sampling`. Those left out or `None` are the model's own."""
-    owner = getattr(model, "__self__", None)
-    if isinstance(owner, Drawable) and guide == getattr(owner, "guide", None):
+    """`given` are fields of `Sampling`. Those left out or `None` are the model's own.
+
+    `inputs` is a batch on which to run a guide, or to find the sites of a Pyro model.
+    """
+    if guide is not None and samples is not None:
+        raise ValueError("give guide= or samples=, and not both")
+    owner = _unwrapped(model)
+    if _is_own_guide(owner, guide):
         model, guide = owner, None
+    elif isinstance(owner, Drawable) and model == getattr(owner, "model", None):
+        if guide is None and samples is None:
+            raise ValueError("a Pyro model needs guide= or samples=; or pass the classifier itself")
+        model = owner
     model = uncompiled(model)
     sampling = (model.sampling if isinstance(model, Drawable) else Sampling()).but(**given)
-    if guide is not None:
-        assert callable(model)
-        return PyroDraws(model, guide, sampling.num_samples, sampling.seed, obs_site)
+    if guide is not None or samples is not None:
+        other = OtherDraws(guide, samples, inputs, given.get("num_samples") is None, obs_site)
+        if isinstance(model, Drawable):
+            return model.draws_from(other, sampling, fast)
+        if not callable(model):
+            raise ValueError("guide= and samples= need a BayesianClassifier or a Pyro model")
+        return PyroDraws(model, other, sampling)
     if isinstance(model, Drawable):
         return model.draws(sampling, fast)
     if isinstance(model, list | tuple | nn.ModuleList):
         return EnsembleDraws(plain_networks(model), sampling)
     if not isinstance(model, nn.Module):
-        raise ValueError("predict needs a network, a list of them, or a Pyro model with guide=")
+        raise ValueError(
+            "predict needs a network, a list of them, or a Pyro model with guide= or samples="
+        )
     return EnsembleDraws(plain_networks([model]), sampling)

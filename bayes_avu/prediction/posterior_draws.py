@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,7 @@ from bayes_avu.networks.chunks import matched_to
 from bayes_avu.prediction.batchnorm import DrawStatistics
 from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.draw_bank import DrawBank
+from bayes_avu.prediction.latents import numbers_to_use
 from bayes_avu.prediction.snapshot import Posterior, Snapshot
 
 
@@ -29,6 +30,13 @@ class _Cached:
 # Outside the model, so that copies and saved files carry no draws.
 _CACHE: WeakKeyDictionary[Posterior, _Cached] = WeakKeyDictionary()
 _CACHE_LOCK = threading.RLock()
+
+
+def _settled(bnn: Posterior, sampling: Sampling) -> Sampling:
+    """Samples are what they are: no seed changes them, and they come in no pairs."""
+    if bnn.weight_draws().samples is None:
+        return sampling
+    return sampling.but(seed=bnn.sampling.seed, antithetic=False)
 
 
 def _cached(bnn: Posterior, sampling: Sampling) -> _Cached:
@@ -64,24 +72,29 @@ def _warn_of_missing_statistics(snapshot: Snapshot, sampling: Sampling) -> None:
 @torch.no_grad()
 def draw_statistics(bnn: Posterior) -> DrawStatistics | None:
     """The BatchNorm statistics of the draws that the model makes by default, if it needs any."""
-    cached = _cached(bnn, bnn.sampling)
+    cached, samples = _cached(bnn, _settled(bnn, bnn.sampling)), bnn.weight_draws().samples
     with cached.lock:
-        return cached.snapshot.statistics(bnn, bnn.sampling.num_samples)
+        count = bnn.sampling.num_samples if samples is None else samples.count
+        return cached.snapshot.statistics(bnn, count)
 
 
 class PosteriorDraws:
     def __init__(self, bnn: Posterior, sampling: Sampling, fast: bool) -> None:
-        self._cached = _cached(bnn, sampling)
-        self._settings = (sampling.num_samples, int(sampling.max_memory_mb * 2**20), fast)
-        self.num_draws, self.origin = sampling.num_samples, self._cached.snapshot.origin
-        _warn_of_missing_statistics(self._cached.snapshot, sampling)
+        sampling, count = _settled(bnn, sampling), sampling.num_samples
+        self._cached, samples = _cached(bnn, sampling), bnn.weight_draws().samples
+        self._numbers = range(count) if samples is None else numbers_to_use(samples, count)
+        self._settings = (self._numbers, int(sampling.max_memory_mb * 2**20), fast)
+        self.num_draws = len(self._numbers)
+        used = None if samples is None else samples.thinned(count)
+        self.origin = replace(self._cached.snapshot.origin, samples=used, beta=bnn.beta)
+        _warn_of_missing_statistics(self._cached.snapshot, sampling.but(num_samples=self.num_draws))
 
     def mean_network(self) -> nn.Module:
         return self._cached.snapshot.network({})
 
     def network(self, draw: int) -> nn.Module:
         with self._cached.lock:
-            return self._cached.snapshot.network(self._cached.snapshot.state(draw))
+            return self._cached.snapshot.network(self._cached.snapshot.state(self._numbers[draw]))
 
     def logits(self, x: Tensor, draws: range, describer: Describer | None = None) -> Tensor:
         cached = self._cached

@@ -9,15 +9,20 @@ from torch import Tensor, nn
 
 from bayes_avu._support.torch_internals import batch_norm_layers, forward_hook_ids
 from bayes_avu.core.prediction import DrawOrigin
+from bayes_avu.core.samples import Samples
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.networks.chunks import matched_to
-from bayes_avu.networks.copies import private_copy, stand_ins_for
+from bayes_avu.networks.copies import copy_modules, in_training_mode, private_copy, stand_ins_for
 from bayes_avu.prediction import batchnorm
 from bayes_avu.prediction.batchnorm import DrawStatistics, ReferenceInputs
 
 
 class WeightDraws(Protocol):
     """How a posterior's weights scatter about their means."""
+
+    @property
+    def samples(self) -> Samples | None:
+        """The only draws that there are, or `None` if a seed makes any number."""
 
     def tensors(self) -> Sequence[Tensor]:
         """All that the draws depend on, beside the means."""
@@ -45,6 +50,9 @@ class Posterior(Protocol):
 
     @property
     def frozen_batch_norms(self) -> tuple[str, ...]: ...
+
+    @property
+    def beta(self) -> float | None: ...
 
     def means(self) -> Mapping[str, Tensor]: ...
 
@@ -101,6 +109,8 @@ def _sources(bnn: Posterior) -> Iterator[Tensor]:
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
+    if one is other:  # Stored samples, which never change.
+        return True
     return (one.device, one.dtype) == (other.device, other.dtype) and torch.equal(one, other)
 
 
@@ -120,8 +130,10 @@ class Snapshot:
         self._asked = (seed, per_draw, antithetic, _structure(bnn))
         copies = {id(tensor): tensor.detach().clone() for tensor in _sources(bnn)}
         self._sources = [copies[id(tensor)] for tensor in _sources(bnn)]
-        self.net = private_copy(bnn.net, copies)
-        self._means = {name: copies[id(mean)] for name, mean in bnn.means().items()}
+        source = in_training_mode(copy_modules(bnn.net, copies))
+        self.net = private_copy(source)
+        weights = dict(source.named_parameters())
+        self._means = {name: weights[name].detach() for name in bnn.means()}
         self._weights = bnn.weight_draws().clone()
         self._layers = estimated_layers(bnn) if per_draw else []
         self._statistics: dict[int, dict[str, Tensor]] = {}

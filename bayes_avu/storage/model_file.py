@@ -83,8 +83,8 @@ def _sampling_of_format_1(path: Path, stored: Stored) -> Sampling:
     if not (record_file := path.with_name("run.json")).is_file():
         return Sampling()
     record = read_json(record_file, "run", 2)
-    own = record["fitted"].get(record["recipe"]["method"], {}).get("calibration") or {}
-    if own.get("threshold") != (stored.header["calibration"] or {}).get("threshold"):
+    fitted = record["fitted"].get(record["recipe"]["method"], {}).get("calibration") or {}
+    if fitted.get("threshold") != (stored.header["calibration"] or {}).get("threshold"):
         return Sampling()  # The model of another run lies in this folder.
     settings = dict(record["recipe"]["prediction"])
     return Sampling(num_samples=settings.pop("draws"), **settings)

@@ -31,6 +31,7 @@ def store_posterior(stored: Stored, bnn: BayesianClassifier) -> None:
     settings = {name: getattr(bnn, name) for name in _SETTINGS}
     stored.header["posterior"] = settings | {"names": bnn.bayesian_names}
     stored.header["frozen_batch_norms"] = list(bnn.frozen_batch_norms)
+    stored.header["noise_names"] = bnn.noise_names
 
 
 def restore_posterior(stored: Stored, net: nn.Module) -> BayesianClassifier:
@@ -42,6 +43,7 @@ def restore_posterior(stored: Stored, net: nn.Module) -> BayesianClassifier:
             for part in (bnn.prior_means, bnn.prior_raw_scales):
                 setattr(part, str(index), torch.empty_like(bnn.raw_scales[index]))
     bnn.frozen_batch_norms = stored.header.get("frozen_batch_norms", bnn.frozen_batch_norms)
+    bnn.noise_names = stored.header.get("noise_names", {})
     for name, tensor in _posterior_tensors(bnn).items():
         tensor.detach().copy_(stored.tensors[name])
     return bnn
