@@ -1,15 +1,20 @@
-"""Seeded, stratified splits and folds. Images of one group stay together."""
+"""Seeded, stratified splits and folds. A group stays together, as do copies of one picture."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu.data.images import Images
 
+# A temperature is one number, while a risk bound tightens with every image.
+_ENOUGH_TO_CALIBRATE = 250
+
 
 class Splits(NamedTuple):
-    """The validation data is halved: a deferral rule's guarantee needs data that fitted nothing."""
+    """The validation data is divided: a deferral rule's bound needs data that fitted nothing."""
 
     train: Images
     calibration: Images
@@ -36,34 +41,67 @@ def _deal(labels: np.ndarray, groups: np.ndarray, shares: np.ndarray, seed: int)
     return parts[members]
 
 
-def fold_numbers(images: Images, folds: int, seed: int) -> np.ndarray:
-    """`[image]`. Without groups, copies of one image count as a group."""
+def joined_groups(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """`[image]` numbers, shared by all images that either `[image]` grouping links."""
+    first, second = (np.unique(numbers, return_inverse=True)[1] for numbers in (groups, copies))
+    links = coo_array((np.ones(len(first)), (first, len(first) + second)), (2 * len(first),) * 2)
+    return np.unique(connected_components(links, directed=False)[1][first], return_inverse=True)[1]
+
+
+def fold_numbers(
+    images: Images, folds: int, seed: int, copies: np.ndarray | None = None
+) -> np.ndarray:
+    """`[image]`. `copies` is from `copy_groups`. Without groups, equal images count as a group."""
     assert images.labels is not None
     groups = np.array(images.checksums()) if images.groups is None else images.groups
+    if copies is not None:
+        groups = joined_groups(groups, copies)
     if (count := len(set(groups))) < 2:
-        raise ValueError("cross-fitting needs at least 2 groups of images; these are all of one")
+        raise ValueError(
+            "cross-fitting needs at least 2 groups of images, and these are all of one group or "
+            "copies of one picture; add others"
+        )
     shares = np.full(min(folds, count), 1 / min(folds, count))
     return _deal(images.labels, groups, shares, derive_seed(seed, "folds"))
 
 
-def cut(images: Images, count: int, seed: int, purpose: str) -> tuple[Images, Images]:
-    """`count` images with each class in proportion, and the rest, which keeps every class."""
-    assert images.labels is not None
-    if images.groups is not None:
-        if len(set(images.groups)) < 2:
-            raise ValueError(f"there are too few groups to set one aside for {purpose}; add more")
-        shares = np.array([len(images) - count, count]) / len(images)
-        taken = _deal(images.labels, images.groups, shares, derive_seed(seed, purpose)) == 1
-        return images[taken], images[~taken]
-    random = np.random.default_rng(derive_seed(seed, purpose))
+def _sample(labels: np.ndarray, copies: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """`[image]` bool: about `count` images, as whole sets of copies."""
+    _, firsts, members, sizes = np.unique(copies, True, True, True)
+    random = np.random.default_rng(seed)
     # Each class is spread evenly, in random order, over [0, 1); the cut takes the lowest.
-    position = np.empty(len(images))
-    for label in np.unique(images.labels):
-        members = random.permutation(np.flatnonzero(images.labels == label))
-        position[members] = (np.arange(len(members)) + random.random()) / len(members)
-        position[members[-1]] += 1
+    position = (sizes > count).astype(float)
+    for label in np.unique(labels[firsts]):
+        pictures = random.permutation(members[np.sort(firsts[labels[firsts] == label])])
+        position[pictures] += (np.arange(len(pictures)) + random.random()) / len(pictures)
+        position[pictures[-1]] += 1
     order = position.argsort()
-    return images[np.sort(order[:count])], images[np.sort(order[count:])]
+    taken = np.abs(sizes[order].cumsum() - count).argmin() + 1
+    return np.isin(members, order[: min(max(taken, min(count, 2)), len(order) - 1)])
+
+
+def cut(
+    images: Images, count: int, seed: int, purpose: str, copies: np.ndarray | None = None
+) -> tuple[Images, Images]:
+    """`count` images with each class in proportion, and the rest, which keeps every class.
+
+    Groups and `[image]` `copies` stay whole, so with those the count is only approached.
+    """
+    assert images.labels is not None
+    groups = np.arange(len(images)) if copies is None else copies
+    if images.groups is not None:
+        groups = joined_groups(images.groups, groups)
+    if len(np.unique(groups)) < 2:
+        raise ValueError(
+            f"there are too few groups to set one aside for {purpose}, where copies of one picture "
+            "are one group; add more"
+        )
+    if images.groups is None:
+        taken = _sample(images.labels, groups, count, derive_seed(seed, purpose))
+    else:
+        shares = np.array([len(images) - count, count]) / len(images)
+        taken = _deal(images.labels, groups, shares, derive_seed(seed, purpose)) == 1
+    return images[taken], images[~taken]
 
 
 def make_splits(
@@ -75,12 +113,22 @@ def make_splits(
     train_limit: int | None = None,
     seed: int = 0,
     cross_fitted: bool = False,
+    copies: np.ndarray | None = None,
 ) -> Splits:
     """Cut whichever of `val` and `test` is missing, as those shares of the split `cut_from`.
 
     Args:
         cross_fitted: Keep no validation images apart. Those that are given join the training ones.
+        copies: `[image]` from `copy_groups`, for the images of `given`, one split after another.
+            No cut parts them. Copies that were given in different splits stay there.
     """
+    names = [name for images in given.values() for name in images.names]
+    picture = dict(zip(names, range(len(names)) if copies is None else copies, strict=True))
+
+    def divide(images: Images, count: int, purpose: str) -> tuple[Images, Images]:
+        numbers = None if copies is None else np.array([picture[name] for name in images.names])
+        return cut(images, count, seed, purpose, numbers)
+
     parts = dict(given)
     missing = {n: share for n, share in (("test", test), ("val", validation)) if n not in parts}
     if cross_fitted:
@@ -94,14 +142,16 @@ def make_splits(
             raise ValueError(
                 f"the {total} images of the {cut_from} split are too few to give {count} to {name}"
             )
-        parts[name], parts[cut_from] = cut(parts[cut_from], count, seed, name)
+        parts[name], parts[cut_from] = divide(parts[cut_from], count, name)
     if cross_fitted and "val" in parts:
         parts["train"] = Images.concatenate([parts["train"], parts["val"]])
     if train_limit is not None and train_limit < len(parts["train"]):
-        parts["train"], _ = cut(parts["train"], train_limit, seed, "limit")
+        parts["train"], _ = divide(parts["train"], train_limit, "limit")
     if cross_fitted:
         return Splits(parts["train"], parts["train"][:0], parts["train"][:0], parts["test"])
     if len(parts["val"]) < 2 or len(parts["train"]) < 2:
         raise ValueError("the training and validation data need at least 2 images each")
-    calibration, deferral = cut(parts["val"], len(parts["val"]) // 2, seed, "calibration")
+    total = len(parts["val"])
+    count = min(total // 2, max(_ENOUGH_TO_CALIBRATE, total // 4))
+    calibration, deferral = divide(parts["val"], count, "calibration")
     return Splits(parts["train"], calibration, deferral, parts["test"])
