@@ -63,8 +63,8 @@ class _Part:
 
     def cost(self, log_temperature: Tensor, term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         logits = self.logits / log_temperature.exp()[:, None]
-        own = log_mean_probabilities(log_probabilities(logits)).gather(1, self.labels[:, None])
-        return term(logits, self.labels) - own.clamp_min(-100).mean()
+        truth = log_mean_probabilities(log_probabilities(logits)).gather(1, self.labels[:, None])
+        return term(logits, self.labels) - truth.clamp_min(-100).mean()
 
 
 def _minimise(cost: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ _LOGITS_FOR_GRID, _FEWEST_FOR_GRID = 2**20, 1000
 
 
 def _at(prediction: Prediction, temperature: float) -> Prediction:
-    return Prediction(prediction.logits / temperature, prediction.labels)
+    return prediction.with_logits(prediction.logits / temperature)
 
 
 def _search(cost: Callable[[Prediction], float], prediction: Prediction, bounds: Bounds) -> float:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from bayes_avu.core.uncertainty import check_uncertainty
 from bayes_avu.data.decoding import Item, decode_many
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import as_tensor
+from bayes_avu.data.names import expanded
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
@@ -135,7 +135,7 @@ def _adapting_parts(model: Classifier) -> tuple[ClassMoments, Outcomes]:
 
 
 def named_items(images: Any) -> Iterator[tuple[str, Item]]:
-    if isinstance(images, str | os.PathLike) and (root := Path(images).expanduser()).is_dir():
+    if isinstance(images, str | os.PathLike) and (root := expanded(images)).is_dir():
         return ((path.relative_to(root).as_posix(), path) for path in walk_images(root))
     one_array = isinstance(images, np.ndarray | Tensor) and (
         images.ndim == 2 or (images.ndim == 3 and min(images.shape[0], images.shape[2]) <= 4)
