@@ -98,7 +98,7 @@ def _prediction_groups(prediction: Prediction, seed: int) -> dict[str, Variables
     probs = log_probs.exp()
     sampled = probs.flatten(0, 1).multinomial(1, generator=seeded_generator(seed, "labels"))
     figures = ["predicted", "confidence", "entropy", "expected_entropy"]
-    figures += ["mutual_information"] * (prediction.num_draws > 1)
+    figures += ["mutual_information"] * (prediction.outcomes.num_draws > 1)
     groups: dict[str, Variables] = {
         "posterior_predictive": {
             "label": (each, sampled.view(probs.shape[:2])),

@@ -20,6 +20,7 @@ from bayes_avu.core.uncertainty import (
     log_mean_probabilities,
     log_probabilities,
 )
+from bayes_avu.core.views import entropy_within_views
 from bayes_avu.errors import NonFiniteError
 
 _ELEMENTS_PER_CHUNK = 2**22
@@ -83,6 +84,8 @@ class Prediction:
             `layer_novelty`.
         layer_novelty: `[example, layer]`: the same, at each layer that is watched.
         temperature: What a calibration has divided the logits by, or NaN if that is unknown.
+        views: Draw d saw view `d % views`. What differs between views counts in the entropy, and
+            not in the mutual information.
     """
 
     logits: Tensor
@@ -92,6 +95,7 @@ class Prediction:
     origin: DrawOrigin | None
     fitted_temperature: bool
     temperature: float = 1.0
+    views: int = 1
 
     def __init__(
         self,
@@ -103,6 +107,7 @@ class Prediction:
         origin: DrawOrigin | None = None,
         fitted_temperature: bool = False,
         temperature: float = 1.0,
+        views: int = 1,
     ) -> None:
         logits = at_least_float32(_cpu_copy(logits))
         given_shape = tuple(logits.shape)
@@ -112,6 +117,9 @@ class Prediction:
             )
         checks.check_logit_shape(logits)
         checks.check_logit_values(logits)
+        checks.check_count("views", views)
+        if (draws := len(logits) if logits.ndim == 3 else 1) % views:
+            raise ValueError(f"{views} views cannot share {draws} draws evenly")
         if labels is not None:
             labels = as_labels(labels).detach().to("cpu", copy=True)
             if labels.shape == (logits.shape[-2], 1):
@@ -133,6 +141,7 @@ class Prediction:
             origin=origin,
             fitted_temperature=fitted_temperature,
             temperature=temperature,
+            views=int(views),
         )
 
     @classmethod
@@ -148,10 +157,10 @@ class Prediction:
     @classmethod
     def concatenate(cls, parts: Sequence["Prediction"]) -> "Prediction":
         """The examples of all parts, in order. They need the same draws, classes and columns."""
-        if len(shapes := {(part.num_draws, part.num_classes) for part in parts}) != 1:
+        if len(shapes := {(part.num_draws, part.views, part.num_classes) for part in parts}) != 1:
             raise ValueError(
-                "concatenate needs one or more predictions with the same numbers of draws and "
-                f"classes; got {sorted(shapes)}"
+                "concatenate needs one or more predictions with the same numbers of draws, views "
+                f"and classes; got {sorted(shapes)}"
             )
         columns = [part._columns() for part in parts]
         temperatures = {part.temperature for part in parts}
@@ -160,6 +169,7 @@ class Prediction:
             origin=parts[0].origin if len({part.origin for part in parts}) == 1 else None,
             fitted_temperature=any(part.fitted_temperature for part in parts),
             temperature=temperatures.pop() if len(temperatures) == 1 else math.nan,
+            views=parts[0].views,
             **join_columns(columns),
         )
 
@@ -167,7 +177,7 @@ class Prediction:
         return {name: vars(self)[name] for name in _BY_EXAMPLE if vars(self)[name] is not None}
 
     def _but(self, **changes: Any) -> "Prediction":
-        names = ("logits", "origin", "fitted_temperature", "temperature")
+        names = ("logits", "origin", "fitted_temperature", "temperature", "views")
         arguments: dict[str, Any] = (
             {name: getattr(self, name) for name in names} | self._columns() | changes
         )
@@ -226,20 +236,24 @@ class Prediction:
         return self.layer_novelty
 
     @cached_property
-    def _reduced(self) -> tuple[Tensor, Tensor]:
-        """Log mean probabilities and expected entropy, without full-size temporaries."""
+    def _reduced(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Log mean probabilities, expected entropy and entropy within views, a chunk at a time."""
         chunk = math.ceil(_ELEMENTS_PER_CHUNK / (self.num_draws * self.num_classes))
-        means, entropies = [], []
+        means, entropies, within = [], [], []
         for logits in self.logits.split(chunk, dim=1):
             log_probs = log_probabilities(logits)
             means.append(log_mean_probabilities(log_probs))
             entropies.append(entropy_of(log_probs).mean(0))
-        return torch.cat(means), torch.cat(entropies)
+            if self.views == 1:
+                within.append(entropy_of(means[-1]))
+            else:
+                within.append(entropy_within_views(log_probs, self.views))
+        return torch.cat(means), torch.cat(entropies), torch.cat(within)
 
     @cached_property
     def outcomes(self) -> Outcomes:
         """The per-example figures that metrics read."""
-        log_mean, expected_entropy = self._reduced
+        log_mean, expected_entropy, within_views = self._reduced
         log_confidence, predicted = log_mean.max(-1)
         entropy = entropy_of(log_mean)
         log_likelihood = squared_error = None
@@ -247,12 +261,12 @@ class Prediction:
             log_likelihood = log_mean.gather(-1, self.labels[:, None])[:, 0]
             squared_error = self.probs.square().sum(-1) - 2 * log_likelihood.exp() + 1
         return Outcomes(
-            num_draws=self.num_draws,
+            num_draws=self.num_draws // self.views,
             num_classes=self.num_classes,
             predicted=predicted,
             confidence=log_confidence.exp().clamp_max(1),
             entropy=entropy,
-            mutual_information=(entropy - expected_entropy).clamp_min(0),
+            mutual_information=(within_views - expected_entropy).clamp_min(0),
             labels=self.labels,
             log_likelihood=log_likelihood,
             squared_error=squared_error,
@@ -286,8 +300,8 @@ class Prediction:
 
     @property
     def mutual_information(self) -> Tensor:
-        """`[example]`: `entropy` minus `expected_entropy`. Needs at least two draws."""
-        check_uncertainty("mutual_information", self.num_draws)
+        """`[example]`: `entropy` minus `expected_entropy`, within views. Needs two draws a view."""
+        check_uncertainty("mutual_information", self.outcomes.num_draws)
         return self.outcomes.mutual_information.clone()
 
 

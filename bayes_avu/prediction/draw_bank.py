@@ -150,9 +150,10 @@ class DrawBank:
         for draw in draws:
             self._state(draw)
         run, step = vmap(self._call, in_dims=(0, None)), max(1, self.chunk // len(x))
+        slices = [draws[start : start + step] for start in range(0, len(draws), step)]
         groups = [
-            run({n: t[start : min(start + step, draws.stop)] for n, t in self._stack.items()}, x)
-            for start in range(draws.start, draws.stop, step)
+            run({n: t[s.start : s.stop : s.step] for n, t in self._stack.items()}, x)
+            for s in slices
         ]
         return at_least_float32(torch.cat(groups))
 

@@ -14,6 +14,7 @@ from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.ensemble_draws import EnsembleDraws
 from bayes_avu.prediction.latents import GivenSamples, OtherDraws
 from bayes_avu.prediction.pyro_draws import PyroDraws
+from bayes_avu.prediction.views import with_views
 
 Model = nn.Module | Sequence[nn.Module] | Callable[..., Any]
 
@@ -123,15 +124,23 @@ def draws_of(
         model = owner
     model = uncompiled(model)
     sampling = (model.sampling if isinstance(model, Drawable) else Sampling()).but(**given)
+    other = None
     if guide is not None or samples is not None:
         other = OtherDraws(guide, samples, inputs, given.get("num_samples") is None, obs_site)
-        if isinstance(model, Drawable):
-            return model.draws_from(other, sampling, fast)
+    return with_views(_source(model, other, sampling, fast), sampling)
+
+
+def _source(model: Any, other: OtherDraws | None, sampling: Sampling, fast: bool) -> Draws:
+    if isinstance(model, Drawable):
+        return (
+            model.draws(sampling, fast)
+            if other is None
+            else model.draws_from(other, sampling, fast)
+        )
+    if other is not None:
         if not callable(model):
             raise ValueError("guide= and samples= need a BayesianClassifier or a Pyro model")
         return PyroDraws(model, other, sampling)
-    if isinstance(model, Drawable):
-        return model.draws(sampling, fast)
     if isinstance(model, list | tuple | nn.ModuleList):
         return EnsembleDraws(plain_networks(model), sampling)
     if not isinstance(model, nn.Module):

@@ -1,6 +1,6 @@
 """Monte Carlo prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -16,6 +16,7 @@ from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of
 from bayes_avu.prediction.inputs import Data, as_examples, batches
 from bayes_avu.prediction.latents import GivenSamples
+from bayes_avu.prediction.views import view_names
 
 # Of the first inputs, which a prediction keeps for ArviZ's `prior_predictive`: 1 MB.
 _KEPT_INPUT_ELEMENTS = 2**18
@@ -46,6 +47,7 @@ def predict(
     fast: bool = True,
     antithetic: bool | None = None,
     novelty: Novelty | bool | None = None,
+    views: Sequence[str] | None = None,
 ) -> Prediction:
     """Uncalibrated logits of each draw, for each example.
 
@@ -77,6 +79,8 @@ def predict(
             steadies probabilities and entropy, and makes mutual information a little noisier.
         novelty: From `fit_novelty`, to get `prediction.novelty`. By default the model's own, if it
             has one. `False` leaves it out.
+        views: What draws see in turn, after the image itself, such as `["flip"]`. An ordinary
+            network runs once more, on the first. `()` turns a model's off.
     """
     parts, kept, seen = [], list[Tensor](), 0
     with keeping_global_generator():
@@ -93,6 +97,7 @@ def predict(
             max_memory_mb=max_memory_mb,
             fast=fast,
             antithetic=antithetic,
+            views=views,
         )
         novelty = novelty_of(model, novelty, guide, samples)
         room = max(1, _KEPT_INPUT_ELEMENTS // max(1, first[0][0].numel()))
@@ -113,4 +118,5 @@ def predict(
     origin = source.origin
     if origin is not None and kept:
         origin = replace(origin, inputs=torch.cat(kept))
-    return Prediction(joined, labels, layer_novelty=scores, origin=origin)
+    count = len(view_names(source))
+    return Prediction(joined, labels, layer_novelty=scores, origin=origin, views=count)
