@@ -5,6 +5,7 @@ so those values come from tifffile and imagecodecs.
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -12,7 +13,7 @@ import imagecodecs
 import numpy as np
 import pillow_heif
 import tifffile
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from bayes_avu.data.depth import ValueRange, declared_range, is_flat, scaled
@@ -57,8 +58,8 @@ class Picture(NamedTuple):
         return self if turn is None else self._replace(image=self.image.transpose(turn))
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
+def _check_size(width: int, height: int, bands: int = 1) -> None:
+    if width * height * max(1, bands // 4) > MAX_PIXELS:
         raise Image.DecompressionBombError
     if not width * height:
         raise ValueError("it has no pixels")
@@ -121,13 +122,25 @@ def _from_tiff_page(page: tifffile.TiffPage, value_range: ValueRange | None) -> 
     return picture._replace(unseen=unseen).turned(page.tags.valueof("Orientation", 1))
 
 
+def _pages(chain: Iterable[tifffile.TiffPage | tifffile.TiffFrame]) -> list[tifffile.TiffPage]:
+    pages = dict[int, tifffile.TiffPage]()
+    for page in chain:
+        if page.offset in pages:  # A damaged file's pages may form a ring.
+            break
+        pages[page.offset] = page.aspage()
+    return list(pages.values())
+
+
 def _read_tiff(file: IO[bytes], value_range: ValueRange | None, index: int | None) -> Picture:
     with tifffile.TiffFile(file, name="image") as tiff:
-        if not (pages := [page.aspage() for page in tiff.pages]):
+        if not (pages := _pages(tiff.pages)):
             raise ValueError("it is cut short, or holds no picture")
+        if pages[0].is_reduced:  # A thumbnail may stand first, with the picture below it.
+            pages += _pages(pages[0].pages or ())
         full = [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
+        count = max(len(full), (tiff.imagej_metadata or {}).get("images", 1))
         page = full[0] if index is None else pages[index]
-        _check_size(page.imagewidth, page.imagelength * page.imagedepth)
+        _check_size(page.imagewidth, page.imagelength * page.imagedepth, page.samplesperpixel)
         if page.photometric in (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW):
             raise ValueError("it holds a sensor's raw values; develop it first")
         # tifffile converts no colours, but for those of JPEG.
@@ -138,7 +151,7 @@ def _read_tiff(file: IO[bytes], value_range: ValueRange | None, index: int | Non
             file.seek(0)
             (image := Image.open(file, formats=["TIFF"])).seek(pages.index(page))
             picture = _from_pillow(image, value_range)
-    return picture._replace(unseen=_more(len(full) - 1, "pages") or picture.unseen)
+    return picture._replace(unseen=_more(count - 1, "pages") or picture.unseen)
 
 
 def _content(file: IO[bytes], start: int = 0) -> bytes:
@@ -146,20 +159,44 @@ def _content(file: IO[bytes], start: int = 0) -> bytes:
     return file.read()
 
 
+def _bits(image: Image.Image) -> int:
+    usual = {"I": 32, "F": 32}.get(image.mode, 16 if image.mode.startswith("I;") else 8)
+    return getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (usual,))[0]
+
+
+def _load(image: Image.Image) -> None:
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        image.load()
+        return
+    # If it knows the name, Pillow maps a plain TIFF file to memory, and garbles a turned one.
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
+
+
 def _deep_samples(image: Image.Image, value_range: ValueRange | None) -> Picture | None:
     """The picture of a file that is not yet loaded, if Pillow would change its values."""
     if not (tiles := getattr(image, "tile", None)) or not (file := getattr(image, "fp", None)):
         return None
     codec, _, start, arguments = tiles[0]
-    if image.format == "PNG" and ";16" in arguments and not image.tell():
-        return _from_samples(imagecodecs.png_decode(_content(file)), 16, value_range)
+    colour = len(image.getbands()) > 1
+    if image.format == "TIFF" and colour and _bits(image) > 8:
+        file.seek(0)
+        return _read_tiff(file, value_range, image.tell())
+    lossy = colour or "transparency" in image.info
+    if image.format == "PNG" and ";16" in arguments and lossy and not image.tell():
+        picture = _from_samples(imagecodecs.png_decode(_content(file)), 16, value_range)
+        # The tags may follow the pixels, so asking `image` for them would load it.
+        return picture.turned(Image.open(file).getexif().get(ExifTags.Base.Orientation, 1))
     if image.format == "JPEG2000":
         content = _content(file)
         depth = content[content.index(_JPEG_2000_HEADER) + _JPEG_2000_DEPTH_OFFSET]
         if (bits := (depth & 0x7F) + 1) > 8:
             return _from_samples(imagecodecs.jpeg2k_decode(content), bits, value_range)
     stretched = codec in ("ppm", "ppm_plain") and image.mode != "1" and arguments[-1] > 255
-    if stretched and (value_range or image.mode == "RGB"):
+    if stretched and (value_range or colour):
         shape, content = (image.height, image.width, len(image.getbands())), _content(file, start)
         if codec == "ppm":
             values = np.frombuffer(content, ">u2", int(np.prod(shape)))
@@ -171,17 +208,14 @@ def _deep_samples(image: Image.Image, value_range: ValueRange | None) -> Picture
 
 
 def _from_pillow(image: Image.Image, value_range: ValueRange | None) -> Picture:
-    image.load()
-    tags = getattr(image, "tag_v2", {})
-    bits = tags.get(ExifTags.Base.BitsPerSample, (16 if image.mode[0] in "IF" else 8,))[0]
+    _load(image)
+    tags, bits = getattr(image, "tag_v2", {}), _bits(image)
     signed = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == tifffile.SAMPLEFORMAT.INT
     picture = Picture(image)
     if image.mode[0] in "IF" or signed:
         values = np.asarray(image)
-        if image.mode != "F" and (tags or image.mode != "I"):  # Pillow's modes mix up the signs.
+        if image.mode != "F" and tags and values.itemsize * 8 == bits:  # Modes mix up the signs.
             values = values.view(values.dtype.str.replace(*("ui" if signed else "iu")))
-        elif image.mode == "I":
-            bits = 32
         inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == PHOTOMETRIC.MINISWHITE
         picture = _from_samples(values, bits, value_range, white_is_zero=inverted and bits > 8)
     elif bits == 16 and value_range and image.mode in ("RGB", "RGBA"):
@@ -192,16 +226,7 @@ def _from_pillow(image: Image.Image, value_range: ValueRange | None) -> Picture:
 def read_opened(image: Image.Image, value_range: ValueRange | None) -> Picture:
     """A PIL image's current frame. If it is not yet loaded, it gives what its file gives."""
     _check_size(*image.size)
-    file = getattr(image, "fp", None) if getattr(image, "tile", None) else None
-    if file and image.format == "TIFF":
-        file.seek(0)
-        return _read_tiff(file, value_range, image.tell())._replace(unseen="")
-    if (picture := _deep_samples(image, value_range)) is None:
-        return _from_pillow(image, value_range)
-    assert file is not None
-    # A PNG's tags may follow its pixels, so asking `image` for them would load it.
-    tags = Image.open(file, formats=_PILLOW_FORMATS).getexif()
-    return picture.turned(tags.get(ExifTags.Base.Orientation, 1))
+    return _deep_samples(image, value_range) or _from_pillow(image, value_range)
 
 
 def _other_frames(image: Image.Image) -> int:
