@@ -1,0 +1,122 @@
+/**
+ * @import {Action, Command, Keys} from "./keys.js"
+ * @import {Session} from "./session.js"
+ */
+import * as api from "./api.js";
+import { byId, make, setText, swatch } from "./dom.js";
+import { COMMANDS, canChoose, keyOf } from "./keys.js";
+
+/** The dialog in which one adds and renames classes, and chooses keys. */
+export class Settings {
+  #dialog = byId("settings", HTMLDialogElement);
+  #session;
+  #keys;
+  /** @type {Map<Action, HTMLButtonElement>} */
+  #keyButtons = new Map();
+  /** @type {Action | null} The action whose new key is awaited. */
+  #listening = null;
+
+  /**
+   * @param {Session} session
+   * @param {Keys} keys
+   */
+  constructor(session, keys) {
+    this.#session = session;
+    this.#keys = keys;
+    this.#dialog.onkeydown = (event) => this.#onKey(event);
+    byId("add-class").onsubmit = (event) => {
+      event.preventDefault();
+      this.#add(byId("new-class", HTMLInputElement));
+    };
+  }
+
+  open() {
+    this.#report("");
+    this.#list();
+    this.#dialog.showModal();
+  }
+
+  #list() {
+    const classes = this.#session.classes.map((name, label) => {
+      const field = make("input", { value: name, maxLength: 200, ariaLabel: `Rename ${name}` });
+      field.onchange = () => this.#rename(label, field);
+      return make("div", { className: "row" }, swatch(label), field, this.#keyButton(label, name));
+    });
+    const commands = Object.entries(COMMANDS).map(([command, { title }]) => {
+      const button = this.#keyButton(/** @type {Command} */ (command), title);
+      return make("div", { className: "row" }, make("span", {}, title), button);
+    });
+    byId("class-keys").replaceChildren(...classes);
+    byId("command-keys").replaceChildren(...commands);
+    this.#listen(null);
+  }
+
+  /**
+   * @param {Action} action
+   * @param {string} title
+   */
+  #keyButton(action, title) {
+    const button = make("button", { type: "button", className: "key", title: `Key for ${title}` });
+    button.onclick = () => {
+      button.focus();
+      this.#listen(action);
+    };
+    button.onblur = () => this.#listen(null);
+    this.#keyButtons.set(action, button);
+    return button;
+  }
+
+  /** @param {Action | null} listening */
+  #listen(listening) {
+    this.#listening = listening;
+    for (const [action, button] of this.#keyButtons) {
+      button.classList.toggle("listening", action === listening);
+      setText(button, action === listening ? "Press a key" : this.#keys.keyFor(action) || "None");
+    }
+  }
+
+  /** @param {KeyboardEvent} event */
+  #onKey(event) {
+    const key = keyOf(event);
+    if (this.#listening === null || (key.length > 1 && key !== "Escape")) return;
+    event.preventDefault();
+    if (canChoose(key)) this.#keys.choose(this.#listening, key);
+    this.#report(canChoose(key) || key === "Escape" ? "" : "That key has a fixed use.", true);
+    this.#listen(null);
+  }
+
+  /** @param {HTMLInputElement} field */
+  async #add(field) {
+    const name = field.value;
+    field.value = "";
+    try {
+      this.#report((await this.#session.addClass(name)).notice);
+      this.#list();
+    } catch (error) {
+      field.value ||= name;
+      this.#report(api.explain(error), true);
+    }
+  }
+
+  /**
+   * @param {number} label
+   * @param {HTMLInputElement} field
+   */
+  async #rename(label, field) {
+    try {
+      await api.renameClass(label, field.value);
+      await this.#session.sync();
+      this.#report("");
+    } catch (error) {
+      this.#report(api.explain(error), true);
+    }
+    field.value = this.#session.className(label);
+  }
+
+  /** @param {string} text */
+  #report(text, failed = false) {
+    const report = byId("settings-report");
+    setText(report, text);
+    report.classList.toggle("failed", failed);
+  }
+}

@@ -1,0 +1,179 @@
+"""The server, through a real socket on loopback and with no browser."""
+
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import FROZEN, cli
+
+from bayes_avu.web.guard import MAX_REQUEST_BYTES
+from bayes_avu.web.server import serve
+
+
+def ask(address, path="", body=None, **headers):
+    """A path is relative to the page's address, unless it starts with a slash."""
+    url = urlsplit(address)
+    if body is not None:
+        body, headers = json.dumps(body), {"Content-Type": "application/json"} | headers
+    with closing(HTTPConnection(url.hostname, url.port, timeout=60)) as connection:
+        path = path if path.startswith("/") else url.path + path
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        reply = connection.getresponse()
+        return SimpleNamespace(status=reply.status, headers=reply.headers, body=reply.read())
+
+
+def exchange(*steps):
+    return {"tab": "a", "count": 1, "steps": steps}
+
+
+def answers_of(job):
+    return {label.picture: label.label for label in job.labels(source="person")}
+
+
+@pytest.fixture
+def job(open_job, colours):
+    return open_job(colours(12))
+
+
+@pytest.fixture
+def address(job):
+    with serve(job) as address:
+        yield address
+
+
+def test_every_request_needs_the_token(job, address):
+    token = urlsplit(address).path.strip("/")
+    assert len(token) >= 32
+    for path in ("", "main.js", "pictures/0", "api/result", "downloads/labels.csv"):
+        assert ask(address, path).status == 200
+        for root in ("/", f"/{token[:-1]}/", f"/{token}x/", "/%C3%A9/", f"/x/{token}/"):
+            assert ask(address, root + path).status == 403
+    step = {"id": "1", "answers": {0: 1}}
+    assert ask(address, "/api/exchange", exchange(step)).status == 403
+    assert answers_of(job) == {}
+
+
+def test_host_and_origin_must_be_the_page_itself(job, address):
+    url = urlsplit(address)
+    assert url.hostname == "127.0.0.1"
+    for host in ("site.example", f"site.example:{url.port}", "127.0.0.1.site.example", ""):
+        assert ask(address, Host=host).status == 403
+    request = exchange({"id": "1", "answers": {0: 1}})
+    for origin in ("http://site.example", "null", f"http://127.0.0.1:{url.port + 1}"):
+        assert ask(address, "api/exchange", request, Origin=origin).status == 403
+    assert answers_of(job) == {}
+
+    tunnel = {"Host": "localhost:9000", "Origin": "http://localhost:9000"}
+    assert ask(address, "api/exchange", request, **tunnel).status == 200
+    assert answers_of(job) == {0: 1}
+    assert "default-src 'self'" in ask(address).headers["Content-Security-Policy"]
+
+
+def test_a_large_request_is_refused_unread(address):
+    declared = {"Content-Length": str(MAX_REQUEST_BYTES + 1)}
+    assert ask(address, "api/exchange", exchange(), **declared).status == 413
+    assert ask(address, "api/result", **{"Transfer-Encoding": "chunked"}).status == 411
+    padded = exchange() | {"padding": "x" * (MAX_REQUEST_BYTES - 100)}
+    assert ask(address, "api/exchange", padded).status == 200
+
+
+def test_only_the_jobs_images_are_served_and_by_number(job, address, tmp_path):
+    served = Image.open(io.BytesIO(ask(address, "pictures/5").body))
+    with Image.open(tmp_path / "images" / job.name(5)) as original:
+        assert np.array_equal(served, original)
+    assert ask(address, "pictures/12").status == 400
+    for path in ("pictures/-1", f"pictures/{job.name(5)}", "../routes.py", "%2e%2e/routes.py"):
+        assert ask(address, path).status == 404
+    assert ask(address, "downloads/page.json").status == 422
+
+
+def test_pictures_are_upright_and_in_eight_bits(open_job, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.new("RGB", (3200, 800), "red").save(images / "a.jpg", exif=turned)
+    Image.fromarray(np.full((8, 8), 257 * 200, np.uint16)).save(images / "b.tiff")
+    with serve(open_job(images)) as address:
+        screen, full, deep = (
+            Image.open(io.BytesIO(ask(address, f"pictures/{path}").body))
+            for path in ("0", "0?size=full", "1")
+        )
+    assert (screen.size, full.size) == ((400, 1600), (800, 3200))
+    assert deep.getpixel((0, 0)) == (200, 200, 200)
+
+
+def test_a_step_that_is_sent_again_does_not_overrule_a_later_one(job, address):
+    first, later = {"id": "1", "answers": {0: 1, 1: -1}}, {"id": "2", "answers": {0: 2}}
+    for step in (first, later, first):
+        ask(address, "api/exchange", exchange(step))
+    assert answers_of(job) == {0: 2, 1: None}
+    ask(address, "api/exchange", exchange(later | {"id": "3", "undo": True}))
+    assert answers_of(job) == {0: 1, 1: None}
+
+
+def test_a_refused_answer_holds_up_no_other(job, address, tmp_path):
+    (tmp_path / "images" / job.name(3)).unlink()
+    assert ask(address, "pictures/3").status == 400
+    steps = {"id": "1", "answers": {0: 99}}, {"id": "2", "answers": {2: 0, 3: 0}}
+    reply = json.loads(ask(address, "api/exchange", exchange(*steps)).body)
+    assert reply["refusals"]
+    assert reply["progress"]["problems"] == 1
+    assert answers_of(job) == {2: 0}
+    for path, body in (("api/exchange", {"tab": "a"}), ("api/classes/0", {"name": "blue"})):
+        refused = ask(address, path, body)
+        assert refused.status in (400, 422)
+        assert json.loads(refused.body)["detail"].endswith(".")
+
+
+def test_the_address_outlasts_the_server_unless_its_port_is_taken(job):
+    with serve(job) as first:
+        ask(first)
+    with serve(job) as second:
+        assert second == first
+    port = urlsplit(first).port
+    with socket.create_server(("127.0.0.1", port)):
+        with serve(job) as third:
+            assert urlsplit(third).port != port
+            assert ask(third).status == 200
+        with pytest.raises(ValueError, match=f"port {port} is in use"), serve(job, port):
+            pass
+
+
+def test_the_command_names_the_missing_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    result = cli("review", tmp_path, "--out", tmp_path / "job")
+    assert result.exit_code == 1
+    assert 'needs uvicorn: pip install "bayes-avu[review]"' in result.output
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+def test_the_command_prints_its_address_and_exports_when_stopped(colours, backbone, tmp_path):
+    command = [sys.executable, "-m", "bayes_avu", "review", colours(12), "--out", tmp_path / "job"]
+    command += ["--classes", "red,green,blue", "--no-browser", "--pretrained", backbone]
+    command += [f"--set={key}={json.dumps(value)}" for key, value in FROZEN.items()]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        try:
+            address = next(line for line in process.stdout if line.startswith("http://")).strip()
+            ask(address, "api/exchange", exchange({"id": "1", "answers": {0: 2}}))
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "Run the same command again" in process.stdout.read()
+    assert process.returncode == 0
+    assert "blue/11.png,blue,person" in (tmp_path / "job" / "labels.csv").read_text()
