@@ -24,8 +24,8 @@ def _trimmed(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    """Without the differences of case, Unicode form and what stands between words."""
-    name = unicodedata.normalize("NFKC", _trimmed(name)).casefold()
+    """Without the differences of case, Unicode form, a full stop and what stands between words."""
+    name = unicodedata.normalize("NFKC", _trimmed(name)).casefold().removesuffix(".")
     return re.sub(r"(?<=[^\W_])([ _]+|(?<=\D)-(?=\D))(?=[^\W_])", " ", name)
 
 

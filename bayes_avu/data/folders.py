@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ _SPLIT_WORDS = {
     "test": re.compile(r"(test|testing|eval|evaluation|holdout)(set|data|images)?"),
 }
 
+Entry = os.DirEntry[str]
 Labelled = list[tuple[Path, str]]
 
 
@@ -38,16 +39,17 @@ def _normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    return sorted(os.scandir(folder), key=lambda entry: (_normal(entry.name).lower(), entry.name))
+def _entries(folder: Path, wanted: Callable[[Entry], bool] | None = None) -> list[Entry]:
+    entries = filter(wanted, os.scandir(folder))
+    return sorted(entries, key=lambda entry: (_normal(entry.name).lower(), entry.name))
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def _is_folder(entry: Entry) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # A link may loop.
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [Path(e) for e in _entries(folder) if _is_folder(e) and not is_hidden(e.name)]
+    return [Path(e) for e in _entries(folder, _is_folder) if not is_hidden(e.name)]
 
 
 def _is_image(file: Path, left_out: list[Path]) -> bool:
@@ -93,8 +95,15 @@ def walk_images(folder: Path) -> Iterator[Path]:
     _warn_unread(left_out)
 
 
+def _holds_images(folder: Path) -> bool:
+    with os.scandir(folder) as entries:  # Nearly always, the first entry settles it.
+        if any(_is_image(Path(entry), []) for entry in entries if not _is_folder(entry)):
+            return True
+    return any(_walk(folder, [], (folder.parent.resolve(),)))
+
+
 def _image_folders(folder: Path) -> list[Path]:
-    return [sub for sub in _subfolders(folder) if any(_walk(sub, [], (folder.resolve(),)))]
+    return list(filter(_holds_images, _subfolders(folder)))
 
 
 def _loose_images(folder: Path, left_out: list[Path]) -> list[Path]:

@@ -21,6 +21,7 @@ _TABLE_FOLDERS = ("annotations", "labels", "metadata")
 
 def _key(name: str) -> str:
     # `predict` writes a name that is not UTF-8 with backslashes.
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     name = folded(name.encode(errors="backslashreplace").decode())
     return str(int(name)) if name.isdecimal() else name  # A spreadsheet drops an id's zeros.
 
@@ -82,45 +83,47 @@ def _from_root(row: Row, root: Path, tree: _Tree) -> list[Path]:
     return []
 
 
+def _words(folder: Path) -> set[str]:
+    names = list(map(_key, folder.parts))
+    return {*names, *(word for name in names for word in name.split())}
+
+
+def _share_names(one: Path, other: Path, tree: _Tree) -> bool:
+    shared = tree.entries(one).keys() & tree.entries(other).keys()
+    return any(tree.entries(one)[key][0].suffix.lower() in IMAGE_SUFFIXES for key in shared)
+
+
 def _search(rows: Sequence[Row], root: Path, tree: _Tree, table_name: str) -> list[list[Path]]:
     """Where the paths lead from the folders below `root`."""
     if root.name.lower() in _TABLE_FOLDERS:
         root = root.parent
-    holders = defaultdict(list)
-    for folder in _folders_below(root):
+    holders, fits = defaultdict(list), list[dict[Path, list[Path]]]()
+    words = {folder: _words(folder.relative_to(root)) for folder in _folders_below(root)}
+    for folder in words:
         for key in tree.entries(folder):
             holders[key].append(folder)
-    fits = []
     for row in rows:
-        by_base = {
-            base: files
-            for parts in _spellings(row["path"])
-            for base in holders.get(_key(parts[0]) if parts else "", ())
-            if (files := [file for file in tree.files(base, parts) if _is_same(row, file)])
+        by_folder = {
+            folder: files
+            for parts in filter(None, _spellings(row["path"]))
+            for folder in holders.get(_key(parts[0]), ())
+            if (files := [file for file in tree.files(folder, parts) if _is_same(row, file)])
         }
-        for hint in (row.get("split"), table_name.partition("_")[0], row["label"]):
-            named = [b for b in by_base if hint and _key(hint) in _words(b.relative_to(root))]
-            by_base = {base: by_base[base] for base in named} or by_base
-        fits.append(by_base)
-    # A folder that has most of the files should have them all: namesakes elsewhere are others.
-    counts = Counter(base for by_base in fits for base in by_base)
-    if counts and not any(row.get("checksum") for row in rows):
-        most = max(counts.values())
-        bases = [base for base, count in counts.items() if count == most]
-        rivals = [base for base in counts if base not in bases]
-        shared = any(
-            key in tree.entries(rival) and entries[0].suffix.lower() in IMAGE_SUFFIXES
-            for rival in rivals
-            for key, entries in tree.entries(bases[0]).items()
-        )
-        if most == len(rows) or (shared and "split" not in rows[0] and 2 * most > len(rows)):
-            fits = [{b: by_base[b] for b in bases if b in by_base} for by_base in fits]
-    return [[file for files in by_base.values() for file in files] for by_base in fits]
-
-
-def _words(folder: Path) -> set[str]:
-    names = list(map(_key, folder.parts))
-    return {*names, *(word for name in names for word in name.split())}
+        for hint in map(_key, (row.get("split", ""), table_name.partition("_")[0], row["label"])):
+            by_folder = {
+                f: files for f, files in by_folder.items() if hint in words[f]
+            } or by_folder
+        fits.append(by_folder)
+    counts = Counter(folder for by_folder in fits for folder in by_folder)
+    most = max(counts.values(), default=0)
+    best = {folder for folder, count in counts.items() if count == most}
+    # What the fullest folder lacks is missing, if another folder numbers its files alike.
+    namesakes = any(_share_names(min(best), other, tree) for other in counts.keys() - best)
+    by_row = any(row.get("split") or row.get("checksum") for row in rows) or any(
+        _key(row["label"]) in words[min(best)] for row in rows if best
+    )
+    allowed = best if most == len(rows) or (namesakes and not by_row) else counts.keys()
+    return [[file for f in sorted(fit.keys() & allowed) for file in fit[f]] for fit in fits]
 
 
 def _is_same(row: Row, file: Path) -> bool:
@@ -144,7 +147,14 @@ def find_files(rows: Sequence[Row], root: Path, table_name: str = "") -> list[Pa
     if not all(found) and (checked or not (any(found) or is_predicted(rows[0]))):
         searched = _search(rows, root, tree, table_name)
         found = [near or far for near, far in zip(found, searched, strict=True)]
+    owners = dict[Path, Row]()
     for row, files in zip(rows, found, strict=True):
+        first = owners.setdefault(files[0], row) if files and not checked else row
+        if folded(first["label"]) != folded(row["label"]):
+            raise ValueError(
+                f"the table's {first['path']} and {row['path']} both lead to {files[0]}, with "
+                "different labels; correct one of the paths"
+            )
         if len(files) > 1 and len(set(map(file_checksum, files))) > 1:
             raise ValueError(
                 f"the table's {row['path']} could be {files[0]} or {files[1]}; write its folder "

@@ -23,6 +23,7 @@ _LABEL_HEADINGS = (
     *("labels", "class_name", "classname", "choice", "diagnosis", "species", "breed"),
 )
 _OWN_HEADINGS = {"answer", "decision", "source"}
+_DECISIONS, _FIGURES = ("accept", "defer"), {"confidence", "entropy", "novelty"}
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _FLAGS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
@@ -93,12 +94,13 @@ def _add_labels(table: Path, heading: dict[str, str], rows: dict[int, Row]) -> N
     """With no `label` column, the labels are the only other one, or a 0 or 1 for each class."""
     others = [name for name in heading if name not in ("", "path", "split", "group")]
     flags = all(row[name].lower() in _FLAGS for row in rows.values() for name in others)
-    if not others or not ("answer" in others or len(others) == 1 or flags):
+    lone = len(others) == 1 and 2 * len({row[others[0]] for row in rows.values()}) <= len(rows)
+    if not ("answer" in others or lone or (flags and len(others) > 1)):
         raise _lacks(table, "label", list(heading.values()))
     for line, row in rows.items():
         if "answer" in others:
             row["label"] = ""
-        elif len(others) == 1:
+        elif lone:
             row["label"] = row.pop(others[0])
         else:
             marked = [_clean(heading[name]) for name in others if _FLAGS[row.pop(name).lower()]]
@@ -114,7 +116,7 @@ def is_predicted(row: Row) -> bool:
     return (
         "answer" in row
         or "mutual_information" in row
-        or row.get("decision", "").lower() in ("accept", "defer")
+        or row.get("decision", "").lower() in _DECISIONS
     )
 
 
@@ -165,7 +167,7 @@ def read_rows(table: Path) -> list[Row]:
     (_, heading), *body = cells
     columns, rows = _columns(table, heading), dict[int, Row]()
     for line, values in body:
-        if list(map(_column_name, values)) == list(map(_column_name, heading)):
+        if values[0].removeprefix("\ufeff") == heading[0] and values[1:] == heading[1:]:
             continue  # Several files were joined into one.
         if "".join(values[len(columns) :]).strip():
             raise ValueError(f"line {line} of {table} has more cells than the first row")
@@ -177,6 +179,10 @@ def read_rows(table: Path) -> list[Row]:
             row["path"] = Path(row["path"].replace("\\", "/")).as_posix()
     if not rows:
         raise ValueError(f"{table} lists no images")
+    # A user's own column of that name, as with accept and reject, is no sign of `predict`.
+    if any(row.get("decision", "").lower() not in ("", *_DECISIONS) for row in rows.values()):
+        for row in rows.values():
+            row["decision"] = row["decision"] if _FIGURES & row.keys() else ""
     if "label" not in columns:
         _add_labels(table, dict(zip(columns, heading, strict=True)), rows)
     for line, row in rows.items():

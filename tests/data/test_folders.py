@@ -10,8 +10,9 @@ from support import write_folder
 
 from bayes_avu.data import images as images_module
 from bayes_avu.data.decoding import decode
-from bayes_avu.data.sources import open_foreign, open_source
-from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
+from bayes_avu.data.folders import walk_images
+from bayes_avu.data.sources import open_foreign, open_labelled, open_source
+from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
 GREY = COLOUR[..., 0]
@@ -121,8 +122,87 @@ def test_an_unreadable_image_is_named_or_skipped_whether_or_not_the_set_streams(
     [
         (["a/1.png"], "at least two classes; found a"),
         (["train/a/1.png", "train/b/1.png", "test/c/1.png"], "training data lacks: c"),
+        (["train/1.png", "test/1.png"], "train needs a folder of images for each"),
+        (["val/a/1.png", "val/b/1.png", "test/a/1.png"], "none called train"),
     ],
 )
 def test_a_wrong_layout_is_named(tmp_path, names, message):
     with pytest.raises(ValueError, match=message):
         open_source(str(write_folder(tmp_path, dict.fromkeys(names, COLOUR))))
+
+
+def tree(root, *folders):
+    """One image in each folder."""
+    return str(write_folder(root, {f"{folder}/1.png": COLOUR for folder in folders}))
+
+
+def classes_by_split(source):
+    return {s: [source.class_names[i] for i in found.labels] for s, found in source.splits.items()}
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("Training/{}", "Testing/{}"),
+        ("seg_train/seg_train/{}", "seg_test/seg_test/{}"),
+        ("training_set/{}", "test_set/{}"),
+        ("Train Data/{}", "TestData/{}"),
+        ("unpacked/train2017/{}", "unpacked/test2017/{}"),
+        ("train/{}/day", "test/{}/day"),
+        ("{}/train", "{}/test"),
+    ],
+)
+def test_splits_are_told_from_classes(tmp_path, train, test):
+    root = tree(tmp_path, train.format("bus"), train.format("car"), test.format("car"))
+    assert classes_by_split(open_source(root)) == {"train": ["bus", "car"], "test": ["car"]}
+    if not test.startswith("{}"):
+        assert open_labelled(root, ["bus", "car"], "test").labels.tolist() == [1]
+    assert sorted(open_labelled(root, ["bus", "car"], None).labels) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("names", [["bus", "train"], ["flask", "test tube", "toy train"]])
+def test_a_class_may_have_a_splits_name(tmp_path, names):
+    root = tree(tmp_path / "flat", *names)
+    assert classes_by_split(open_source(root)) == {"train": names}
+    split = tree(tmp_path / "split", *(f"{s}/{name}" for s in ("train", "test") for name in names))
+    assert classes_by_split(open_source(split)) == {"train": names, "test": names}
+    for data in (root, split):
+        assert open_labelled(data, names, "test").labels.tolist() == list(range(len(names)))
+
+
+def test_folders_that_may_be_splits_or_classes_get_a_warning(tmp_path):
+    with pytest.warns(DataWarning, match="classes are taken to be uno, zwei.*cat, dog.*splits"):
+        open_source(tree(tmp_path, "uno/cat", "uno/dog", "zwei/cat", "zwei/dog"))
+
+
+def test_images_beside_the_splits_are_counted(tmp_path):
+    with pytest.warns(SkippedImageWarning, match="2 images lie in no split.*extra.*train_old"):
+        open_source(tree(tmp_path, "train/a", "train/b", "train_old/a", "extra"))
+
+
+def test_files_are_known_by_content_and_those_left_out_are_named(tmp_path):
+    for name in ("a.jpg_large", "b", ".c.png", "d.nef"):
+        Image.fromarray(COLOUR).save(tmp_path / name, "TIFF" if name == "d.nef" else "JPEG")
+    for name in ("e.mov", "f.mov", "notes.txt", ".DS_Store"):
+        (tmp_path / name).write_bytes(b"other")
+    with pytest.warns(SkippedImageWarning, match=r"4 files \(2 .mov.*c.png.*d.nef.*e.mov.*f.mov$"):
+        assert [path.name for path in walk_images(tmp_path)] == ["a.jpg_large", "b"]
+
+
+def test_one_class_spelt_two_ways_is_one_class_but_not_for_an_earlier_run(tmp_path):
+    root = tree(tmp_path, "train/big cat", "train/big_cat", "train/dog", "test/DOG")
+    with pytest.warns(DataWarning, match="'big cat' and 'big_cat'"):
+        found = classes_by_split(open_source(root))
+    assert found == {"train": ["big cat", "big cat", "dog"], "test": ["dog"]}
+    known = ["big cat", "big_cat", "dog"]
+    assert open_source(root, known=known).class_names == known
+
+
+@pytest.mark.parametrize("folders", [("Dog", "ant"), ("week1/Dog", "week2/dog", "week2/ant")])
+def test_a_new_class_is_refused_or_numbered_last(tmp_path, folders):
+    root = tree(tmp_path, *folders)
+    with pytest.raises(ValueError, match="lacks: ant"):
+        open_labelled(root, ["cat", "dog"], None)
+    found = open_labelled(root, ["cat", "dog"], None, new_classes=True)
+    assert found.class_names == ["cat", "dog", "ant"]
+    assert found.labels.tolist() == [1] * (len(folders) - 1) + [2]

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bayes_avu._support.spreadsheet import as_text, from_text
 from bayes_avu.data.images import Images
-from bayes_avu.data.sources import open_source
+from bayes_avu.data.names import file_checksum
+from bayes_avu.data.sources import open_foreign, open_labelled, open_source
 from bayes_avu.data.splits import fold_numbers, make_splits
 from bayes_avu.errors import DataWarning
 
@@ -100,3 +102,137 @@ def test_no_group_straddles_a_split_or_a_fold(seed, count):
     folds = fold_numbers(images, 5, seed)
     assert len(set(zip(groups, folds, strict=True))) == len(set(groups))
     assert np.bincount(folds).min() > 25
+
+
+def lay_out(root, table, rows, files):
+    """Each file holds its own name, so that no two are equal."""
+    for name in (*files, table):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name, encoding="utf-8")
+    with (root / table).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(row.split(",") if isinstance(row, str) else row for row in rows)
+    return str(root / table)
+
+
+def labelled(images):
+    pairs = zip(images.items, images.labels, strict=True)
+    return {file.read_text(encoding="utf-8"): images.class_names[i] for file, i in pairs}
+
+
+UPLOAD, LOCAL = "/data/upload/1/0a1b2c3d-", "/data/local-files/?d=photos/"
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "files"),
+    [
+        (
+            "train.csv",
+            ["id,label", "1,a", "2,b"],
+            ["train_images/001.jpg", "train_images/002.PNG", "test/001.jpg", "test/002.jpg"],
+        ),
+        ("t.csv", ["image_id,class", "x,a", "y,b"], ["part1/x.jpg", "part2/y.jpg"]),
+        (
+            "t.csv",
+            ["file,label", "x.jpg,a", "y.jpg,b"],
+            ["all/a/x.jpg", "all/b/y.jpg", "all/b/x.jpg"],
+        ),
+        (
+            "export.csv",
+            ["choice,id,image", f"a,1,{UPLOAD}my_x.jpg", f"b,2,{UPLOAD}%C3%A9.jpg"],
+            ["images/my x.jpg", "images/e\u0301.jpg"],
+        ),
+        (
+            "t.csv",
+            ["image,choice", f"{LOCAL}x.jpg,a", f"{LOCAL}y.jpg,b"],
+            ["photos/x.jpg", "photos/y.jpg"],
+        ),
+        ("_classes.csv", ["filename, b, a", "x.jpg, 0, 1", "y.jpg, 1, 0"], ["x.jpg", "y.jpg"]),
+        ("t.csv", ["path,label", r"C:\me\p\x.JPG,a", "/old/p/y.jpg,b"], ["p/x.jpg", "p/y.jpg"]),
+        ("labels/t.csv", ["path,label", "p/x.jpg,a", "p/y.jpg,b"], ["p/x.jpg", "p/y.jpg"]),
+        (
+            "t.csv",
+            ["path,label,decision", "~x.jpg,a,accept", " y.jpg,b,reject"],
+            ["~x.jpg", " y.jpg"],
+        ),
+    ],
+)
+def test_each_row_finds_its_own_file(tmp_path, table, rows, files):
+    source = open_source(lay_out(tmp_path, table, rows, files))
+    assert labelled(source.splits["train"]) == {files[0]: "a", files[1]: "b"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "files", "message"),
+    [
+        (["1,a", "2,b"], ["mon/1.png", "mon/2.png", "tue/1.png", "tue/2.png"], "could be"),
+        (["1,a", "2,b"], ["1.png", "1.jpg", "2.png"], "could be"),
+        (["mon/1.png,a", "mon/2.png,b"], ["tue/1.png", "tue/2.png"], "lacks: mon/1.png"),
+        (
+            ["1,a", "2,b", "3,b"],
+            ["train/1.png", "train/2.png", "test/1.png", "test/3.png"],
+            "lacks: 3",
+        ),
+        ([f"{UPLOAD}1.png,a", "/data/upload/1/ffffffff-1.png,b"], ["p/1.png"], "both lead to"),
+    ],
+)
+def test_a_namesake_is_not_taken_for_the_file(tmp_path, rows, files, message):
+    with pytest.raises(ValueError, match=message):
+        open_source(lay_out(tmp_path, "train.csv", ["path,label", *rows], files))
+
+
+def test_a_folder_with_a_table_in_each_split_is_read_whole(tmp_path):
+    for split, rows in (("train", ["x.jpg,1,0", "y.jpg,0,1"]), ("valid", ["x.jpg,0,1"])):
+        files = [f"{split}/{row[:5]}" for row in rows]
+        lay_out(tmp_path, f"{split}/_classes.csv", ["filename,a,b", *rows], files)
+    source = open_source(str(tmp_path))
+    assert labelled(source.splits["train"]) == {"train/x.jpg": "a", "train/y.jpg": "b"}
+    assert labelled(source.splits["val"]) == {"valid/x.jpg": "b"}
+    lay_out(tmp_path, "valid/_classes.csv", ["filename,a,b", "x.jpg,1,1"], [])
+    with pytest.raises(ValueError, match="line 2 .* marks a and b"):
+        open_source(str(tmp_path))
+
+
+ODD_NAMES = ["~scan1.png", " lead.png", "lead.png", "=1.png", "'a.png", 'a,"b"\n.png', "a\\b.png"]
+
+
+def predicted(root, answers):
+    lay_out(root, "decisions.csv", [], files := [f"new/{name}" for name in ODD_NAMES])
+    rows = [
+        [as_text(cell) for cell in (name, "cat", "accept", file_checksum(root / file))] + [answer]
+        for name, file, answer in zip(ODD_NAMES, files, answers, strict=True)
+    ]
+    return lay_out(root, "decisions.csv", ["path,label,decision,checksum,answer", *rows], [])
+
+
+def test_names_and_retyped_answers_survive_predicts_table(tmp_path):
+    answers = ["7", "Cat ", "'007", "7.0", "CAT", "007", "cat"]
+    table, expected = (
+        predicted(tmp_path, answers),
+        ["007", "cat", "007", "007", "cat", "007", "cat"],
+    )
+    found = labelled(open_labelled(table, ["007", "cat"], "test"))
+    assert found == {f"new/{name}": label for name, label in zip(ODD_NAMES, expected, strict=True)}
+    (tmp_path / "new/lead.png").write_text("another day's photo")
+    with pytest.raises(ValueError, match="lacks: lead.png.*checksum"):
+        open_labelled(table, ["007", "cat"], "test")
+
+
+def test_a_models_guess_is_never_taken_for_a_label(tmp_path):
+    table = predicted(tmp_path, ["dog", "cat", *[""] * 5])
+    with pytest.warns(DataWarning, match="5 rows .* guess"):
+        assert labelled(open_source(table).splits["train"]) == {
+            "new/~scan1.png": "dog",
+            "new/ lead.png": "cat",
+        }
+    assert len(open_foreign(table)) == 7
+    untouched = predicted(tmp_path, [""] * 7)
+    old = lay_out(tmp_path, "old.csv", ["path,label,decision", "new/lead.png,cat,accept"], [])
+    job = lay_out(tmp_path, "labels.csv", ["path,label,source", "new/lead.png,cat,model"], [])
+    for guesses in (untouched, old, job):
+        with pytest.raises(ValueError, match="a model's guesses"):
+            open_labelled(guesses, ["cat", "dog"], "test")
+
+
+@given(st.text(" '=0.7e-a\t", max_size=6))
+def test_marking_a_cell_as_text_can_be_undone(cell):
+    assert from_text(as_text(cell)) == cell
