@@ -4,10 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bayes_avu.models.architecture import Architecture, build_network, head_of
     from bayes_avu.models.backbones import ARCHITECTURES
-    from bayes_avu.models.builders import Architecture, build_network, head_of
-    from bayes_avu.models.cifar import CifarResNet
-    from bayes_avu.models.named import (
+    from bayes_avu.models.builders import (
         bayesian_resnet8,
         bayesian_resnet18,
         bayesian_resnet20,
@@ -31,7 +30,8 @@ if TYPE_CHECKING:
         resnet110,
         resnet152,
     )
-    from bayes_avu.models.resolving import resolve_backbone
+    from bayes_avu.models.pretrained import resolve_backbone
+    from bayes_avu.models.resnets import CifarResNet
 
 __all__ = [
     "ARCHITECTURES",
@@ -67,18 +67,18 @@ __all__ = [
 # Names load on first use, so that a recipe is checked without waiting for torch.
 _HOMES = {
     "ARCHITECTURES": "backbones",
-    "Architecture": "builders",
-    "CifarResNet": "cifar",
-    "build_network": "builders",
-    "head_of": "builders",
-    "resolve_backbone": "resolving",
+    "Architecture": "architecture",
+    "CifarResNet": "resnets",
+    "build_network": "architecture",
+    "head_of": "architecture",
+    "resolve_backbone": "pretrained",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'named')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'builders')}"), name)
 
 
 def __dir__() -> list[str]:

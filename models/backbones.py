@@ -16,7 +16,7 @@ class Backbone:
     """One of our own networks.
 
     Attributes:
-        builder: `module:function`, from an `Architecture` to a network with random weights.
+        builder: Its function in `resnets.py`, which gives a network with random weights.
         head: The name of its last layer, which maps features to logits.
         size: The side of the images that it was designed for.
         num_classes: Of the data that it was designed for.
@@ -33,10 +33,8 @@ class Backbone:
     weights: str | None = None
 
 
-_CIFAR = Backbone("bayes_avu.models.cifar:cifar_resnet", "linear", 32, 10)
-_IMAGENET = Backbone(
-    "bayes_avu.models.imagenet:imagenet_resnet", "fc", 224, 1000, weights="timm/{}.a1_in1k"
-)
+_CIFAR = Backbone("cifar_resnet", "linear", 32, 10)
+_IMAGENET = Backbone("imagenet_resnet", "fc", 224, 1000, weights="timm/{}.a1_in1k")
 
 BACKBONES = {
     **{f"resnet{depth}": _CIFAR for depth in (8, 20, 32, 44, 56, 110)},
@@ -67,7 +65,8 @@ TORCHVISION_MODELS = tuple(
     for family, members in _TORCHVISION_FAMILIES.items()
     for member in members.split()
 )
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
+_TIMM_SOURCE = re.compile(r"^(hf[-_]hub|local-dir):")
 
 Origin = Literal["ours", "torchvision", "folder", "hub"]
 
@@ -83,13 +82,18 @@ def usual_weights(name: str) -> str | None:
     return pattern and pattern.format(name)
 
 
+def without_source(name: str) -> str:
+    """timm spells a hub name `hf-hub:timm/resnet50.a1_in1k`, and a folder `local-dir:path`."""
+    return _TIMM_SOURCE.sub("", name)
+
+
 def origin_of(name: str) -> Origin:
     """Where the model of this name comes from. A name that means nothing raises `ValueError`."""
     if name in BACKBONES:
         return "ours"
     if name in TORCHVISION_MODELS:
         return "torchvision"
-    path = Path(name).expanduser()
+    path = Path(name := without_source(name)).expanduser()
     if name and path.is_dir():
         if not (path / "config.json").is_file():
             raise ValueError(f"the folder {name} has no config.json from timm or transformers")
@@ -109,4 +113,5 @@ def origin_of(name: str) -> Origin:
 
 def check_model_name(name: str) -> str:
     """`name`, with a folder made absolute so that it means the same from anywhere."""
-    return str(Path(name).expanduser().resolve()) if origin_of(name) == "folder" else name
+    plain = without_source(name)
+    return str(Path(plain).expanduser().resolve()) if origin_of(name) == "folder" else plain

@@ -1,104 +1,95 @@
-"""From the description of a network to the network."""
+"""One function for each ResNet: `resnet20` and `bayesian_resnet20`, and so on."""
 
-import json
-from dataclasses import dataclass
-from pkgutil import resolve_name
+from typing import Any
 
-import torch
 from torch import nn
 
-from bayes_avu.core.checks import check_count
-from bayes_avu.core.choices import check_choice
+from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
+from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.models.architecture import Architecture, build_network
+from bayes_avu.models.architecture import head_of as head_of  # It was released here.
 from bayes_avu.models.backbones import find_backbone
-from bayes_avu.models.layers import HeadedNetwork, StandardisedLinear
-from bayes_avu.models.libraries import LIBRARIES, library
-from bayes_avu.models.pretrained import Pretrained, load_pretrained, read_weights
+from bayes_avu.models.weights import Pretrained
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """All that is needed to build a network again. Our networks carry it as `.architecture`.
+class ResNetBuilder:
+    """Builds one deterministic ResNet when called."""
 
-    Attributes:
-        library: The library that knows `name`, or `None` for one of ours. `resolve_backbone` fills
-            in this and the next two.
-        config: That library's settings, as JSON.
-        size: The side of the images that the library's network is built for.
-        standardised: Whether the head standardises its features.
-    """
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
 
-    name: str
-    num_classes: int
-    in_channels: int = 3
-    dropout: float = 0.0
-    library: str | None = None
-    config: str = "{}"
-    size: int = 224
-    standardised: bool = False
+    def __call__(
+        self,
+        num_classes: int | None = None,
+        *,
+        in_channels: int = 3,
+        dropout: float = 0.0,
+        pretrained: Pretrained | None = None,
+    ) -> nn.Module:
+        """A network from `[example, channel, height, width]` to `[example, class]` logits.
 
-    def __post_init__(self) -> None:
-        if self.library is None:
-            find_backbone(self.name)
-        else:
-            check_choice("the model's library", self.library, LIBRARIES)
-        check_count("in_channels", self.in_channels)
-        check_count("size", self.size)
-        if self.num_classes < 2:
-            raise ValueError(f"num_classes must be at least 2; got {self.num_classes}")
-
-    @property
-    def head(self) -> str:
-        """The name of the last layer."""
-        return "head" if self.library else find_backbone(self.name).head
+        Args:
+            num_classes: By default 10 for the CIFAR ResNets and 1,000 for the ImageNet ones.
+            in_channels: The images' channels.
+            dropout: The share of channels that its dropout layers drop.
+            pretrained: A safetensors file, a state dict, a Hugging Face hub name such as
+                `timm/resnet18.a1_in1k`, or torchvision's name such as `IMAGENET1K_V1`. The first
+                and last layers are adapted to `in_channels` and `num_classes`.
+        """
+        if num_classes is None:
+            num_classes = find_backbone(self.__name__).num_classes
+        architecture = Architecture(self.__name__, num_classes, in_channels, dropout)
+        return build_network(architecture, pretrained)
 
 
-def _borrowed(architecture: Architecture, pretrained: Pretrained | None) -> nn.Module:
-    assert architecture.library is not None
-    name, size, config = architecture.name, architecture.size, json.loads(architecture.config)
-    channels = config.get("num_channels", 3)
-    if architecture.in_channels not in (1, channels):
-        raise ValueError(f"{name} takes {channels} channels or 1; got {architecture.in_channels}")
-    weights = None if pretrained is None else read_weights(pretrained, name)
-    try:
-        body = library(architecture.library).body(name, config, size, weights)
-        with torch.no_grad():
-            _, width = body.eval()(torch.zeros(1, channels, size, size)).shape
-    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise ValueError(f"cannot build {name} for {size} pixels: {cause}") from error
-    return HeadedNetwork(body, channels, width, architecture.num_classes, architecture.dropout)
+class BayesianResNetBuilder:
+    """Builds one Bayesian ResNet when called."""
 
+    def __init__(self, twin: ResNetBuilder) -> None:
+        self.twin, self.__name__ = twin, f"bayesian_{twin.__name__}"
 
-def build_network(
-    architecture: Architecture, pretrained: Pretrained | None = None, *, channels_last: bool = True
-) -> nn.Module:
-    """An ordinary network, with random weights unless `pretrained` is given.
+    def __call__(
+        self,
+        num_classes: int | None = None,
+        *,
+        dataset_size: int,
+        in_channels: int = 3,
+        pretrained: Pretrained | None = None,
+        **options: Any,
+    ) -> BayesianClassifier:
+        """A `BayesianClassifier` around the deterministic twin, whose arguments it shares.
 
-    Args:
-        channels_last: Give our ResNets the layout that convolutions run fastest in. Pass `False`
-            to train on Apple's MPS, where BatchNorm's gradients can be wrong in that layout.
-    """
-    if architecture.library:
-        net = _borrowed(architecture, pretrained).train()
-    else:
-        net = resolve_name(find_backbone(architecture.name).builder)(architecture)
+        Args:
+            dataset_size: The number of training examples.
+            **options: For `BayesianClassifier`. With `pretrained`, `moped_delta` is 0.03 unless
+                it is given.
+        """
         if pretrained is not None:
-            load_pretrained(net, pretrained, architecture.name, architecture.head)
-        if channels_last:
-            net = net.to(memory_format=torch.channels_last)
-    vars(net)["architecture"] = architecture
-    if architecture.standardised:
-        head = StandardisedLinear(head_of(net).in_features, architecture.num_classes)
-        net.set_submodule(architecture.head, head)
-    return net
+            options.setdefault("moped_delta", DEFAULT_MOPED_DELTA)
+        net = self.twin(num_classes, in_channels=in_channels, pretrained=pretrained)
+        return BayesianClassifier(net, dataset_size=dataset_size, **options)
 
 
-def head_of(net: nn.Module) -> nn.Linear:
-    """The last layer of a network from `bayes_avu.models`, which maps features to logits."""
-    architecture = getattr(net, "architecture", None)
-    head = net.get_submodule(architecture.head) if isinstance(architecture, Architecture) else None
-    if not isinstance(head, nn.Linear):
-        raise ValueError(
-            "only a network from bayes_avu.models, with a linear head, has a known head"
-        )
-    return head
+resnet8 = ResNetBuilder("resnet8")
+resnet20 = ResNetBuilder("resnet20")
+resnet32 = ResNetBuilder("resnet32")
+resnet44 = ResNetBuilder("resnet44")
+resnet56 = ResNetBuilder("resnet56")
+resnet110 = ResNetBuilder("resnet110")
+resnet18 = ResNetBuilder("resnet18")
+resnet34 = ResNetBuilder("resnet34")
+resnet50 = ResNetBuilder("resnet50")
+resnet101 = ResNetBuilder("resnet101")
+resnet152 = ResNetBuilder("resnet152")
+
+bayesian_resnet8 = BayesianResNetBuilder(resnet8)
+bayesian_resnet20 = BayesianResNetBuilder(resnet20)
+bayesian_resnet32 = BayesianResNetBuilder(resnet32)
+bayesian_resnet44 = BayesianResNetBuilder(resnet44)
+bayesian_resnet56 = BayesianResNetBuilder(resnet56)
+bayesian_resnet110 = BayesianResNetBuilder(resnet110)
+bayesian_resnet18 = BayesianResNetBuilder(resnet18)
+bayesian_resnet34 = BayesianResNetBuilder(resnet34)
+bayesian_resnet50 = BayesianResNetBuilder(resnet50)
+bayesian_resnet101 = BayesianResNetBuilder(resnet101)
+bayesian_resnet152 = BayesianResNetBuilder(resnet152)

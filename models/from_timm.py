@@ -1,17 +1,15 @@
 """timm's models as backbones. timm is given tensors, and never a file or an address."""
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
-import timm
-from torch import Tensor, nn
+from torch import nn
 
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from bayes_avu.models.libraries import Config, Description
-from bayes_avu.models.pretrained import load_matching
-from bayes_avu.models.repository import Repository
+from bayes_avu.models.libraries import Config, Description, Weights
+from bayes_avu.models.weights import Repository, load_matching
 
 # With these, a config could make timm fetch or unpickle a file.
 _LOADING = {
@@ -23,42 +21,80 @@ _LOADING = {
 }
 
 
-def describe(name: str, weights: Any) -> Description:
-    saved = Repository(name).json("config.json") or {}
-    own = saved.get("pretrained_cfg", saved)
-    channels, *sides = own.get("input_size", (3, 224, 224))
-    mean, std = own.get("mean", IMAGENET_MEAN), own.get("std", IMAGENET_STD)
+def _preprocessing(
+    settings: Config, channels: int, sides: list[int]
+) -> tuple[Preprocessing, str | None]:
+    """timm's transform for evaluation, and what of it is left out."""
+    mean, std = settings.get("mean", IMAGENET_MEAN), settings.get("std", IMAGENET_STD)
     if len(mean) != channels:
         mean, std = ([sum(values) / len(values)] * channels for values in (mean, std))
-    arguments = saved.get("model_args") or {}
+    size, share = min(sides), settings.get("crop_pct") or 0.875
+    mode, kernel = settings.get("crop_mode"), settings.get("interpolation") or "bicubic"
+    inexact = None
+    if size != max(sides):
+        inexact = f"takes images of {sides[0]} × {sides[1]} pixels"
+    elif share > 1 or mode == "border":
+        inexact = "pads images"
+    elif kernel not in ("bilinear", "bicubic"):
+        inexact = f"resizes with {kernel} interpolation"
+    preprocessing = Preprocessing(
+        size,
+        mean,
+        std,
+        min(1.0, size / math.floor(size / share)),
+        interpolation=kernel if kernel == "bilinear" else "bicubic",
+        squash=mode in ("squash", "border"),
+        rounding="even",
+    )
+    return preprocessing, inexact
+
+
+def describe(name: str, weights: Any) -> Description:
+    """It needs no timm, since our own ResNets take timm's weights too."""
+    saved = Repository(name).config()
+    settings, arguments = saved.get("pretrained_cfg", saved), saved.get("model_args") or {}
+    channels, *sides = settings.get("input_size", (3, 224, 224))
+    channels = arguments.get("in_chans") or channels
+    if settings.get("fixed_input_size") and (built_for := arguments.get("img_size")):
+        sides = [built_for] * 2 if isinstance(built_for, int) else built_for
     config = {
         "arguments": arguments,
         "num_channels": channels,
-        "num_classes": saved.get("num_classes", own.get("num_classes", 1000)),
-        "takes_size": bool(own.get("fixed_input_size")) or "img_size" in arguments,
+        "takes_size": bool(settings.get("fixed_input_size")) or "img_size" in arguments,
     }
-    crop, interpolation = min(1.0, own.get("crop_pct", 0.875)), own.get("interpolation", "bicubic")
-    interpolation = interpolation if interpolation == "bilinear" else "bicubic"
-    preprocessing = Preprocessing(min(sides), mean, std, crop, interpolation=interpolation)
-    return Description(saved["architecture"], config, preprocessing)
+    labels = saved.get("label_names") or settings.get("label_names") or saved.get("labels") or ()
+    preprocessing, inexact = _preprocessing(settings, channels, sides)
+    return Description(
+        saved["architecture"], config, preprocessing, tuple(map(str, labels)), inexact
+    )
 
 
-def body(name: str, config: Config, size: int, weights: Mapping[str, Tensor] | None) -> nn.Module:
+def _classes_in(weights: Weights, net: Any) -> int:
+    layers = net.pretrained_cfg.get("classifier") or "head"
+    layer = layers if isinstance(layers, str) else layers[0]
+    return len(weights.get(f"{layer}.weight", ()))
+
+
+def network(
+    name: str, config: Config, size: int, classes: int, weights: Weights | None
+) -> nn.Module:
+    import timm
+
     if name.partition(".")[0] not in (known := timm.list_models()):
         raise ValueError(f"timm {timm.__version__} has no {name!r}" + did_you_mean(name, known))
     if asked := sorted(_LOADING & config["arguments"].keys()):
         raise ValueError(f"the config of {name} asks to load other files, with {', '.join(asked)}")
-    arguments = config["arguments"] | {"in_chans": config["num_channels"], "num_classes": 0}
+    arguments = config["arguments"] | {"in_chans": config["num_channels"], "num_classes": classes}
     if config["takes_size"]:
         arguments["img_size"] = size
     net = timm.create_model(name, **arguments)
     if weights is not None:
         # timm's own loader resamples position tables for the new size. It is strict only if the
         # old head is there too.
-        classes = {"num_classes": config["num_classes"]}
+        old_head = {"num_classes": _classes_in(weights, net)}
         source = {"state_dict": dict(weights), "input_size": (config["num_channels"], size, size)}
         loaded = timm.create_model(
-            name, pretrained=True, pretrained_cfg=source | classes, **arguments | classes
+            name, pretrained=True, pretrained_cfg=source | old_head, **arguments | old_head
         )
         load_matching(net, loaded.state_dict(), name)
     return net

@@ -2,18 +2,17 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any
 
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models.backbones import TORCHVISION_MODELS
-from bayes_avu.models.libraries import Config, Description
-from bayes_avu.models.pretrained import load_matching, torchvision_weights
+from bayes_avu.models.libraries import Config, Description, Weights
+from bayes_avu.models.weights import load_matching, torchvision_weights
 
 # The published DenseNets say `norm.1` for the layer that is now `norm1`.
 _OLD_DENSE_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
@@ -21,10 +20,15 @@ _OLD_DENSE_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 
 def describe(name: str, weights: Any) -> Description:
     record = torchvision_weights(name, weights) or torchvision_weights(name, "DEFAULT")
-    own = record.transforms()
-    size, resized = own.crop_size[0], own.resize_size[0]
+    preset = record.transforms()
+    size, resized = preset.crop_size[0], preset.resize_size[0]
     preprocessing = Preprocessing(
-        size, own.mean, own.std, min(1.0, size / resized), interpolation=own.interpolation.value
+        size,
+        preset.mean,
+        preset.std,
+        min(1.0, size / resized),
+        interpolation=preset.interpolation.value,
+        rounding="even",
     )
     return Description(name, {}, preprocessing)
 
@@ -37,16 +41,23 @@ def _options(name: str, size: int) -> dict[str, Any]:
     return {"image_size": size} if name.startswith("vit") else {}
 
 
-def body(name: str, config: Config, size: int, weights: Mapping[str, Tensor] | None) -> nn.Module:
+def _current_name(published: str) -> str:
+    name = published.replace(".mlp.linear_1.", ".mlp.0.").replace(".mlp.linear_2.", ".mlp.3.")
+    return _OLD_DENSE_LAYER.sub(r"\1\2", name)
+
+
+def network(
+    name: str, config: Config, size: int, classes: int, weights: Weights | None
+) -> nn.Module:
     check_choice("the model", name, TORCHVISION_MODELS)
-    net = torchvision.models.get_model(name, **_options(name, size))
-    if name.startswith("squeezenet"):  # Its last layer is a convolution.
+    net = torchvision.models.get_model(name, num_classes=classes or 1000, **_options(name, size))
+    if not classes and name.startswith("squeezenet"):  # Its last layer is a convolution.
         net.classifier = nn.AdaptiveAvgPool2d(1)
-    else:
+    elif not classes:
         *_, last = (key for key, layer in net.named_modules() if isinstance(layer, nn.Linear))
         net.set_submodule(last, nn.Identity())
     if weights is not None:
-        state = OrderedDict((_OLD_DENSE_LAYER.sub(r"\1\2", k), t) for k, t in weights.items())
+        state = OrderedDict((_current_name(key), tensor) for key, tensor in weights.items())
         if name.startswith("vit") and "encoder.pos_embedding" in state:
             state = interpolate_embeddings(size, net.patch_size, state)
         load_matching(net, state, name)

@@ -11,7 +11,7 @@ class StandardisedLinear(nn.Linear):
 
     Weights on correlated features are correlated too, which no mean-field posterior can express.
     On these axes they are nearly independent. Axes beyond the leading ones are shrunk by their
-    own spread: they hold mostly noise, and a round prior would put most of its weight there.
+    own deviation: they hold mostly noise, and a round prior would put most of its weight there.
     """
 
     centre: Tensor
@@ -27,15 +27,15 @@ class StandardisedLinear(nn.Linear):
         """From `[example, feature]`, which then have a length of about 1."""
         centre, variance = features.double().mean(0), features.double().var(0, correction=0)
         # Averaged with the variance of all, so that a nearly dead feature stays small.
-        spread = ((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6)
-        scaled = (features - centre) / spread
-        strengths, axes = (own.flip(-1) for own in torch.linalg.eigh(scaled.T @ scaled))
+        deviation = ((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6)
+        scaled = (features - centre) / deviation
+        strengths, axes = (part.flip(-1) for part in torch.linalg.eigh(scaled.T @ scaled))
         strengths = strengths + strengths.mean().clamp_min(1e-12)
         leading = min(max(self.out_features, _LEADING_AXES), len(strengths))
         axes = axes * strengths.clamp_max(strengths[leading - 1]).sqrt()
         length = (scaled @ axes).square().sum(1).mean().sqrt().clamp_min(1e-6)
         self.centre.copy_(centre)
-        self.projection.copy_(axes / spread[:, None] / length)
+        self.projection.copy_(axes / deviation[:, None] / length)
 
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.centre) @ self.projection
@@ -45,7 +45,7 @@ class StandardisedLinear(nn.Linear):
 
 
 class HeadedNetwork(nn.Module):
-    """Another library's `body`, from images to `[example, feature]`, and a new linear `head`.
+    """Another library's `body`, from images to `[example, feature]`, and a linear `head`.
 
     Args:
         channels: Those that `body` takes. A grey image is repeated in each.
@@ -63,3 +63,27 @@ class HeadedNetwork(nn.Module):
         # Some bodies call `view`, which the channels-last layout breaks.
         features = self.body(x.expand(-1, self.channels, -1, -1).contiguous())
         return self.head(self.dropout(features))
+
+
+@torch.no_grad()
+def take_last_layer(classifier: nn.Module, x: Tensor) -> nn.Linear:
+    """Remove the layer that makes the logits, so that `classifier` gives `[example, feature]`.
+
+    Where no one linear layer makes them, as when two heads are averaged, the classifier stays
+    whole and the identity is returned: its logits then serve as the features.
+    """
+    classes = classifier(x).shape[1]
+    marks = torch.arange(1.0, classes + 1).expand(len(x), -1)
+    for name, layer in reversed(list(classifier.named_modules())):
+        if isinstance(layer, nn.Linear) and layer.out_features == classes:
+            with layer.register_forward_hook(
+                lambda _, __, output: torch.zeros_like(output) + marks
+            ):
+                is_last = classifier(x).equal(marks)
+            if is_last:
+                classifier.set_submodule(name, nn.Identity())
+                return layer
+            break
+    identity = nn.Linear(classes, classes, bias=False)
+    nn.init.eye_(identity.weight)
+    return identity

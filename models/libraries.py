@@ -13,24 +13,32 @@ from bayes_avu.core.preprocessing import Preprocessing
 LIBRARIES = ("torchvision", "timm", "transformers")
 
 Config = dict[str, Any]
+Weights = Mapping[str, Tensor]
 
 
 class Description(NamedTuple):
-    """A pretrained model. `name` and `config` build it again with no files and no network."""
+    """A pretrained model. `name` and `config` build it again with no files and no network.
+
+    Attributes:
+        labels: The classes of its last layer, if its files name them.
+        inexact: What the library does to an image that `preprocessing` only comes near.
+    """
 
     name: str
     config: Config
     preprocessing: Preprocessing
+    labels: tuple[str, ...] = ()
+    inexact: str | None = None
 
 
 class Library(Protocol):
     def describe(self, name: str, weights: Any) -> Description:
         """Of the model that the user named, without fetching its weights."""
 
-    def body(
-        self, name: str, config: Config, size: int, weights: Mapping[str, Tensor] | None
+    def network(
+        self, name: str, config: Config, size: int, classes: int, weights: Weights | None
     ) -> nn.Module:
-        """From `[example, channel, size, size]` to `[example, feature]`.
+        """From `[example, channel, size, size]` to `[example, classes]`, or to features for 0.
 
         `name` and `config` come from files that anyone may have written.
         """

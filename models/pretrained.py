@@ -1,90 +1,158 @@
-"""Starting a network from weights that were trained elsewhere."""
+"""A pretrained model, found by the name that a user types, with its preprocessing and classes."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import json
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-import torchvision
-from torch import Tensor, nn
+from torch import nn
 
-from bayes_avu._support.tensor_files import read_safetensors
-from bayes_avu.models.backbones import HUB_NAME
-from bayes_avu.models.repository import Repository, downloading
+import bayes_avu.models.from_timm as from_timm
+import bayes_avu.models.from_torchvision as from_torchvision
+from bayes_avu.core.choices import check_count
+from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.errors import DataWarning
+from bayes_avu.models.architecture import Architecture, build_network
+from bayes_avu.models.backbones import check_model_name, find_backbone, origin_of
+from bayes_avu.models.libraries import Description, library
+from bayes_avu.models.weights import (
+    Pretrained,
+    Repository,
+    read_weights,
+    repository_of,
+    torchvision_weights,
+)
 
-Pretrained = str | Path | Mapping[str, Tensor]
-
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar", ".npz")
-
-
-def torchvision_weights(architecture: str, source: Pretrained) -> Any:
-    """torchvision's record of the weights that `source` names, or `None`."""
-    if not isinstance(source, str) or architecture not in torchvision.models.list_models():
-        return None
-    offered = torchvision.models.get_model_weights(architecture).__members__
-    return offered.get(source.rpartition("_Weights.")[2])
-
-
-def read_weights(source: Pretrained, architecture: str) -> dict[str, Tensor]:
-    state = source if isinstance(source, Mapping) else _fetch(source, architecture)
-    return {name.removeprefix("module."): tensor for name, tensor in state.items()}
+_IMAGENET_CROP = 0.875
+_LARGEST_UNCROPPED = 64
 
 
-def _fetch(source: str | Path, architecture: str) -> Mapping[str, Tensor]:
-    path = Path(source).expanduser()
-    if isinstance(source, str) and not path.is_file():
-        if (weights := torchvision_weights(architecture, source)) is not None:
-            # The one pickled format that is read: from torchvision's own address, tensors only.
-            with downloading(weights.url):
-                return weights.get_state_dict(check_hash=True, weights_only=True)
-        if path.suffix.lower() not in _FILE_SUFFIXES and not path.is_dir():
-            if HUB_NAME.fullmatch(source):
-                return Repository(source).weights()
-            offered = {}
-            if architecture in torchvision.models.list_models():
-                offered = torchvision.models.get_model_weights(architecture).__members__
-            raise ValueError(
-                f"pretrained weights {source!r} are no file, no hub name such as "
-                f"timm/resnet18.a1_in1k, and none of torchvision's for {architecture} "
-                f"({', '.join(offered) or 'it has none'})"
-            )
-    return Repository(str(path)).weights() if path.is_dir() else read_safetensors(path)[0]
-
-
-def load_matching(net: nn.Module, given: Mapping[str, Tensor], architecture: str) -> None:
-    """Load the tensors that `net` has. `given` may hold more, such as its old head."""
-    own = net.state_dict()
-    state = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | dict(given)
-    for name, tensor in own.items():
-        if name not in state:
-            raise ValueError(
-                f"the pretrained weights are not a {architecture}'s: {name} is missing"
-            )
-        if state[name].shape != tensor.shape:
-            raise ValueError(
-                f"the pretrained weights are not a {architecture}'s: {name} has shape "
-                f"{tuple(state[name].shape)}, not {tuple(tensor.shape)}"
-            )
-    net.load_state_dict({name: state[name] for name in own})
-
-
-def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head: str) -> None:
-    """Load `source` into `net`, which may have other classes and channels.
-
-    With another class count the last layer keeps its random start. With another channel count
-    the first layer answers a grey image as the pretrained one does.
+@dataclass(frozen=True)
+class ResolvedBackbone:
     """
-    own = net.state_dict()
-    given = read_weights(source, architecture)
-    counters = {name: own[name] for name in own if name.endswith("num_batches_tracked")}
-    given = counters | given
-    if differing := sorted(own.keys() ^ given.keys()):
-        raise ValueError(
-            f"the pretrained weights are not a {architecture}'s: {len(differing)} tensors are "
-            f"missing or extra, such as {', '.join(differing[:3])}"
+    Attributes:
+        architecture: With two classes, until `build` is told how many there are.
+        preprocessing: What its pretrained weights expect, at the size that was asked for.
+        weights: Where those come from. `None` means a random start.
+        labels: The classes of their last layer, in its order, if the checkpoint names them.
+    """
+
+    architecture: Architecture
+    preprocessing: Preprocessing
+    weights: Pretrained | None
+    labels: tuple[str, ...] = ()
+
+    @property
+    def pretrained(self) -> bool:
+        return self.weights is not None
+
+    def classifier(
+        self, num_classes: int, *, dropout: float = 0.0, channels_last: bool = True
+    ) -> nn.Module | None:
+        """The network with its trained last layer, if the checkpoint has one of that size."""
+        if self.weights is None:
+            return None
+        architecture = replace(self.architecture, num_classes=num_classes, dropout=dropout)
+        weights = read_weights(self.weights, architecture.name)
+        if architecture.library is None:
+            if len(weights.get(f"{architecture.head}.weight", ())) == num_classes:
+                return build_network(architecture, weights, channels_last=channels_last)
+        elif any(tensor.ndim > 1 and len(tensor) == num_classes for tensor in weights.values()):
+            with suppress(ValueError):  # Another layer has that size.
+                return build_network(replace(architecture, checkpoint_classes=num_classes), weights)
+        return None
+
+    def build(
+        self,
+        num_classes: int,
+        *,
+        dropout: float = 0.0,
+        channels_last: bool = True,
+        standardised: bool = False,
+    ) -> nn.Module:
+        """The network, with a linear head for `num_classes`. This fetches the weights.
+
+        The head is the checkpoint's own if that has as many classes, unless `standardised`.
+        """
+        architecture = replace(
+            self.architecture, num_classes=num_classes, dropout=dropout, standardised=standardised
         )
-    if len(given[f"{head}.weight"]) != len(own[f"{head}.weight"]):
-        given |= {name: own[name] for name in (f"{head}.weight", f"{head}.bias")}
-    first, channels = given["conv1.weight"], own["conv1.weight"].shape[1]
-    if first.shape[1] != channels:
-        given["conv1.weight"] = first.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
-    load_matching(net, given, architecture)
+        weights = None if self.weights is None else read_weights(self.weights, architecture.name)
+        net = None
+        if architecture.library and not standardised:
+            net = replace(self, weights=weights).classifier(num_classes, dropout=dropout)
+        return net or build_network(architecture, weights, channels_last=channels_last)
+
+
+def _library_of(name: str) -> str:
+    config = Repository(name).config()
+    for key, found in (("architecture", "timm"), ("model_type", "transformers")):
+        if key in config:
+            return found
+    raise ValueError(f"{name} has no config.json of timm or transformers")
+
+
+def _describe_ours(name: str, size: int | None, weights: Pretrained | None) -> Description:
+    """Published weights bring their preprocessing, which suits the size they were trained at."""
+    entry, published = find_backbone(name), None
+    if torchvision_weights(name, weights):
+        published = from_torchvision.describe(name, weights)
+    elif repository := repository_of(weights):
+        with suppress(ValueError, KeyError):  # Weights alone are enough.
+            published = from_timm.describe(repository.name, weights)
+    if published and size in (None, published.preprocessing.size):
+        return published
+    crop = _IMAGENET_CROP if (size or entry.size) > _LARGEST_UNCROPPED else 1.0
+    usual = Preprocessing(entry.size, entry.mean, entry.std, crop)
+    if published is None:
+        return Description(name, {}, usual)
+    scaling = published.preprocessing
+    return published._replace(preprocessing=replace(usual, mean=scaling.mean, std=scaling.std))
+
+
+def resolve_backbone(
+    name: str,
+    *,
+    size: int | None = None,
+    channels: int | None = None,
+    pretrained: Pretrained | None = None,
+) -> ResolvedBackbone:
+    """Look a model up. At most its small config files are fetched.
+
+    Args:
+        name: One of ours (`resnet20`), of torchvision (`convnext_tiny`), a timm or transformers
+            model on the Hugging Face hub (`timm/resnet50.a1_in1k`, `facebook/dinov2-small`), or a
+            folder that one of those two saved.
+        size: The side of the images, in pixels. By default the model's own.
+        channels: 1 for grey images. By default the model's own.
+        pretrained: Weights in place of the model's own, as `resnet18` takes them. Our networks
+            have none of their own.
+    """
+    name, origin = check_model_name(name), origin_of(name)
+    if size is not None:
+        check_count("size", size)
+    if origin == "ours":
+        found, architecture = _describe_ours(name, size, pretrained), Architecture(name, 2)
+    else:
+        home = origin if origin == "torchvision" else _library_of(name)
+        found = library(home).describe(name, pretrained)
+        if pretrained is None:
+            pretrained = "DEFAULT" if origin == "torchvision" else name
+        else:
+            found = found._replace(labels=())  # They name the outputs of other weights.
+        side, config = size or found.preprocessing.size, json.dumps(found.config)
+        architecture = Architecture(found.name, 2, library=home, config=config, size=side)
+    if found.inexact:
+        warnings.warn(
+            f"in its own library, {name} {found.inexact}. Here they are resized to a square in "
+            "the nearest way, so its answers will differ a little",
+            DataWarning,
+            stacklevel=2,
+        )
+    preprocessing = replace(found.preprocessing, size=size or found.preprocessing.size)
+    if channels is not None and channels != preprocessing.channels:
+        scaling = preprocessing.mean, preprocessing.std
+        mean, std = ((sum(values) / len(values),) * channels for values in scaling)
+        preprocessing = replace(preprocessing, mean=mean, std=std)
+    architecture = replace(architecture, in_channels=preprocessing.channels)
+    return ResolvedBackbone(architecture, preprocessing, pretrained, found.labels)

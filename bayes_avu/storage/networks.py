@@ -1,16 +1,20 @@
 """The networks in a model file: their weights, and how to build them again."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bayes_avu._support.tensor_files import Stored
-from bayes_avu.models.builders import Architecture, build_network
-from bayes_avu.models.changes import architecture_and_change
+from bayes_avu._support.versions import current_versions
+from bayes_avu.models.architecture import Architecture, architecture_and_change, build_network
+from bayes_avu.models.libraries import library
+from bayes_avu.models.weights import load_state
 from bayes_avu.networks.copies import copy_network
 
 
@@ -24,11 +28,85 @@ def store_networks(stored: Stored, nets: Sequence[nn.Module]) -> None:
         raise ValueError(f"{len(names)} class names for {known.num_classes} classes")
     for index, net in enumerate(nets):
         stored.put(f"net{index}", net.state_dict())
+    libraries = {
+        each.library: version(each.library) for each in architectures if each and each.library
+    }
+    stored.header["versions"] = current_versions() | libraries
+    if known and known.library == "transformers":
+        stored.header["checkpoint_names"] = _transformers().checkpoint_names(nets[0])
 
 
-def _network(
-    path: Path, state: dict[str, Tensor], architecture: dict | None, given: nn.Module | None
-) -> nn.Module:
+def _transformers() -> Any:
+    return library("transformers")
+
+
+def _renamed(content: Any, names: Mapping[str, list[str]]) -> Any:
+    """JSON `content` with each old name made new. In a list, a split tensor gives all its parts."""
+    if isinstance(content, dict):
+        return {_renamed(key, names): _renamed(value, names) for key, value in content.items()}
+    if isinstance(content, list) and all(isinstance(item, str) for item in content):
+        return list(dict.fromkeys(new for old in content for new in names.get(old, [old])))
+    if isinstance(content, list):
+        return [_renamed(item, names) for item in content]
+    return names.get(content, [content])[0] if isinstance(content, str) else content
+
+
+def _follow_transformers(stored: Stored, net: nn.Module) -> None:
+    """Rewrite `stored` for the installed release, if that names its layers otherwise.
+
+    Scales, novelty and BatchNorm statistics are stored by those names too. To see where each
+    tensor goes, the library's loader is given tensors that hold their own number.
+    """
+    state, published = stored.under("net0"), stored.header.get("checkpoint_names", {})
+
+    def converted(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return _transformers().converted(net, {published.get(n, n): t for n, t in tensors.items()})
+
+    old_names, wanted = list(state), net.state_dict()
+    numbered = {name: torch.full(state[name].shape, float(i)) for i, name in enumerate(old_names)}
+    sources = {
+        name: [old_names[int(i)] for i in tensor.flatten().unique_consecutive().unique()]
+        for name, tensor in converted(numbered).items()
+        if name in wanted
+    }
+    names: dict[str, list[str]] = {}
+    for new, olds in sources.items():
+        for old in olds:
+            names.setdefault(old, []).append(new)
+    kept_whole = {new: old for old, (new, *rest) in names.items() if [old] == sources[new] + rest}
+
+    groups = {key.rpartition("/")[0] for key in stored.tensors if key.rpartition("/")[2] in names}
+    for group in groups:
+        tensors = stored.under(group)
+        if all(name in state and t.shape == state[name].shape for name, t in tensors.items()):
+            moved = converted(state | tensors)
+            moved = {new: moved[new] for old in tensors for new in names.get(old, ())}
+        else:  # They have an axis of draws.
+            moved = {_renamed(name, names): tensor for name, tensor in tensors.items()}
+        for name in tensors:
+            del stored.tensors[f"{group}/{name}"]
+        stored.put(group, moved)
+
+    seeds = stored.header.get("noise_names", {})
+    bayesian = (stored.header.get("posterior") or {}).get("names", ())
+    if any(old not in kept_whole.values() for old in bayesian):
+        warnings.warn(
+            "this release of transformers splits or joins some of the model's Bayesian tensors, "
+            "so it gives other draws of the same posterior than it was calibrated on",
+            stacklevel=4,
+        )
+    layers = {old.rpartition(".")[0]: [new[0].rpartition(".")[0]] for old, new in names.items()}
+    for key in [key for key in stored.tensors if key.rpartition("/")[2] in layers]:
+        group, _, layer = key.rpartition("/")
+        stored.tensors[f"{group}/{layers[layer][0]}"] = stored.tensors.pop(key)
+    for key in stored.header.keys() - {"architectures", "class_names"}:
+        stored.header[key] = _renamed(stored.header[key], layers | names)
+    stored.header["noise_names"] = {new: seeds.get(old, old) for new, old in kept_whole.items()}
+
+
+def _network(path: Path, stored: Stored, index: int, given: nn.Module | None) -> nn.Module:
+    architecture = stored.header["architectures"][index]
+    home = architecture and architecture.get("library")
     if given is not None:
         net = copy_network(given)
     elif architecture is None:
@@ -36,14 +114,21 @@ def _network(
     else:
         with torch.random.fork_rng([]):
             net = build_network(Architecture(**architecture))
+            renamed = stored.under(f"net{index}").keys() != net.state_dict().keys()
+            if renamed and home == "transformers":
+                _follow_transformers(stored, net)
+    state = stored.under(f"net{index}")
     if len(dtypes := {t.dtype for t in state.values() if t.is_floating_point()}) == 1:
         net.to(dtypes.pop())
     try:
-        net.load_state_dict(state)
+        load_state(net, state)
     except RuntimeError as error:
-        raise ValueError(
-            f"{path} does not fit the network; pass the one it was saved from as net=. {error}"
-        ) from error
+        advice = "pass the one it was saved from as net="
+        if home and given is None:
+            saved = stored.header.get("versions", {}).get(home)
+            advice = f"in place of {home} {version(home)}, install "
+            advice += f"{home}=={saved}, which saved it" if saved else "the release that saved it"
+        raise ValueError(f"{path} does not fit the network; {advice}. {error}") from error
     return net
 
 
@@ -56,9 +141,8 @@ def _check_change(path: Path, change: str, given: nn.Module | None) -> None:
 
 
 def restore_networks(path: Path, stored: Stored, given: nn.Module | None) -> list[nn.Module]:
+    """Read the rest of `stored` only after this, which may rewrite its names."""
     if change := next(filter(None, stored.header.get("network_changes", [])), None):
         _check_change(path, change, given)
-    return [
-        _network(path, stored.under(f"net{index}"), architecture, given)
-        for index, architecture in enumerate(stored.header["architectures"])
-    ]
+    count = len(stored.header["architectures"])
+    return [_network(path, stored, index, given) for index in range(count)]

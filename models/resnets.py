@@ -1,9 +1,8 @@
-"""The ResNets for small images of He et al. (2016), with shortcuts that have no weights."""
+"""The ResNets of He et al. (2016): those for small images, and torchvision's for large ones."""
 
+import torchvision
 from torch import Tensor, nn
 from torch.nn.functional import pad
-
-from bayes_avu.models.builders import Architecture
 
 
 def _convolution(in_channels: int, out_channels: int, stride: int = 1) -> nn.Conv2d:
@@ -38,6 +37,8 @@ def _stage(in_channels: int, channels: int, blocks: int, dropout: float) -> nn.S
 class CifarResNet(nn.Module):
     """`[example, channel, height, width]` images of any size to `[example, class]` logits.
 
+    Its shortcuts have no weights.
+
     Args:
         depth: 6n + 2, for n blocks in each of the three stages.
         dropout: The share of channels dropped between each block's two convolutions.
@@ -62,8 +63,16 @@ class CifarResNet(nn.Module):
         return self.linear(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))
 
 
-def cifar_resnet(architecture: Architecture) -> nn.Module:
-    depth = int(architecture.name.removeprefix("resnet"))
-    return CifarResNet(
-        depth, architecture.num_classes, architecture.in_channels, architecture.dropout
-    )
+def cifar_resnet(name: str, num_classes: int, in_channels: int, dropout: float) -> nn.Module:
+    return CifarResNet(int(name.removeprefix("resnet")), num_classes, in_channels, dropout)
+
+
+def imagenet_resnet(name: str, num_classes: int, in_channels: int, dropout: float) -> nn.Module:
+    net = torchvision.models.get_model(name, num_classes=num_classes)
+    if in_channels != 3:
+        net.conv1 = nn.Conv2d(in_channels, 64, 7, stride=2, padding=3, bias=False)
+        nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
+    if dropout:
+        for stage in (net.layer1, net.layer2, net.layer3, net.layer4):
+            stage.append(nn.Dropout2d(dropout))
+    return net
