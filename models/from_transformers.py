@@ -67,7 +67,7 @@ def _settings(name: str, config: Config, classes: int = 0) -> Any:
 
 def _classes_for(settings: Any, mapping: Any) -> list[Any]:
     """The library's classes for these settings. First comes the one that saved the checkpoint."""
-    found = mapping[type(settings)] if type(settings) in mapping else ()
+    found = mapping.get(type(settings), ())
     found = found if isinstance(found, tuple) else (found,)
     return sorted(found, key=lambda kind: kind.__name__ not in (settings.architectures or ()))
 
