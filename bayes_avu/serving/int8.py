@@ -15,10 +15,13 @@ from bayes_avu.serving.onnx_graph import in_chunks, nodes_needed
 
 _AROUND_CONVOLUTIONS = ["Conv", "Add", "Relu", "MaxPool"]
 _RANGE_IMAGES_AT_ONCE = 2
+# On x86 without VNNI, products with signed 8-bit weights are summed in 16 bits and saturate. The
+# file may be served on any CPU, so weights always keep to 7 bits.
+_ROUNDING = {"per_channel": True, "reduce_range": True}
 
 
 def _weights_in(graph: onnx.GraphProto, *operations: str) -> int:
-    sizes = {own.name: math.prod(own.dims) for own in graph.initializer}
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     return sum(sizes.get(node.input[1], 0) for node in graph.node if node.op_type in operations)
 
 
@@ -32,7 +35,7 @@ def _write_folded(draws: onnx.ModelProto, path: Path) -> None:
 
 def _round_convolutions(graph: onnx.GraphProto, path: Path, pixels: Tensor) -> None:
     """Their ranges are fixed beforehand: found anew, they are slower than floats."""
-    feeds = ({"chunk": own.float().numpy()} for own in pixels.split(_RANGE_IMAGES_AT_ONCE))
+    feeds = ({"chunk": part.float().numpy()} for part in pixels.split(_RANGE_IMAGES_AT_ONCE))
     nodes = nodes_needed(graph.node, ["chunk_logits"])
     quantize_static(
         path,
@@ -40,8 +43,8 @@ def _round_convolutions(graph: onnx.GraphProto, path: Path, pixels: Tensor) -> N
         SimpleNamespace(get_next=lambda: next(feeds, None)),
         op_types_to_quantize=_AROUND_CONVOLUTIONS,
         nodes_to_quantize=[node.name for node in nodes],
-        per_channel=True,
         activation_type=QuantType.QUInt8,
+        **_ROUNDING,
     )
 
 
@@ -60,7 +63,7 @@ def quantised(draws: onnx.ModelProto, pixels: Tensor) -> onnx.ModelProto:
             if convolutional:
                 _round_convolutions(graph, path, pixels)
             else:
-                quantize_dynamic(path, path, ["MatMul"], per_channel=True)
+                quantize_dynamic(path, path, ["MatMul"], **_ROUNDING)
         finally:
             logging.disable(logging.NOTSET)
         rounded = onnx.load(path)

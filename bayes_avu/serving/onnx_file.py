@@ -34,20 +34,27 @@ def require_onnx() -> None:
 
 def graph_inputs(model: Classifier, items: Any) -> Tensor:
     """uint8 `[image, side, side, 3]`, resized as the graph's caller must."""
-    decoding: dict[str, Any] = deciding_parts(model)[0].decoding | {"channels": 3}
-    return torch.from_numpy(decode_many(items, **decoding)[0])
+    pixels = torch.from_numpy(decode_many(items, **deciding_parts(model)[0].decoding)[0])
+    return pixels.expand(-1, -1, -1, 3).contiguous()
 
 
 def _metadata(model: Classifier) -> dict[str, str]:
     shape, rule = deciding_parts(model)
-    side = shape.decoded_size
+    side, fit = shape.decoded_size, "squash" if shape.squash else shape.rounding or "centre"
+    square = f"{side} × {side}"
+    resizing = {
+        "squash": f"resize all of it to {square}",
+        "centre": f"resize its central square to {square}, as Pillow's ImageOps.fit does",
+    }.get(fit, f"resize its shorter side to {side}, and cut out the central {square}")
     return {
         "class_names": json.dumps(model.class_names),
         "size": str(side),
         "interpolation": shape.interpolation,
-        "resize": f"Turn the image upright, convert it to RGB, take its central square, "
-        f"and resize that to {side} × {side} with antialiased {shape.interpolation} "
-        "interpolation, as Pillow's ImageOps.fit does.",
+        "fit": fit,
+        "crop": str(shape.size),
+        "mode": "L" if shape.channels == 1 else "RGB",
+        "resize": f"Turn the image upright, bring it to 8-bit RGB with transparency on white, and "
+        f"{resizing}. Use antialiased {shape.interpolation} interpolation.",
         "value_range": json.dumps(shape.value_range),
         "risk_bound": json.dumps(rule.risk_bound),
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx
+import onnx.inliner
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
@@ -19,6 +20,8 @@ from bayes_avu.serving.onnx_parts import Decider, OneDraw
 OPSET = 20
 MOST_BYTES = 2**31 - 2**24  # Protocol buffers hold 2 GB.
 _PIXELS_AT_ONCE = 2**14
+# ONNX Runtime has no kernels for these, and misnames their inputs if it expands them in a loop.
+_COMPOSITE = {"CastLike", "CenterCropPad", "GroupNormalization", "HardSwish", "Mish"}
 _EXAMPLES = torch.export.Dim.DYNAMIC
 
 
@@ -43,8 +46,14 @@ def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.
         logger.setLevel(level)
     assert program is not None
     traced = program.model_proto
-    for node in traced.graph.node:  # They hold stack traces, with this machine's paths.
-        node.ClearField("metadata_props")
+    if used := _COMPOSITE.intersection(node.op_type for node in traced.graph.node):
+        operations = [("", name) for name in used]
+        traced = onnx.inliner.inline_selected_functions(
+            traced, operations, inline_schema_functions=True
+        )
+    for index, node in enumerate(traced.graph.node):
+        node.name = f"{node.op_type}_{index}"  # The quantiser picks nodes by name.
+        node.ClearField("metadata_props")  # They hold stack traces, with this machine's paths.
     return traced
 
 
@@ -146,7 +155,7 @@ def draws_graph(one: OneDraw) -> onnx.ModelProto:
         results["chunk_descriptors"] = ["m", "dimension"]
     nodes = nodes_needed(nodes, results)
     used = {name for node in nodes for name in node.input}
-    constants = [own for own in graph.initializer if own.name in used] + [
+    constants = [tensor for tensor in graph.initializer if tensor.name in used] + [
         numpy_helper.from_array(t.contiguous().numpy(), name)
         for name, t in values.items()
         if name in used
@@ -172,7 +181,7 @@ def add_decision(network: onnx.ModelProto, model: Classifier) -> None:
         decider, tuple(example.values()), shapes, input_names=list(example), output_names=names
     )
     part, graph = traced.graph, network.graph
-    inner = {n for node in part.node for n in node.output} | {own.name for own in part.initializer}
+    inner = {n for node in part.node for n in node.output} | {t.name for t in part.initializer}
     inner -= {"", *names}
     graph.node.extend(_renamed(node, inner, "decision/") for node in part.node)
     for constant in part.initializer:
@@ -189,9 +198,13 @@ def runner(graph: onnx.ModelProto) -> Callable[[Tensor], dict[str, Tensor]]:
     """From uint8 `[n, side, side, 3]` to the graph's outputs, in ONNX Runtime."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(
-        graph.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    try:
+        session = onnxruntime.InferenceSession(
+            graph.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+    except Exception as error:  # Its errors share no narrower class.
+        cause = " ".join(str(error).split())[-300:]
+        raise UnsupportedNetworkError(f"ONNX Runtime cannot run this network: {cause}") from error
     names = [output.name for output in session.get_outputs()]
 
     def run(pixels: Tensor) -> dict[str, Tensor]:
