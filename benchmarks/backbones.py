@@ -9,6 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,14 +53,18 @@ def _enliven(net: nn.Module, run: Callable[[Tensor], Any], x: Tensor) -> None:
     for parameter in net.parameters():
         if not parameter.any() or parameter.numel() < 4096:
             parameter += 0.05 * torch.randn_like(parameter)
-    net.eval()
-    norms = [m for m in net.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)]
-    for layer in norms:
-        layer.train().momentum = 1.0
-    if norms:
-        run(torch.cat([x, torch.randn_like(x)]))
-    for layer in norms:
-        layer.eval().running_var.add_(0.1)  # type: ignore[union-attr]
+
+    def fit_statistics(layer: Any, given: tuple[Tensor]) -> None:
+        values = given[0].transpose(0, 1).flatten(1)
+        layer.running_mean.copy_(values.mean(1))
+        layer.running_var.copy_(values.var(1) + 0.2 * values.var(1).mean())
+        layer.bias += 1  # Nearer to linear, a deep random network does not amplify rounding.
+
+    with ExitStack() as hooks:
+        for layer in net.eval().modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                hooks.enter_context(layer.register_forward_pre_hook(fit_statistics))
+        run(x)
 
 
 def from_torchvision(name: str, folder: Path, **options: Any) -> Checkpoint:
@@ -163,7 +168,7 @@ _TIMM: dict[str, dict] = {
     "test_vit": _ONE_BLOCK,
     "deit_tiny_distilled_patch16_224": _ONE_BLOCK,
     "eva02_tiny_patch14_224": _ONE_BLOCK | {"img_size": 28},
-    "mixer_s32_224": {"img_size": 64, "num_blocks": 1},
+    "mixer_s32_224": {"img_size": 64},
     "swin_tiny_patch4_window7_224": {"img_size": 32, "depths": [2, 1], "num_heads": [2, 2]},
     "levit_128s": {"img_size": 32, "embed_dim": [16, 16], "depth": [1, 1], "num_heads": [2, 2]},
     "mobilenetv3_small_050": {},

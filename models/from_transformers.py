@@ -207,11 +207,12 @@ class _Features(nn.Module):
         raise ValueError("the model gives no single vector for an image")
 
 
-def _new_model(model_class: Any, settings: Any) -> nn.Module:
+def _new_model(model_class: Any, settings: Any, classes: int) -> nn.Module:
     with _quietly(), warnings.catch_warnings(action="ignore"):  # Of a last layer with no outputs
         model = model_class(copy.deepcopy(settings))
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear) and not layer.out_features:
+        unused = not classes and name == "classifier"
+        if isinstance(layer, nn.Linear) and (unused or not layer.out_features):
             model.set_submodule(name, nn.Identity())
     if hasattr(model, "get_text_features"):
         for name, _ in [*model.named_children(), *model.named_parameters(recurse=False)]:
@@ -242,7 +243,9 @@ def network(
 ) -> nn.Module:
     settings = _settings(name, config, classes)
     model_class = _model_class(settings, classes, config.get("image_embedding", False))
-    model = _new_model(model_class, settings)
+    if not classes and model_class.__name__ == "SiglipForImageClassification":
+        settings.num_labels = 1  # Its loader fails on a classifier of no classes.
+    model = _new_model(model_class, settings, classes)
     if weights is not None:
         load_matching(model, _as_loaded(model, weights, torch.float32), name)
     for key, parameter in model.named_parameters():

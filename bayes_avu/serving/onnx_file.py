@@ -68,7 +68,7 @@ def write_graph(graph: "onnx.ModelProto", model: Classifier, path: Path) -> None
 
 
 def _check(model: Classifier, pixels: Tensor, found: dict[str, Tensor]) -> float:
-    wanted = model.decide(list(pixels.numpy()))
+    wanted = model.decide(list(pixels.numpy()), drifted=False)
     gap = float(np.abs(wanted.probs - found["probs"].numpy()).max())
     novelty = found.get("novelty", torch.tensor(wanted.novelty))
     same_novelty = np.allclose(wanted.novelty, novelty, TOLERANCE, _NOVELTY_TOLERANCE, True)
@@ -86,7 +86,9 @@ def export_onnx(model: Classifier, path: str | os.PathLike, *, images: Any = Non
 
     Its input `image` is uint8 `[n, side, side, 3]`. Its outputs are `probs`, `accept`, `label`,
     `confidence`, `entropy` and `mutual_information`; and, where the model has them, `novelty`,
-    `unfamiliar` and `candidates`. Its metadata holds the class names, and how to resize.
+    `unfamiliar` and `candidates`. Its metadata holds the class names, and how to resize. If the
+    rule has cautious thresholds, the optional boolean input `drifted` applies them, and the output
+    `deferred_for_drift` says where that mattered.
 
     Args:
         model: With a preprocessing and a deferral rule. All its draws must fit in 2 GB.

@@ -1,5 +1,6 @@
 """Building the ONNX graph: one draw is traced, and only what depends on the draw is repeated."""
 
+import hashlib
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +26,7 @@ _COMPOSITE = {"CastLike", "CenterCropPad", "GroupNormalization", "HardSwish", "M
 _EXAMPLES = torch.export.Dim.DYNAMIC
 
 
-def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.ModelProto:
+def _trace(module: nn.Module, args: tuple, shapes: Any, **options: Any) -> onnx.ModelProto:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
@@ -37,7 +38,7 @@ def _trace(module: nn.Module, args: tuple, shapes: tuple, **names: Any) -> onnx.
                 dynamic_shapes=shapes,
                 opset_version=OPSET,
                 verbose=False,
-                **names,
+                **options,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
@@ -113,47 +114,69 @@ def in_chunks(draws: onnx.ModelProto, chunk: int | None = None) -> onnx.ModelPro
     return helper.make_model(whole, opset_imports=draws.opset_import, ir_version=draws.ir_version)
 
 
-def draws_graph(one: OneDraw) -> onnx.ModelProto:
-    """From float `chunk` to `chunk_logits`, `[draw, m, class]`, and perhaps `chunk_descriptors`."""
-    size = sum(t.nbytes for tensors in (one.net.parameters(), *one.draws) for t in tensors)
-    if size > MOST_BYTES:
+class _Copies:
+    """The traced draw, repeated for many. Each step is there once for the inputs that it reads.
+
+    So a frozen backbone runs once for each view, however many draws its head has.
+    """
+
+    def __init__(self, traced: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> None:
+        self.traced, self.inputs = traced, inputs
+        self.nodes, self.values = list[onnx.NodeProto](), dict[str, Tensor]()
+        self._made: dict[tuple, Sequence[str]] = {}
+
+    def add(self, prefix: str, tensors: Sequence[Tensor], output: str) -> str:
+        """The name of `output` in the copy whose inputs are `tensors`."""
+        names = dict(zip(self.inputs, map(_name_by_content, tensors), strict=True))
+        self.values.update(zip(names.values(), tensors, strict=True))
+        for node in nodes_needed(self.traced, [output]):
+            inputs = [names.get(name, name) for name in node.input]
+            if (key := (node.name, *inputs)) not in self._made:
+                copy = _renamed(node, set(filter(None, node.output)), prefix)
+                copy.input[:], self._made[key] = inputs, copy.output
+                self.nodes.append(copy)
+            names.update(zip(node.output, self._made[key], strict=True))
+        return names[output]
+
+
+def _name_by_content(tensor: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
+    digest.update(tensor.contiguous().numpy().tobytes())
+    return f"drawn/{digest.hexdigest()[:16]}"
+
+
+def _check_size(one: OneDraw) -> None:
+    varying = {_name_by_content(t): t for tensors in one.draws for t in tensors}
+    if (size := sum(t.nbytes for t in (*one.net.parameters(), *varying.values()))) > MOST_BYTES:
         raise ValueError(
             f"{len(one.draws)} draws of this model take {size / 2**30:.1f} GB, and an ONNX file "
             "holds 2. Use fewer: bayes-avu train --from RUN --set prediction.draws=8 --out RUN2"
         )
+
+
+def draws_graph(one: OneDraw) -> onnx.ModelProto:
+    """From float `chunk` to `chunk_logits`, `[draw, m, class]`, and perhaps `chunk_descriptors`."""
+    _check_size(one)
     inputs = [f"varying_{index}" for index in range(len(one.means))]
     outputs = ["one_logits", "one_descriptors"][: 1 + bool(one.novelty)]
     shapes = ({0: _EXAMPLES}, [None] * len(inputs))
     # Copies, or the tracer would take each for the network's own parameter.
     arguments = (one.example(), [tensor.clone() for tensor in one.means])
     model = _trace(one, arguments, shapes, input_names=["chunk", *inputs], output_names=outputs)
-    _drop_nan_guards(model.graph)
-    graph, dependent = model.graph, set(inputs)
-    shared, repeated = list[onnx.NodeProto](), list[onnx.NodeProto]()
-    for node in graph.node:
-        if dependent.intersection(node.input):
-            dependent.update(filter(None, node.output))
-        (repeated if dependent.intersection(node.output) else shared).append(node)
-
-    nodes, values = list(shared), dict[str, Tensor]()
-
-    def instance(prefix: str, tensors: list[Tensor], output: str) -> str:
-        nodes.extend(_renamed(node, dependent, prefix) for node in nodes_needed(repeated, [output]))
-        values.update({prefix + name: t for name, t in zip(inputs, tensors, strict=True)})
-        return prefix + output if output in dependent else output
-
+    _drop_nan_guards(graph := model.graph)
+    copies = _Copies(graph.node, inputs)
+    nodes, values = copies.nodes, copies.values
     values["first_axis"], each = torch.tensor([0], device="cpu"), []
     for index, tensors in enumerate(one.draws):
-        logits = instance(f"draw{index}/", tensors, outputs[0])
+        logits = copies.add(f"draw{index}/", tensors, outputs[0])
         nodes.append(helper.make_node("Unsqueeze", [logits, "first_axis"], [f"stacked{index}"]))
         each.append(f"stacked{index}")
     nodes.append(helper.make_node("Concat", each, ["chunk_logits"], axis=0))
     results = {"chunk_logits": ["draw", "m", "class"]}
     if one.novelty:
-        descriptors = instance("mean/", one.means, outputs[1])
+        descriptors = copies.add("mean/", one.means, outputs[1])
         nodes.append(helper.make_node("Identity", [descriptors], ["chunk_descriptors"]))
         results["chunk_descriptors"] = ["m", "dimension"]
-    nodes = nodes_needed(nodes, results)
     used = {name for node in nodes for name in node.input}
     constants = [tensor for tensor in graph.initializer if tensor.name in used] + [
         numpy_helper.from_array(t.contiguous().numpy(), name)
@@ -175,12 +198,17 @@ def add_decision(network: onnx.ModelProto, model: Classifier) -> None:
     example = {"logits": predict(model, blank, novelty=False).logits}
     if model.novelty is not None:
         example["descriptors"] = blank.new_zeros(2, sum(model.novelty.sizes))
-    shapes = ({1: _EXAMPLES}, {0: _EXAMPLES})[: len(example)]
-    names = list(decider(**example))
+    if model.policy.rule.cautious_thresholds:
+        example["drifted"] = torch.tensor(False, device="cpu")
+    axes = {"logits": {1: _EXAMPLES}, "descriptors": {0: _EXAMPLES}}
+    shapes, names = {name: axes.get(name) for name in example}, list(decider(**example))
     traced = _trace(
-        decider, tuple(example.values()), shapes, input_names=list(example), output_names=names
+        decider, (), shapes, kwargs=example, input_names=list(example), output_names=names
     )
     part, graph = traced.graph, network.graph
+    if "drifted" in example:  # With a value of its own, an input is optional.
+        graph.input.append(helper.make_tensor_value_info("drifted", TensorProto.BOOL, []))
+        graph.initializer.append(helper.make_tensor("drifted", TensorProto.BOOL, [], [False]))
     inner = {n for node in part.node for n in node.output} | {t.name for t in part.initializer}
     inner -= {"", *names}
     graph.node.extend(_renamed(node, inner, "decision/") for node in part.node)

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -10,12 +11,15 @@ import timm
 import torch
 import torchvision
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 
-from bayes_avu import BayesianClassifier, Preprocessing, load, predict, save
+from bayes_avu import BayesianClassifier, Preprocessing, fit_novelty, load, predict, save
 from bayes_avu._support.tensor_files import read_tensors, write_tensors
+from bayes_avu.errors import DataWarning
 from bayes_avu.models import head_of, resolve_backbone
 from bayes_avu.models.backbones import ARCHITECTURES, TORCHVISION_MODELS, check_model_name
 from bayes_avu.storage import MODEL_FORMAT
+from benchmarks.backbones import FAMILIES, TOLERANCE, gap_to_library
 
 TINY_VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
 
@@ -104,10 +108,13 @@ def test_each_library_gives_its_own_preprocessing(folders):
     tinted = Preprocessing(32, (0.1, 0.2, 0.3), (0.5,) * 3, 0.8, interpolation="bicubic")
     imagenet = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     for name, expected in (
-        (folders["dino"][0], tinted),
-        (folders["timm-vit"][0], tinted),
-        (folders["vit"][0], Preprocessing(32, (0.5,) * 3, (0.5,) * 3, 1.0)),
-        ("swin_t", Preprocessing(224, *imagenet, 224 / 232, interpolation="bicubic")),
+        (folders["dino"][0], replace(tinted, rounding="down")),
+        (folders["timm-vit"][0], replace(tinted, rounding="even")),
+        (folders["vit"][0], Preprocessing(32, (0.5,) * 3, (0.5,) * 3, 1.0, squash=True)),
+        (
+            "swin_t",
+            Preprocessing(224, *imagenet, 224 / 232, interpolation="bicubic", rounding="even"),
+        ),
         ("resnet18", Preprocessing(224, *imagenet, 0.875)),
     ):
         assert resolve_backbone(str(name)).preprocessing == expected
@@ -195,3 +202,134 @@ def test_a_model_file_cannot_ask_for_other_files_or_modules(folders, tmp_path):
         write_tensors(tmp_path / "m", *MODEL_FORMAT, tensors, changed)
         with pytest.raises(ValueError, match=message):
             load(tmp_path / "m")
+
+
+# One for each way in which a family is read. benchmarks/backbones.py runs them all.
+@pytest.mark.parametrize(
+    "family",
+    [
+        "transformers/ViTForImageClassification",
+        "transformers/DeiTForImageClassificationWithTeacher",
+        "transformers/Dinov2ForImageClassification",
+        "transformers/ResNetForImageClassification",
+        "transformers/PoolFormerForImageClassification",
+        "transformers/MobileViTForImageClassification",
+        "transformers/CLIPModel",
+        "transformers/CLIPVisionModelWithProjection",
+        "transformers/SiglipModel",
+        "timm/test_resnet",
+        "timm/test_efficientnet",
+        "timm/deit_tiny_distilled_patch16_224",
+        "torchvision/mnasnet0_5",
+    ],
+)
+@torch.no_grad()
+def test_from_pictures_to_logits_a_family_agrees_with_its_library(family, tmp_path):
+    assert gap_to_library(FAMILIES[family](tmp_path), tmp_path)[0] < TOLERANCE
+
+
+def test_torchvisions_published_vits_have_older_names(monkeypatch):
+    def tiny(_, num_classes, image_size):
+        return torchvision.models.VisionTransformer(image_size, 8, 1, 2, 8, 8, 0, 0, num_classes)
+
+    monkeypatch.setattr(torchvision.models, "get_model", tiny)
+    source, x = tiny("", 3, 16).eval(), torch.randn(2, 3, 16, 16)
+    torch.nn.init.normal_(source.heads.head.weight)
+    state = {
+        name.replace("mlp.0", "mlp.linear_1").replace("mlp.3", "mlp.linear_2"): tensor
+        for name, tensor in source.state_dict().items()
+    }
+    net = resolve_backbone("vit_b_16", size=16, pretrained=state).build(3).eval()
+    torch.testing.assert_close(net(x), source(x))
+
+
+def test_preprocessing_is_read_wherever_it_is_kept_and_its_limits_are_named(folders, tmp_path):
+    folder = shutil.copytree(folders["vit"][0], tmp_path / "vit")
+    settings = json.loads((folder / "preprocessor_config.json").read_text())
+    for content, mean in (({"image_processor": settings | {"image_mean": 0.25}}, 0.25), ({}, 0.5)):
+        (folder / "processor_config.json").write_text(json.dumps(content))
+        assert resolve_backbone(str(folder)).preprocessing.mean == (mean,) * 3
+    for keys, words in (
+        ({"resample": 0}, "a way of its own"),
+        ({"size": {"height": 32, "width": 48}}, "not square"),
+    ):
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings | keys))
+        with pytest.warns(DataWarning, match=words):
+            resolve_backbone(str(folder))
+
+
+def test_our_resnets_take_the_preprocessing_of_published_weights(folders):
+    timm_weights = f"local-dir:{folders['timm-resnet'][0]}"
+    assert resolve_backbone("resnet18", pretrained=timm_weights).preprocessing.decoded_size == 40
+    larger = resolve_backbone("resnet18", pretrained=timm_weights, size=224).preprocessing
+    assert (larger.decoded_size, larger.mean) == (256, (0.1, 0.2, 0.3))
+    second = resolve_backbone("resnet50", pretrained="IMAGENET1K_V2").preprocessing
+    assert second.decoded_size == 232
+
+
+def test_a_sharded_model_is_found_in_the_offline_cache(folders, tmp_path, monkeypatch):
+    (folder, features), x = folders["vit"], torch.randn(2, 3, 32, 32)
+    source = transformers.ViTForImageClassification.from_pretrained(folder)
+    source.save_pretrained(tmp_path, max_shard_size=2000)
+    shutil.copy(folder / "preprocessor_config.json", tmp_path)
+    assert not (tmp_path / "model.safetensors").exists()
+
+    def cached(repository, filename, revision):
+        assert (repository, revision) == ("a/b", "v1")
+        if not (tmp_path / filename).exists():
+            raise LocalEntryNotFoundError("offline")
+        return tmp_path / filename
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", cached)
+    backbone = resolve_backbone("hf-hub:a/b@v1")
+    torch.testing.assert_close(backbone.build(3).eval().body(x), features(x))
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(ValueError, match="cannot get"):
+        backbone.build(3)
+
+
+def rewrite_file(path, pairs, **header_keys):
+    """As a release of transformers with other names for its layers would have written it."""
+
+    def renamed(text):
+        for new, old in pairs.items():
+            text = text.replace(new, old)
+        return text
+
+    tensors, header = read_tensors(path, *MODEL_FORMAT)
+    kept = {"checkpoint_names": {renamed(k): v for k, v in header["checkpoint_names"].items()}}
+    header = json.loads(renamed(json.dumps(header))) | kept | header_keys
+    write_tensors(path, *MODEL_FORMAT, {renamed(k): t for k, t in tensors.items()}, header)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "recorded"),
+    [
+        ({"vit.layers": "vit.encoder.layer", "q_proj": "attention.query"}, False),
+        ({"vit.layers": "vit.blocks", "layernorm_before": "norm1"}, True),
+    ],
+    ids=["the checkpoints' names", "names that the loader never knew"],
+)
+def test_a_model_answers_alike_after_its_library_renames_layers(pairs, recorded, folders, tmp_path):
+    bnn = BayesianClassifier(resolve_backbone(str(folders["vit"][0])).build(3), dataset_size=9)
+    for scale in bnn.raw_scales:
+        scale.data = torch.randn_like(scale) - 3
+    bnn.novelty = fit_novelty(bnn, x := torch.randn(12, 3, 32, 32))
+    save(path := tmp_path / "m", bnn)
+    rewrite_file(path, pairs, **{} if recorded else {"checkpoint_names": {}})
+    # The draws of that release were seeded by its names.
+    old_names = read_tensors(path, *MODEL_FORMAT).header["posterior"]["names"]
+    bnn.noise_names = dict(zip(bnn.bayesian_names, old_names, strict=True))
+    assert old_names != list(bnn.bayesian_names)
+    wanted = predict(bnn, x, num_samples=2)
+    save(tmp_path / "again", load(path))
+    for found in (predict(load(file), x, num_samples=2) for file in (path, tmp_path / "again")):
+        torch.testing.assert_close(found.logits, wanted.logits)
+        torch.testing.assert_close(found.novelty, wanted.novelty)
+
+
+def test_a_model_that_cannot_be_read_names_the_release_that_saved_it(folders, tmp_path):
+    save(tmp_path / "m", resolve_backbone(str(folders["vit"][0])).build(3))
+    rewrite_file(tmp_path / "m", {"vit.layers": "vit.blocks"}, checkpoint_names={})
+    with pytest.raises(ValueError, match=f"install transformers=={transformers.__version__}"):
+        load(tmp_path / "m")
