@@ -125,7 +125,12 @@ _SWIN = {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2]
 _BLOCKS = {"num_encoder_blocks": 2, "patch_sizes": [7, 3], "strides": [4, 2]} | _STAGES
 _PYRAMID = _BLOCKS | {"num_attention_heads": [1, 2], "mlp_ratios": [1, 1]}
 _LEVIT = {"image_size": 32, "hidden_sizes": [16] * 3, "depths": [1] * 3, "key_dim": [8] * 3}
-_MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "image_size": 32}
+_MOBILEVIT = {
+    "hidden_sizes": [8] * 3,
+    "neck_hidden_sizes": [8] * 7,
+    "image_size": 32,
+    "initializer_range": 0.3,
+}
 _OF = "ForImageClassification"
 _TRANSFORMERS: dict[str, tuple[str, dict, dict]] = {
     f"ViT{_OF}": ("ViT", _SQUASHED, _VIT),

@@ -213,7 +213,6 @@ def test_a_model_file_cannot_ask_for_other_files_or_modules(folders, tmp_path):
         "transformers/Dinov2ForImageClassification",
         "transformers/ResNetForImageClassification",
         "transformers/PoolFormerForImageClassification",
-        "transformers/MobileViTForImageClassification",
         "transformers/CLIPModel",
         "transformers/CLIPVisionModelWithProjection",
         "transformers/SiglipModel",
@@ -316,6 +315,7 @@ def test_a_model_answers_alike_after_its_library_renames_layers(pairs, recorded,
         scale.data = torch.randn_like(scale) - 3
     bnn.novelty = fit_novelty(bnn, x := torch.randn(12, 3, 32, 32))
     save(path := tmp_path / "m", bnn)
+    bnn = load(path)
     rewrite_file(path, pairs, **{} if recorded else {"checkpoint_names": {}})
     # The draws of that release were seeded by its names.
     old_names = read_tensors(path, *MODEL_FORMAT).header["posterior"]["names"]

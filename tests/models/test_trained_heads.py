@@ -12,7 +12,7 @@ from bayes_avu.errors import DataWarning
 from bayes_avu.models import resnet8, resolve_backbone
 from bayes_avu.workflow.training.network import _outputs_by_answers, _outputs_by_name
 
-pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.TemperatureBoundWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
 COLOURS = ["red", "green", "blue"]
 UNTRAINED = {"method": "temp-scaling", "epochs": 0, "review_budget": 0.1}
 
