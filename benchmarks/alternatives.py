@@ -53,7 +53,7 @@ def compiling(model: BayesianClassifier, x: Tensor) -> None:
 def antithetic(model: BayesianClassifier, x: Tensor) -> None:
     plain = predict(model, x, num_samples=64).logits
     paired = predict(model, x, num_samples=128, antithetic=True).logits
-    print("\nRoot mean square spread between estimates from 8 draws")
+    print("\nRoot mean square difference between estimates from 8 draws")
     for name, logits in (("independent", plain), ("antithetic pairs", paired)):
         estimates = [Prediction(group) for group in logits.split(8)]
         spreads = {

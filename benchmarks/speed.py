@@ -113,7 +113,7 @@ def many_images(device: torch.device) -> None:
     print(f"\nMaking 32 draws and their BatchNorm statistics, once: {setup:.2f} s")
     contenders = {
         "bayes-avu": lambda: predict(bnn, x).probs,
-        **{name: own for name, own in _peers(x).items() if name.startswith("bayesian-torch")},
+        **{name: peer for name, peer in _peers(x).items() if name.startswith("bayesian-torch")},
     }
     race("predict, 32 draws, 512 images", contenders, rounds=3, warm_up=0)
 

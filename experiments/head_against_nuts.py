@@ -1,117 +1,121 @@
-"""Is a `photos` run's posterior learned? Compare it with Pyro's NUTS on the same features.
+"""How near do variational guides come to NUTS, with a tempered posterior and without?
 
-NUTS samples the distribution that the run's ELBO aims at: with a `kl_weight` below 1, that is the
-posterior with its likelihood raised to 1 / `kl_weight`.
+The model is a linear head on fixed features: scikit-learn's digits, or those of a frozen run.
+At each `kl_weight`, all four methods run on one `bnn.model`, and so aim at one posterior.
 """
 
 import argparse
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import arviz
 import pyro
-import pyro.distributions as dist
 import torch
-from matplotlib.figure import Figure
-from torch import Tensor
+from pyro.infer import MCMC, NUTS, SVI
+from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
 
-from bayes_avu import BayesianClassifier, Prediction, metrics, models, predict, runs, to_arviz
+from bayes_avu import AvUCElbo, BayesianClassifier, metrics, models, predict, runs, to_arviz
 
-SHOWN_AXES = 200
+KL_WEIGHTS = (1.0, 0.1)
+Examples = tuple[Tensor, Tensor]
 
 
-def nuts(x: Tensor, y: Tensor, bnn: BayesianClassifier, draws: int, chains: int = 2) -> Tensor:
-    """`[chain, draw, class, feature + 1]`, with the bias last, from `[example, feature]`."""
-    x = torch.cat([x, torch.ones(len(x), 1)], 1)
-    prior = dist.Normal(torch.zeros(int(y.max()) + 1, x.shape[1]), bnn.prior_scale).to_event(2)
+def digits() -> tuple[Examples, Examples]:
+    """300 images to train on, and the other 1,497 to test on."""
+    x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+    return tuple((x[rows].float() / 16, y[rows]) for rows in (order[:300], order[300:]))
 
-    def model() -> None:
-        logits = x @ pyro.sample("weight", prior).T
-        with pyro.plate("data", len(x)), pyro.poutine.scale(scale=1 / bnn.kl_weight):
-            pyro.sample("label", dist.Categorical(logits=logits), obs=y)
 
-    each = []
-    for chain in range(chains):
-        pyro.set_rng_seed(chain)
-        sampler = pyro.infer.MCMC(
-            pyro.infer.NUTS(model, max_tree_depth=7), draws, disable_progbar=True
+@torch.no_grad()
+def run_features(path: Path) -> tuple[Examples, Examples]:
+    """What a run's last layer is given, for its training and test images."""
+    run = runs.open(path)
+    net = run.model.net.eval()
+
+    def features(pixels: Tensor, labels: Tensor) -> Examples:
+        seen = []
+        with models.head_of(net).register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            for part in pixels.split(16):
+                net(run.model.preprocessing(part))
+        return torch.cat(seen), labels
+
+    return features(*run.images("train")), features(*run.images("test"))
+
+
+def principal_axes(train: Examples, test: Examples, count: int) -> tuple[Examples, Examples]:
+    """The first axes of the training features, scaled together so that the first has variance 1."""
+    centre = train[0].mean(0)
+    axes = torch.linalg.svd(train[0] - centre, full_matrices=False).Vh[:count].T
+    axes = axes / ((train[0] - centre) @ axes[:, 0]).std()
+    return ((train[0] - centre) @ axes, train[1]), ((test[0] - centre) @ axes, test[1])
+
+
+def fitted(bnn: BayesianClassifier, guide: Callable, train: Examples, steps: int) -> Callable:
+    pyro.clear_param_store()
+    optimizer = pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.02 ** (1 / steps), "clip_norm": 1e9})
+    svi = SVI(bnn.model, guide, optimizer, AvUCElbo(beta=0))
+    for _ in range(steps):
+        svi.step(*train)
+    return guide
+
+
+def compare(train: Examples, test: Examples, kl_weight: float, options: argparse.Namespace) -> None:
+    pyro.set_rng_seed(0)
+    head = nn.Linear(train[0].shape[1], int(train[1].max()) + 1)
+    bnn = BayesianClassifier(head, dataset_size=len(train[1]), kl_weight=kl_weight, init_scale=0.1)
+    start = {"init_loc_fn": bnn.init_to_means}
+    predictions = {}
+    for name, guide in (
+        ("Mean-field", bnn.guide),
+        ("Low-rank", AutoLowRankMultivariateNormal(bnn.model, rank=10, **start)),
+        ("Full-rank", AutoMultivariateNormal(bnn.model, **start)),
+    ):
+        guide = fitted(bnn, guide, train, options.steps)
+        predictions[name] = predict(bnn, test, guide=guide, num_samples=2 * options.draws)
+
+    with warnings.catch_warnings(action="ignore"):  # On two cores, the chains take turns.
+        kernel = NUTS(bnn.model, max_tree_depth=5, init_strategy=bnn.init_to_means)
+        mcmc = MCMC(kernel, options.draws, options.draws // 2, num_chains=2, disable_progbar=True)
+    mcmc.run(*train)
+    predictions["NUTS"] = nuts = predict(bnn, test, samples=mcmc)
+
+    for name, prediction in predictions.items():
+        information = prediction.mutual_information
+        agreement = torch.stack([information, nuts.mutual_information]).corrcoef()[0, 1]
+        print(
+            f"| {kl_weight:g} | {name} | {100 * metrics.accuracy(prediction):.1f} "
+            f"| {metrics.nll(prediction):.3f} | {information.mean():.3f} | {agreement:.2f} |",
+            flush=True,
         )
-        sampler.run()
-        each.append(sampler.get_samples()["weight"])
-    return torch.stack(each)
-
-
-def head_features(bnn: BayesianClassifier, pixels: Tensor) -> Tensor:
-    """`[example, feature]`: what the head's weights multiply."""
-    net, seen = bnn.net.eval(), []
-    head = models.head_of(net)
-    with torch.no_grad(), head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-        for part in pixels.split(16):
-            net(bnn.preprocessing(part))
-    return head.standardise(torch.cat(seen))
-
-
-def comparison_figure(mean: Tensor, scale: Tensor, samples: Tensor, prior_scale: float) -> Figure:
-    figure = Figure((9, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    left.plot(samples.mean(0).flatten(), mean.flatten(), ".", markersize=2, color="#332288")
-    left.axline((0, 0), slope=1, color="0.7", linewidth=1, zorder=0)
-    left.set(xlabel="Posterior mean by NUTS", ylabel="Posterior mean by SVI")
-    axes = torch.arange(1, min(SHOWN_AXES, scale.shape[1]) + 1)
-    for name, own, colour in (("NUTS", samples.std(0), "#CC6677"), ("SVI", scale, "#332288")):
-        right.plot(axes, own.mean(0)[: len(axes)], label=name, color=colour)
-    right.axhline(prior_scale, color="0.7", linestyle="dashed", label="prior")
-    right.set(xscale="log", ylim=0, xlabel="Principal axis", ylabel="Standard deviation")
-    right.legend(frameon=False)
-    return figure
+    data = to_arviz(nuts[:100], bnn=bnn, prior_predictive=False)
+    worst = max(float(values.max()) for values in arviz.rhat(data).data_vars.values())
+    divergences = int(data.sample_stats["diverging"].sum())
+    print(f"NUTS: R-hat up to {worst:.2f}, and {divergences} divergences", flush=True)
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+        data.to_netcdf(str(options.out / f"nuts-{kl_weight:g}.nc"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="made with the recipe photos")
-    parser.add_argument("--draws", type=int, default=500, help="for each of two chains")
-    parser.add_argument("--images", type=int, default=300, help="test images to predict")
+    parser.add_argument("run", type=Path, nargs="?", help="a run folder; by default the digits")
+    parser.add_argument("--axes", type=int, default=16, help="principal axes of the features")
+    parser.add_argument("--steps", type=int, default=1500, help="for each guide")
+    parser.add_argument("--draws", type=int, default=150, help="for each of two chains")
+    parser.add_argument("--images", type=int, help="test images to predict; by default all")
+    parser.add_argument("--out", type=Path, help="a folder for NUTS's netCDF files")
     options = parser.parse_args()
-    run = runs.open(options.run)
-    if not run.settings["model.frozen"]:
-        parser.error("this needs a run with a frozen backbone")
-    bnn, out = run.model, run.path / "nuts"
-    (train, labels), (test, truth) = run.images("train"), run.images("test", options.images)
-    chains = nuts(head_features(bnn, train), labels, bnn, options.draws)
-    samples, x = chains.flatten(0, 1), head_features(bnn, test)
-    mean, scale = (
-        torch.column_stack(list(own.values())).detach() for own in (bnn.means(), bnn.scales())
+    train, test = principal_axes(
+        *(run_features(options.run) if options.run else digits()), options.axes
     )
-
-    predictions = {}
-    for name, weights in (("SVI", mean + scale * torch.randn_like(samples)), ("NUTS", samples)):
-        logits = x @ weights[..., :-1].mT + weights[:, None, :, -1]
-        predictions[name] = own = Prediction(logits, truth)
-        print(
-            f"{name:5} accuracy {metrics.accuracy(own):.1%}, NLL {metrics.nll(own):.3f}, "
-            f"mutual information {own.mutual_information.mean():.4f} nats"
-        )
-    pairs = {
-        "posterior means": (mean.flatten(), samples.mean(0).flatten()),
-        "mutual information": tuple(own.mutual_information for own in predictions.values()),
-    }
-    for name, pair in pairs.items():
-        print(f"Correlation of {name}: {torch.stack(pair).corrcoef()[0, 1]:.3f}")
-    first = {"SVI": scale[:, :10].mean(), "NUTS": samples.std(0)[:, :10].mean()}
-    print(
-        "Deviation on the first ten axes:",
-        *(f"{n} {v:.2f}," for n, v in first.items()),
-        "prior",
-        bnn.prior_scale,
-    )
-
-    posterior = arviz.convert_to_dataset({"weight": chains.numpy()})
-    print(f"NUTS: R-hat up to {float(arviz.rhat(posterior)['weight'].max()):.3f}")
-    out.mkdir(exist_ok=True)
-    posterior.to_netcdf(out / "nuts.nc")
-    drawn = predict(bnn, (bnn.preprocessing(test[:32]), truth[:32]))
-    to_arviz(drawn, bnn=bnn).to_netcdf(str(out / "svi.nc"))
-    comparison_figure(mean, scale, samples, bnn.prior_scale).savefig(out / "comparison.png")
-    print(f"Wrote nuts.nc, svi.nc and comparison.png to {out}")
+    test = test[0][: options.images], test[1][: options.images]
+    print("| `kl_weight` | Method | Accuracy | NLL | Mutual information | Its correlation |")
+    for kl_weight in KL_WEIGHTS:
+        compare(train, test, kl_weight, options)
 
 
 if __name__ == "__main__":

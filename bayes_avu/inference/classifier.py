@@ -8,9 +8,7 @@ from functools import partial
 from typing import Any, Self, get_args
 
 import pyro
-import pyro.distributions as dist
 import torch
-from pyro import poutine
 from pyro.infer.autoguide import init_to_median
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -19,11 +17,12 @@ from bayes_avu._support.pyro_internals import Site, announce_parameters, is_in_s
 from bayes_avu._support.torch_internals import batch_norm_layers, is_transformed
 from bayes_avu.core import checks
 from bayes_avu.core.choices import DEFAULT_INIT_SCALE, DEFAULT_KL_WEIGHT, DEFAULT_PRIOR_SCALE
-from bayes_avu.core.conversion import IGNORED, as_inputs, as_labels, fitted_to
+from bayes_avu.core.conversion import as_inputs
 from bayes_avu.core.samples import Samples
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.errors import PosteriorWarning
+from bayes_avu.inference.likelihood import logits_of_particles, observe
 from bayes_avu.inference.noise import Drawn, Noise, PerExampleNoise
 from bayes_avu.inference.priors import GivenPriors, Prior, is_unbounded, scale_site
 from bayes_avu.inference.selection import Selection, bayesian_names, select_names
@@ -37,19 +36,17 @@ from bayes_avu.inference.weights import (
 )
 from bayes_avu.networks.copies import copy_network, private_copy
 from bayes_avu.networks.functional import refuse_reentrant_checkpoints, run_with
-from bayes_avu.networks.replay import run_particle, sharing_backbones
+from bayes_avu.networks.replay import run_particle
 from bayes_avu.prediction.batchnorm import ReferenceInputs
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.prediction.draws import Draws
 from bayes_avu.prediction.ensemble_draws import DROPOUTS
 from bayes_avu.prediction.guide_draws import OtherPosterior, SampleDraws
-from bayes_avu.prediction.label_site import DATA_SHARE
 from bayes_avu.prediction.latents import RECORDED_BYTES, GivenSamples, OtherDraws
 from bayes_avu.prediction.posterior_draws import PosteriorDraws
 from bayes_avu.prediction.pyro_draws import PyroDraws
 from bayes_avu.prediction.snapshot import WeightDraws, checksum
 
-LABEL_SITE = "obs"
 # All else that a `Classifier` holds was fitted to one posterior.
 _LASTING = {"class_names", "preprocessing"}
 
@@ -217,7 +214,7 @@ class BayesianClassifier(Classifier):
     def draws_from(self, other: OtherDraws, sampling: Sampling, fast: bool) -> Draws:
         if type(self).model is not BayesianClassifier.model:  # Its logits may not be the network's.
             return PyroDraws(self.model, other, sampling)
-        posterior = OtherPosterior(self, other, self._latent_shapes(), sampling, RECORDED_BYTES)
+        posterior = OtherPosterior(self, other, self.latent_shapes(), sampling, RECORDED_BYTES)
         return PosteriorDraws(posterior, posterior.sampling, fast)
 
     @torch.no_grad()
@@ -247,7 +244,7 @@ class BayesianClassifier(Classifier):
         x = None if inputs is None else as_inputs(inputs)
         source = OtherDraws(guide, samples, x, all_samples=num_samples is None)
         sampling = self.sampling.but(num_samples=num_samples, seed=seed)
-        other = OtherPosterior(self, source, self._latent_shapes(), sampling, math.inf)
+        other = OtherPosterior(self, source, self.latent_shapes(), sampling, math.inf)
         new = copy_network(self).train()
         for name in {"novelty", *Classifier.__annotations__} - _LASTING:
             setattr(new, name, getattr(Classifier, name))
@@ -270,7 +267,8 @@ class BayesianClassifier(Classifier):
                 stacklevel=2,
             )
 
-    def _latent_shapes(self) -> dict[str, torch.Size]:
+    def latent_shapes(self) -> dict[str, torch.Size]:
+        """The shape of each latent site of `model`."""
         scales = self.given_priors.scale_priors()
         shapes = {scale_site(name): prior.event_shape for name, prior in scales.items()}
         return shapes | {name: mean.shape for name, mean in self.means().items()}
@@ -450,40 +448,12 @@ class BayesianClassifier(Classifier):
             self._note_training(x)
         buffers = {} if learning else self._spare_buffers()
         run = partial(self._logits, x, buffers=buffers, noisy=fitted and tempering.has_own_guide)
-        particle_shape = weights[first].shape[: weights[first].ndim - self.raw_scales[0].ndim]
-        if particle_shape:
-            # One at a time: BatchNorm cannot update its buffers under vmap.
-            flat = {name: w.flatten(0, len(particle_shape) - 1) for name, w in weights.items()}
-            with sharing_backbones():
-                each = [
-                    run({name: w[particle] for name, w in flat.items()})
-                    for particle in range(particle_shape.numel())
-                ]
-            shape = each[0].shape
-            # A trailing 1 is the place that plates keep free for the examples.
-            logits = (
-                torch.stack(each).reshape(particle_shape + shape).squeeze(len(particle_shape) - 1)
-            )
-        else:
-            logits = run(weights)
-            shape = logits.shape
+        particles = weights[first].shape[: weights[first].ndim - self.raw_scales[0].ndim]
+        logits, shape = logits_of_particles(run, weights, particles)
         if fitted and buffers and logits.requires_grad:
             # A stock ELBO leaves gradients on for held-out data too. Only a backward pass tells.
             logits.register_hook(lambda _: self._keep_pass(x, buffers))
-
-        likelihood = dist.Categorical(logits=logits, validate_args=False)
-        if y is not None:
-            y = fitted_to(as_labels(y), shape).to(logits.device)
-            counted, readable = y != IGNORED, checks.can_read_freely(y)
-            if not (readable and counted.all()):
-                likelihood, y = likelihood.mask(counted), y * counted
-            if readable:
-                checks.check_label_range(y, shape[-1])
-        likelihood = likelihood.to_event(len(shape) - 2)
-        share = {DATA_SHARE: len(x) / self.dataset_size}
-        examples = pyro.plate("data", len(x), dim=-1, device=x.device)
-        with examples, poutine.scale(scale=tempering.power * self.dataset_size / len(x)):
-            pyro.sample(LABEL_SITE, likelihood, obs=y, infer=share)
+        observe(logits, shape, y, self.dataset_size, tempering.power)
         return logits
 
     def _as_batch(self, given: Any) -> Tensor:

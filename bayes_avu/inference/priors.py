@@ -44,6 +44,13 @@ def is_unbounded(distribution: Distribution) -> bool:
     return isinstance(support, type(constraints.real))
 
 
+def without_event_axes(distribution: Distribution) -> Distribution:
+    """What `.to_event` was called on."""
+    while isinstance(distribution, Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
 def _by_name(argument: str, given: Prior | None, names: Iterable[str]) -> dict[str, Distribution]:
     """Where patterns overlap, the one that matches the fewest tensors wins."""
     if given is None:
@@ -55,9 +62,7 @@ def _by_name(argument: str, given: Prior | None, names: Iterable[str]) -> dict[s
                 f"{argument} must be a continuous distribution, such as dist.HalfNormal(1.0) for a "
                 f"scale or dist.Laplace(0.0, 1.0) for weights, or map names to those; got {prior!r}"
             )
-        while isinstance(prior, Independent):
-            prior = prior.base_dist
-        matches.append((select_names(names, pattern), prior))
+        matches.append((select_names(names, pattern), without_event_axes(prior)))
     matches.sort(key=lambda match: -len(match[0]))
     return {name: prior for chosen, prior in matches for name in chosen}
 

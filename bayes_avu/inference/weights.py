@@ -78,7 +78,7 @@ class WeightPrior(dist.Independent):
         dtype = torch.promote_types(like.dtype, torch.float32)
         deviation = scale if isinstance(scale, Tensor) else like.new_full((), scale, dtype=dtype)
         centre = like.new_zeros((), dtype=dtype) if loc is None else loc.to(dtype)
-        centre = centre.expand(torch.broadcast_shapes(centre.shape, like.shape))
+        centre = torch.broadcast_tensors(centre, like)[0]
         prior = cls(dist.Normal(centre, deviation, validate_args=False), like.ndim, False)
         prior.fixed_loc, prior.fixed_scale = loc, scale
         return prior

@@ -211,6 +211,18 @@ def _in_mode(net: nn.Module, given: Mapping[int, Tensor], training: bool) -> nn.
         return switched(copy_modules(net, _stand_ins(net, given, cloned=True)))
 
 
+def merges_weights(net: nn.Module) -> bool:
+    """Whether a change of mode writes to its tensors."""
+    if not overrides_modes(net):
+        return False
+    private = copy_modules(net, _stand_ins(net, {}, cloned=False))
+    with suppress(_WouldWriteError), torch.no_grad(), Watching(_read_only):
+        private.train()
+        private.eval()
+        return False
+    return True
+
+
 def in_training_mode(net: nn.Module) -> nn.Module:
     """A network to read the tensors from as they are trained, with no adapter merged into them."""
     return _in_mode(net, {}, training=True) if overrides_modes(net) else net

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor, nn
 
 from bayes_avu.core.samples import Samples
@@ -12,7 +13,13 @@ from bayes_avu.core.sampling import Sampling
 from bayes_avu.networks.chunks import matched_to
 from bayes_avu.networks.copies import copy_modules, in_training_mode, private_copy, stand_ins_for
 from bayes_avu.prediction.batchnorm import ReferenceInputs
-from bayes_avu.prediction.latents import OtherDraws, recorded, seeded_latents
+from bayes_avu.prediction.latents import (
+    OtherDraws,
+    owner_of,
+    recorded,
+    seeded_latents,
+    unlabelled_arguments,
+)
 from bayes_avu.prediction.snapshot import Posterior
 
 
@@ -40,31 +47,43 @@ class SampleDraws:
         return {name: torch.empty_like(mean).copy_(values[name]) for name, mean in means.items()}
 
 
-def _checked(values: dict[str, Tensor], means: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    for name, mean in means.items():
-        if name not in values or values[name].shape != mean.shape:
+def _checked(values: dict[str, Tensor], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    for name, shape in shapes.items():
+        if name not in values or values[name].shape != shape:
             raise ValueError(
-                f"the guide must sample the site {name!r} in the shape {tuple(mean.shape)}, as it "
-                "must each of bnn.bayesian_names. Was it made for this classifier?"
+                f"the guide must sample the site {name!r} in the shape {tuple(shape)}, as it must "
+                "each of bnn.latent_shapes(). Was it made for this classifier?"
             )
-    return values
+    return {name: values[name] for name in shapes}
+
+
+def _arguments(guide: Callable, net: nn.Module, x: Tensor | None) -> tuple:
+    """A posterior over weights does not depend on the data, but a guide may expect some."""
+    if x is None:
+        return unlabelled_arguments(guide, None)
+    x, inner = matched_to(net, torch.cat([x[:1], x[-1:]])), owner_of(guide)
+    is_new = isinstance(inner, AutoGuide) and inner.prototype_trace is None
+    if is_new or isinstance(inner, GuideMessenger):
+        # These run the model, and would take missing labels for one more latent.
+        return x, x.new_zeros(private_copy(net)(x).shape[:-1], dtype=torch.long)
+    return unlabelled_arguments(guide, x)
 
 
 def _from_guide(
-    bnn: Posterior, guide: Callable, inputs: Tensor | None, sampling: Sampling, memory: float
+    bnn: Posterior,
+    source: OtherDraws,
+    shapes: Mapping[str, torch.Size],
+    sampling: Sampling,
+    memory: float,
 ) -> tuple[SampleDraws, dict[str, Tensor]]:
-    # A posterior over weights does not depend on the inputs, but a guide may expect some.
-    x = bnn.reference.inputs if inputs is None else inputs
-    x = None if x is None else matched_to(bnn.net, torch.cat([x[:1], x[-1:]]))
-    means, count = bnn.means(), sampling.num_samples
-    device = next(iter(means.values())).device
-    if isinstance(guide, AutoGuide) and guide.prototype_trace is None and x is not None:
-        # Its first call finds the latents, and would take missing labels for one of them.
-        guide(x, torch.zeros(private_copy(bnn.net)(x).shape[:-1], dtype=torch.long))
+    guide, means, count = source.guide, bnn.means(), sampling.num_samples
+    assert guide is not None
+    x = bnn.reference.inputs if source.inputs is None else source.inputs
+    arguments, device = _arguments(guide, bnn.net, x), next(iter(means.values())).device
 
     def redraw(number: int) -> dict[str, Tensor]:
         try:
-            values = seeded_latents(guide, x, device, sampling.seed, number)
+            values = seeded_latents(guide, arguments, device, sampling.seed, number)
         except (TypeError, AttributeError, ValueError) as error:
             if x is not None:
                 raise
@@ -72,7 +91,7 @@ def _from_guide(
                 f"the guide failed without inputs ({error}); give it some, with "
                 "bnn.with_draws(guide=guide, inputs=x)"
             ) from error
-        return _checked(values, means)
+        return _checked(values, shapes)
 
     averages = {name: torch.zeros_like(mean.detach()) for name, mean in means.items()}
 
@@ -104,7 +123,7 @@ class OtherPosterior:
         memory: float,
     ) -> None:
         if source.guide is not None:
-            self._draws, means = _from_guide(bnn, source.guide, source.inputs, sampling, memory)
+            self._draws, means = _from_guide(bnn, source, shapes, sampling, memory)
         else:
             self._draws = SampleDraws(source.read(shapes, sampling.num_samples))
             means = {name: self._draws.samples.tensors[name].mean(0) for name in bnn.means()}

@@ -94,11 +94,11 @@ def latent_values(trace: Trace) -> dict[str, Tensor]:
 
 
 def seeded_latents(
-    guide: Callable, x: Tensor | None, device: torch.device, seed: int, number: int
+    guide: Callable, arguments: tuple, device: torch.device, seed: int, number: int
 ) -> dict[str, Tensor]:
     """Draw number `number` of a guide. Pyro's handlers around the caller see nothing of it."""
     with seeded_globally(device, seed, number), poutine.block(), torch.no_grad():
-        return latent_values(poutine.trace(guide).get_trace(*unlabelled_arguments(guide, x)))
+        return latent_values(poutine.trace(guide).get_trace(*arguments))
 
 
 def recorded(draws: Iterable[Mapping[str, Tensor]], count: int, memory: float) -> Samples:

@@ -1,6 +1,7 @@
 """Saving and loading a model."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.core.sampling import Sampling
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.inference.priors import Prior
+from bayes_avu.networks.copies import copy_network, in_training_mode, merges_weights
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.posthoc.policy import Policy
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.prediction.features import ClassMoments
+from bayes_avu.prediction.latents import GivenSamples
 from bayes_avu.storage.networks import restore_networks, store_networks
 from bayes_avu.storage.posterior import (
     restore_posterior,
@@ -41,6 +45,9 @@ def save(
     preprocessing: Preprocessing | None = None,
     novelty: Novelty | None = None,
     include_reference: bool = True,
+    guide: Callable | None = None,
+    samples: GivenSamples | None = None,
+    num_samples: int | None = None,
 ) -> None:
     """Write a model. A failed write leaves an earlier file at `path` whole.
 
@@ -55,7 +62,16 @@ def save(
         include_reference: The reference inputs for BatchNorm are **training examples**. The file
             holds the statistics of the model's own draws either way, so it needs them only to make
             more draws, or others. Leave them out if they are private.
+        guide: Store this guide's draws in place of `bnn`'s own posterior, as `bnn.with_draws` makes
+            them. The guide itself is never stored.
+        samples: The same for an `MCMC`, or a dict of its samples.
+        num_samples: How many of those draws to store.
     """
+    if guide is not None and guide == getattr(bnn, "guide", None):
+        guide = num_samples = None
+    if guide is not None or samples is not None or num_samples is not None:
+        fits = {"calibration": calibration, "deferral": deferral, "novelty": novelty}
+        bnn = _with_draws(bnn, fits, guide=guide, samples=samples, num_samples=num_samples)
     model = bnn if isinstance(bnn, Classifier) else Ensemble([bnn])
     names = model.class_names if class_names is None else class_names
     preprocessing = preprocessing or model.preprocessing
@@ -68,14 +84,33 @@ def save(
     stored = Stored({}, header)
     _store_fits(stored, model, calibration=calibration, deferral=deferral, novelty=novelty)
     if isinstance(model, BayesianClassifier):
-        store_networks(stored, [model.net])
+        _store_unmerged(stored, [model.net])
+        model.warn_if_only_another_guide_was_trained()
         store_posterior(stored, model)
         store_reference(stored, model, include_reference)
     else:
         assert isinstance(model, Ensemble)
-        store_networks(stored, list(model.members))
+        _store_unmerged(stored, list(model.members))
         stored.header["dropout"] = model.dropout
     write_tensors(Path(path), *MODEL_FORMAT, *stored)
+
+
+def _with_draws(bnn: nn.Module, fits: dict[str, Any], **source: Any) -> BayesianClassifier:
+    if not isinstance(bnn, BayesianClassifier):
+        raise ValueError("guide= and samples= can be saved only with a BayesianClassifier")
+    if dropped := [name for name, given in fits.items() if not given and getattr(bnn, name)]:
+        warnings.warn(
+            f"bnn.{dropped[0]} belongs to bnn's own posterior, and is not saved with other draws. "
+            f"If it was fitted to these, pass it as {dropped[0]}=",
+            stacklevel=3,
+        )
+    return bnn.with_draws(**source)
+
+
+def _store_unmerged(stored: Stored, nets: list[nn.Module]) -> None:
+    """A state dict does not say whether evaluation mode has merged an adapter into its layer."""
+    stored.header["unmerged"] = merging = any(map(merges_weights, nets))
+    store_networks(stored, list(map(in_training_mode, nets)) if merging else nets)
 
 
 def _sampling_of_format_1(path: Path, stored: Stored) -> Sampling:
@@ -90,13 +125,16 @@ def _sampling_of_format_1(path: Path, stored: Stored) -> Sampling:
     return Sampling(num_samples=settings.pop("draws"), **settings)
 
 
-def load(path: str | Path, *, net: nn.Module | None = None) -> Classifier:
+def load(
+    path: str | Path, *, net: nn.Module | None = None, prior: Prior | None = None
+) -> Classifier:
     """Read a model that `save` wrote. It is on the CPU, or where `net` is.
 
     Args:
         path: The file, or the folder of the run that made it.
         net: A network of the saved kind, with any weights; it is copied. Not needed for those of
             `bayes_avu.models`.
+        prior: The saved classifier's `prior=`, if that has a class of your own.
 
     Returns:
         A `BayesianClassifier`, or an `Ensemble` for ordinary networks, with all that
@@ -105,10 +143,12 @@ def load(path: str | Path, *, net: nn.Module | None = None) -> Classifier:
     path = Path(path).expanduser()
     path = path / "model.safetensors" if (path / "run.json").is_file() else path
     stored = read_tensors(path, *MODEL_FORMAT)
+    if net is not None and stored.header.get("unmerged"):
+        (net := copy_network(net)).train()
     header, nets = stored.header, restore_networks(path, stored, net)
     model: Classifier
     if header.get("posterior"):
-        model = restore_posterior(stored, nets[0])
+        model = restore_posterior(path, stored, nets[0], prior)
         restore_reference(path, stored, model)
     else:
         model = Ensemble(nets, dropout=header["dropout"])

@@ -1,13 +1,23 @@
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 import xarray as xr
 from support import bayesian_convnet, images
 from torch import nn
 
-from bayes_avu import BayesianClassifier, Calibration, Prediction, metrics, predict, to_arviz
+from bayes_avu import (
+    AvUCElbo,
+    BayesianClassifier,
+    Calibration,
+    Prediction,
+    metrics,
+    predict,
+    to_arviz,
+)
 
 NAMES = ["cat", "dög", "=1"]
 
@@ -89,3 +99,42 @@ def test_a_model_that_changed_since_the_prediction_is_refused():
     bnn.raw_scales[0].data += 1
     with pytest.raises(ValueError, match="does not come from bnn"):
         to_arviz(prediction, bnn=bnn)
+
+
+def test_the_prior_predictive_comes_from_the_very_draws_in_prior(linear):
+    x, _, data = linear
+    weight, bias = (torch.tensor(data.prior[name].values[0]) for name in ("weight", "bias"))
+    expected = (x @ weight.mT + bias[:, None]).softmax(-1)
+    np.testing.assert_allclose(data.prior_predictive["probs"].values[0], expected, atol=1e-5)
+
+
+def regression(x, y=None):
+    scale = pyro.sample("scale", dist.LogNormal(0.0, 0.1))
+    weight = pyro.sample("weight", dist.Normal(torch.zeros(3, 3), scale).to_event(2))
+    with pyro.plate("data", len(x)):
+        shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
+        pyro.sample("label", dist.Categorical(logits=x @ weight + shift[:, None]), obs=y)
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter", "ignore:Found vars in model but")
+@pytest.mark.filterwarnings("ignore:The inplace keyword")  # ArviZ 0.23's own use of pandas.
+def test_a_model_of_ones_own_exports_its_latents_for_loo_and_compare():
+    x = torch.randn(20, 3)
+    y, exports = x.argmax(1), {}
+    guide = pyro.infer.autoguide.AutoNormal(pyro.poutine.block(regression, hide=["shift"]))
+    AvUCElbo(beta=2).loss_and_grads(regression, guide, x, y)
+    good = {"weight": 5 * torch.eye(3) + 0.1 * torch.randn(2, 25, 3, 3), "scale": torch.ones(2, 25)}
+    for name, source in (("good", {"samples": good}), ("poor", {"guide": guide})):
+        batches = [(x[:15], y[:15]), (x[15:], y[15:])]
+        prediction = predict(regression, batches, num_samples=50, **source)
+        exports[name] = data = to_arviz(
+            prediction.with_logits(prediction.logits / 2, temperature=2)
+        )
+        assert set(data.posterior.data_vars) == set(data.prior.data_vars) == {"scale", "weight"}
+        weight = torch.tensor(data.posterior["weight"].values).flatten(0, 1)
+        torch.testing.assert_close((x @ weight).log_softmax(-1), prediction.logits)
+        assert data.prior["weight"].values.std() == pytest.approx(1, abs=0.15)
+        assert data.prior_predictive["label"].shape == (1, 50, 20)
+    assert (data.attrs["beta"], data.posterior.attrs["temperature"]) == (2, 2)
+    assert exports["good"].posterior.sizes["chain"] == 2
+    assert az.compare(exports).index.tolist() == ["good", "poor"]

@@ -109,9 +109,9 @@ def test_ignored_labels_order_and_example_axes_change_nothing(seed, variant):
 
 
 @given(st.integers(0, 2**31), st.sampled_from(VARIANTS[:2]), st.floats(0, 1.5), st.floats(0.1, 40))
-def test_the_fused_path_equals_the_definition_to_second_order(seed, variant, threshold, spread):
+def test_the_fused_path_equals_the_definition_to_second_order(seed, variant, threshold, deviation):
     torch.manual_seed(seed)
-    logits = (spread * torch.randn(20, 4).double()).requires_grad_()
+    logits = (deviation * torch.randn(20, 4).double()).requires_grad_()
     labels, results = torch.randint(-1, 4, (20,)), []
 
     def loss_of(given):

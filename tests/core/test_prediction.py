@@ -16,9 +16,9 @@ def test_probabilities_are_averaged_and_not_logits():
 
 
 @given(st.integers(0, 2**31), st.integers(2, 5), st.integers(2, 6), st.floats(0.1, 30))
-def test_entropies_match_scipy(seed, draws, classes, spread):
+def test_entropies_match_scipy(seed, draws, classes, deviation):
     torch.manual_seed(seed)
-    logits = spread * torch.randn(draws, 7, classes, dtype=torch.float64)
+    logits = deviation * torch.randn(draws, 7, classes, dtype=torch.float64)
     probs, prediction = logits.softmax(-1).numpy(), Prediction(logits)
     total, noise = entropy(probs.mean(0), axis=-1), entropy(probs, axis=-1).mean(0)
     for function, value, expected in (

@@ -15,7 +15,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from bayes_avu import AvUCElbo, BayesianClassifier, corrupt, metrics, predict, predict_sequential
+from bayes_avu import (
+    AvUCElbo,
+    BayesianClassifier,
+    corrupt,
+    load,
+    metrics,
+    predict,
+    predict_sequential,
+    save,
+)
 
 
 class Recomputing(nn.Module):
@@ -82,13 +91,13 @@ def test_a_hook_that_changes_only_later_inputs_is_not_folded_away():
     bnn = BayesianClassifier(net, dataset_size=10)
     predict(bnn, images(), batchnorm="shared")
     x = 1000 * images()
-    fast, plain = (predict(bnn, x, batchnorm="shared", fast=own).logits for own in (True, False))
+    fast, plain = (predict(bnn, x, batchnorm="shared", fast=f).logits for f in (True, False))
     torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-3)
 
 
 def test_two_classifiers_in_one_model_both_train():
     pair = [BayesianClassifier(nn.Linear(4, 3), dataset_size=6) for _ in range(2)]
-    before = [own.net.weight.clone() for own in pair]
+    before = [bnn.net.weight.clone() for bnn in pair]
 
     def both(part):
         return lambda x, y: [
@@ -97,7 +106,7 @@ def test_two_classifiers_in_one_model_both_train():
 
     svi = pyro.infer.SVI(both("model"), both("guide"), pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
     svi.step(torch.randn(6, 4), np.arange(6) % 3)
-    assert not any(torch.equal(own.net.weight, old) for own, old in zip(pair, before, strict=True))
+    assert not any(torch.equal(bnn.net.weight, old) for bnn, old in zip(pair, before, strict=True))
 
 
 def test_a_loss_on_held_out_data_leaves_no_trace():
@@ -122,7 +131,7 @@ def test_jit_is_refused_and_torch_func_works():
     bnn, x = BayesianClassifier(nn.Linear(4, 3), dataset_size=6), torch.randn(6, 4)
     with pytest.raises(ValueError, match="(?i)jit"):
         pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True).loss_and_grads(bnn.model, bnn.guide, x)
-    assert torch.func.grad(lambda own: bnn(own).square().sum())(x).any()
+    assert torch.func.grad(lambda x: bnn(x).square().sum())(x).any()
 
 
 CONTAINERS = [
@@ -142,7 +151,7 @@ def test_the_same_data_in_any_container_gives_the_same_prediction(count, contain
     bnn = BayesianClassifier(nn.Linear(4, 3), dataset_size=9, init_scale=0.3)
     x, y = torch.randn(count, 4), torch.arange(count) % 3
     wanted, found = (
-        predict(bnn, own, num_samples=2) for own in ((x, y), CONTAINERS[container](x, y))
+        predict(bnn, data, num_samples=2) for data in ((x, y), CONTAINERS[container](x, y))
     )
     torch.testing.assert_close((found.logits, found.labels), (wanted.logits, wanted.labels))
 
@@ -206,3 +215,46 @@ def test_training_runs_channels_last_where_that_changes_nothing(flatten, turned)
     net(x).square().sum().backward()
     torch.testing.assert_close(bnn.net[0].weight.grad, net[0].weight.grad, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(bnn.net[4].running_mean, net[4].running_mean)
+
+
+class Adapted(nn.Module):
+    """Merges its adapter in evaluation mode, as LoRA layers do."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.base, self.delta = nn.Parameter(torch.ones(3, 1)), nn.Parameter(torch.ones(3, 1))
+        self.in_place, self.merged = in_place, False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            change, self.merged = -self.delta.data if mode else self.delta.data, not mode
+            if self.in_place:
+                self.base.data += change
+            else:
+                self.base.data = self.base.data + change
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ (self.base if self.merged else self.base + self.delta).T
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("select", ["delta", "*"])
+def test_merged_adapters_follow_the_draw_and_the_model_file(in_place, training, select, tmp_path):
+    x, options = torch.ones(2, 1), {"dataset_size": 1, "init_scale": 1.0, "select": select}
+    never_merging = type("Plain", (Adapted,), {"train": nn.Module.train})(in_place)
+    expected = predict(BayesianClassifier(never_merging, **options), x, num_samples=3).logits
+    bnn = BayesianClassifier(Adapted(in_place), **options).train(training)
+    save(tmp_path / "m", bnn)
+    for one in (bnn, load(tmp_path / "m", net=Adapted(in_place).eval())):
+        torch.testing.assert_close(predict(one, x, num_samples=3).logits, expected)
+    assert bnn.train().net.base.flatten().tolist() == [1, 1, 1]
+
+
+def test_several_labels_an_image_are_refused_without_advice_to_drop_some():
+    bnn, x = BayesianClassifier(nn.Linear(4, 3), dataset_size=2), torch.randn(2, 4)
+    with pytest.raises(ValueError, match="Several labels for one example are unsupported$"):
+        bnn.model(x, [[1, 0, 1], [0, 1, 0]])
+    with pytest.raises(ValueError, match="one-hot"):
+        bnn.model(x, [[1, 0, 0], [0, 1, 0]])

@@ -109,8 +109,8 @@ def test_it_recovers_a_posterior_known_by_quadrature():
         elbo.loss_and_grads(bnn.model, bnn.guide, x, y)
         optimizer.step()
     assert bnn.means()["slope"].item() == pytest.approx(mean.item(), abs=0.04)
-    spread = (density * (grid - mean) ** 2).sum().sqrt()
-    assert bnn.scales()["slope"].item() == pytest.approx(spread.item(), rel=0.1)
+    deviation = (density * (grid - mean) ** 2).sum().sqrt()
+    assert bnn.scales()["slope"].item() == pytest.approx(deviation.item(), rel=0.1)
 
 
 def test_two_models_train_apart_and_survive_copying_loading_and_a_cleared_store():

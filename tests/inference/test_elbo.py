@@ -3,6 +3,7 @@ import json
 import pyro
 import pyro.distributions as dist
 import pytest
+import safetensors.torch
 import torch
 from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
@@ -65,7 +66,7 @@ def test_beta_zero_is_the_stock_elbo(vectorize):
     options = {"num_particles": 2, "vectorize_particles": vectorize, "max_plate_nesting": 1}
     data, bnn, guide = batch(), linear(), AutoNormal(regression)
     guide(*data)
-    for ours, stock, model, own_guide, module in (
+    for ours, stock, model, its_guide, module in (
         (AvUCElbo(0, **options), Trace_ELBO(**options), regression, guide, guide),
         (AvUCElbo(0, **options), TraceMeanField_ELBO(**options), bnn.model, bnn.guide, bnn),
         (
@@ -76,9 +77,9 @@ def test_beta_zero_is_the_stock_elbo(vectorize):
             bnn,
         ),
     ):
-        value = seeded(ours.loss_and_grads, model, own_guide, *data)
+        value = seeded(ours.loss_and_grads, model, its_guide, *data)
         gradient = gradients(module)
-        assert value == pytest.approx(seeded(stock.loss_and_grads, model, own_guide, *data))
+        assert value == pytest.approx(seeded(stock.loss_and_grads, model, its_guide, *data))
         torch.testing.assert_close(gradient, gradients(module))
 
 
@@ -273,3 +274,22 @@ def test_under_autocast_the_weights_and_the_loss_stay_float32():
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         AvUCElbo(**options)
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+def test_the_loss_modules_state_resumes_the_warm_up_and_the_threshold(stop):
+    (first, whole), (second, resumed) = (
+        (elbo, elbo(bnn.model, bnn.guide))
+        for elbo, bnn in ((AvUCElbo(warmup_steps=3, ramp_steps=4), linear()) for _ in range(2))
+    )
+    data = batch(60)
+    for _ in range(stop):
+        whole(*data)
+    state = safetensors.torch.load(safetensors.torch.save(whole.state_dict()))
+    resumed.load_state_dict(state)
+    for _ in range(3):
+        assert seeded(resumed, *data) == seeded(whole, *data)
+    assert second.state_dict() == first.state_dict()
+    assert second.terms.avuc > 0
+    del state["_extra_state"]  # As in a checkpoint of an earlier release.
+    resumed.load_state_dict(state)

@@ -1,5 +1,12 @@
+import numpy as np
+import pyro.distributions as dist
 import pytest
 import torch
+from pyro import poutine
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+from pyro.optim import Adam
+from scipy import integrate, stats
 from support import bayesian_convnet, convnet, images
 from torch import nn
 from torch.distributions import Normal, kl_divergence
@@ -83,3 +90,124 @@ def test_moped_can_set_the_scale_of_some_tensors_only():
     assert torch.equal(bnn.priors()["0.weight"].mean, net[0].weight)
     with pytest.raises(ValueError, match="give moped_delta"):
         BayesianClassifier(net, dataset_size=1, moped_select="6")
+
+
+PRIORS = [
+    (dist.StudentT(4, 0, 0.5), stats.t(4, 0, 0.5).logpdf),
+    (torch.distributions.Laplace(0.1, 2), stats.laplace(0.1, 2).logpdf),
+    (dist.Normal(torch.ones(3, 2), 2).to_event(2), stats.norm(1, 2).logpdf),
+    (dist.MultivariateNormal(torch.zeros(2), 4 * torch.eye(2)), stats.norm(0, 2).logpdf),
+    (
+        dist.TransformedDistribution(dist.Cauchy(0.0, 1.0), dist.transforms.AffineTransform(1, 3)),
+        stats.cauchy(1, 3).logpdf,
+    ),
+    (
+        dist.MixtureSameFamily(
+            dist.Categorical(torch.tensor([0.25, 0.75])), dist.Normal(0, torch.tensor([1.0, 0.1]))
+        ),
+        lambda w: np.log(0.25 * stats.norm(0, 1).pdf(w) + 0.75 * stats.norm(0, 0.1).pdf(w)),
+    ),
+    (dist.Uniform(-2.0, 2.0), stats.uniform(-2, 4).logpdf),
+]
+
+
+@pytest.mark.parametrize(("prior", "density"), PRIORS)
+def test_any_prior_is_the_models_and_survives_moving_and_saving(prior, density, tmp_path):
+    net, weight = nn.Linear(2, 3, bias=False), torch.rand(3, 2).double()
+    bnn = BayesianClassifier(net, dataset_size=4, prior=prior).double()
+    save(tmp_path / "m", bnn)
+    x, y = torch.randn(4, 2).double(), torch.zeros(4).long()
+    for one in (bnn, load(tmp_path / "m", net=net)):
+        site = poutine.trace(one.model).get_trace(x).nodes["weight"]
+        assert site["value"].dtype == torch.float64
+        assert site["fn"].log_prob(weight).item() == pytest.approx(density(weight).sum(), rel=1e-5)
+    assert AvUCElbo().differentiable_loss(bnn.model, AutoNormal(bnn.model), x, y).isfinite()
+
+
+def test_the_narrowest_pattern_wins_and_the_rest_stay_normal():
+    prior = {"6.bias": dist.Cauchy(0, 1), "*.bias": dist.Laplace(0, 1), "3": dist.Normal(1, 3)}
+    bnn = bayesian_convnet(prior=prior, prior_scale=2, moped_delta=0.1)
+    priors, start = bnn.priors(), bnn.means()
+    assert priors["6.bias"].log_prob(start["6.bias"]).item() == pytest.approx(-3 * np.log(np.pi))
+    assert priors["0.bias"].log_prob(start["0.bias"]).item() == pytest.approx(-4 * np.log(2))
+    torch.testing.assert_close(priors["3.weight"].mean, start["3.weight"] + 1)
+    assert priors["0.weight"].stddev.unique().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("prior", "density"), [(None, stats.norm.logpdf), (dist.Laplace(0, 1), stats.laplace.logpdf)]
+)
+def test_the_kl_of_a_hierarchical_prior_matches_quadrature(prior, density):
+    net = nn.Linear(1, 2, bias=False)
+    nn.init.constant_(net.weight, 0.5)
+    options = {"prior": prior, "prior_scale": dist.LogNormal(0.0, 2.0), "init_scale": 0.3}
+    bnn = BayesianClassifier(net, dataset_size=2, kl_weight=0.5, **options)
+    w, log_s = np.linspace(-2, 3, 501), np.log(0.5) + np.linspace(-0.6, 0.6, 121)[:, None]
+    q_w, q_s = stats.norm(0.5, 0.3), stats.norm(np.log(0.5), 0.1)
+    ratio = 2 * (q_w.logpdf(w) - density(w / np.exp(log_s)) + log_s)
+    ratio += q_s.logpdf(log_s) - stats.norm(0, 2).logpdf(log_s)
+    expected = integrate.trapezoid(
+        integrate.trapezoid(q_w.pdf(w) * q_s.pdf(log_s) * ratio, w), dx=0.01
+    )
+    elbo = AvUCElbo(0, num_particles=300, vectorize_particles=True, max_plate_nesting=1)
+    elbo.loss(bnn.model, bnn.guide, torch.ones(2, 1), torch.arange(2))
+    assert elbo.terms.kl == pytest.approx(0.5 * expected, abs=0.12)
+    assert np.mean([bnn.kl().item() for _ in range(150)]) == pytest.approx(expected, abs=0.3)
+
+
+def test_a_hierarchical_prior_trains_is_saved_and_shows_in_arviz(tmp_path):
+    scale = {"weight": dist.LogNormal(torch.zeros(3, 1), 0.5)}
+    bnn = BayesianClassifier(nn.Linear(20, 3), dataset_size=6, prior_scale=scale)
+    before, x = bnn.given_priors.posteriors[0].clone(), torch.randn(6, 20)
+    SVI(bnn.model, bnn.guide, Adam({}), Trace_ELBO()).step(x, torch.arange(6) % 3)
+    assert (bnn.given_priors.posteriors[0] != before).all()
+    save(tmp_path / "m", bnn)
+    loaded = load(tmp_path / "m", net=nn.Linear(20, 3))
+    torch.testing.assert_close(loaded.state_dict(), bnn.state_dict(), atol=0, rtol=0)
+    data = to_arviz(bnn=loaded, num_samples=100)
+    scales, weights = (data.prior[name].values for name in ("weight_prior_scale", "weight"))
+    assert np.log(scales).std() == pytest.approx(0.5, abs=0.07)
+    assert (weights / scales).std() == pytest.approx(1, abs=0.04)
+    found = np.log(data.posterior["weight_prior_scale"].values[0]).mean(0)
+    np.testing.assert_allclose(found, before[0].detach().numpy(), atol=0.05)
+
+
+class Wider(dist.Laplace):
+    def log_prob(self, value):
+        return super().log_prob(value / 2) - np.log(2)
+
+
+class WithLaplace(BayesianClassifier):
+    def priors(self):
+        return {n: dist.Laplace(0 * m.detach(), 1).to_event() for n, m in self.means().items()}
+
+
+def test_a_prior_of_ones_own_never_turns_into_another(tmp_path):
+    net = nn.Linear(50, 4)
+    save(tmp_path / "m", BayesianClassifier(net, dataset_size=1, prior=Wider(0.0, 1.0)))
+    with pytest.raises(ValueError, match="prior=that_prior"):
+        load(tmp_path / "m", net=net)
+    loaded = load(tmp_path / "m", net=net, prior=Wider(0.0, 1.0))
+    assert isinstance(loaded.priors()["bias"].base_dist, Wider)
+    save(tmp_path / "m", bnn := WithLaplace(net, dataset_size=1, moped_delta=0.1))
+    for one in (bnn, load(tmp_path / "m", net=net)):
+        assert not one.priors()["weight"].mean.any()
+        assert to_arviz(bnn=one).prior["weight"].values.std() == pytest.approx(2**0.5, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prior": dist.Laplace}, "continuous distribution"),
+        ({"prior": dist.Poisson(1.0)}, "continuous distribution"),
+        ({"prior": {"fc": dist.Laplace(0, 1)}}, "'fc' matches no"),
+        ({"prior": dist.Laplace(torch.zeros(7), 1)}, r"\(7,\) does not fit 0.weight"),
+        ({"prior": dist.Laplace(0, 1), "prior_scale": 2}, "would do nothing"),
+        ({"prior_scale": dist.Normal(0, 1)}, "scale is positive"),
+        ({"prior": dist.Uniform(-1, 1), "moped_delta": 0.1}, "cannot shift"),
+        ({"prior": dist.Uniform(-1, 1)}, "AutoNormal"),
+    ],
+)
+def test_bad_priors_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        bayesian_convnet(**options).guide(images())
