@@ -55,6 +55,7 @@ class Calibration:
         return prediction.with_logits(
             prediction.logits / self.temperatures(prediction.novelty_by_layer),
             fitted_temperature=self.fitted_on == logit_checksum(prediction),
+            temperature=self.temperature,
         )
 
 

@@ -150,11 +150,10 @@ def named_items(images: Any) -> Iterator[tuple[str, Item]]:
 
 
 def _verdict(policy: Policy, prediction: Prediction) -> Verdict:
-    views = getattr(prediction, "views", 1)
-    check_uncertainty(policy.rule.uncertainty, prediction.num_draws // views)
+    check_uncertainty(policy.rule.uncertainty, prediction.num_draws // prediction.views)
     if prediction.novelty is None:
         policy.rule.unfamiliar(prediction)  # It warns if that leaves a gate open.
-    return policy.decide(prediction.logits, prediction.novelty_by_layer, views=views)
+    return policy.decide(prediction.logits, prediction.novelty_by_layer, views=prediction.views)
 
 
 def _decisions(

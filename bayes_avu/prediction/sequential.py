@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -224,10 +225,12 @@ def predict_sequential(
     check_choice("uncertainty", rule.uncertainty, DEFAULT_STANDARD_ERRORS)
     if math.isnan(rule.threshold) or not (standard_errors is None or standard_errors > 0):
         raise ValueError("threshold must be a number, and standard_errors must be positive")
-    source = draws_of(model, num_samples=max_samples, seed=seed, **options)
-    policy, novelty, parts = Policy(calibration, rule), novelty_of(model, novelty), []
+    policy, parts = Policy(calibration, rule), []
+    novelty = novelty_of(model, novelty, options.get("guide"), options.get("samples"))
     with keeping_global_generator():
-        for x, _ in batches(data):
+        first = next(rest := batches(data))
+        source = draws_of(model, num_samples=max_samples, seed=seed, inputs=first[0], **options)
+        for x, _ in chain([first], rest):
             found, used = settle(source, x, policy, novelty, standard_errors)
             figures = (found.probs, found.entropy, found.mutual_information)
             parts.append((*figures, found.accept, used, found.novelty))

@@ -6,6 +6,7 @@ from support import calibrated
 
 from bayes_avu import DeferralRule, Prediction, fit_deferral, fit_temperature
 from bayes_avu.errors import DeferralWarning
+from bayes_avu.posthoc.policy import Policy, find_drift
 
 
 def test_a_budget_defers_that_share_and_reports_the_binomial_bound():
@@ -126,3 +127,16 @@ def test_data_that_fitted_the_temperature_carries_no_guarantee():
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         fit_deferral(calibrated(10), **options)
+
+
+def test_only_the_batch_that_has_drifted_gets_the_cautious_threshold():
+    def cases(count, shift=0):
+        return Prediction(3 * torch.randn(count, 3), novelty=torch.randn(count) + shift)
+
+    reference, stream = cases(500), Prediction.concatenate([cases(256), cases(256, 1), cases(300)])
+    drifted = find_drift(reference, stream)
+    assert drifted.nonzero()[:, 0].tolist() == list(range(256, 512))
+    rule = fit_deferral(reference, review_budget=0.2)
+    expected = torch.where(drifted, rule.cautious.accept(stream), rule.accept(stream))
+    verdict = Policy(deferral=rule).decide(stream.logits, stream.novelty_by_layer, drifted=drifted)
+    assert rule.accept(stream, drifted).tolist() == verdict.accept.tolist() == expected.tolist()

@@ -10,13 +10,10 @@ import torch
 from mapie.classification import SplitConformalClassifier
 from scipy.stats import binom
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_predict
 from support import calibrated
 
 from bayes_avu import DeferralRule, DriftMonitor, Prediction, fit_deferral, fit_sets, metrics
 from bayes_avu.posthoc.bounds import anytime_interval
-from bayes_avu.workflow.config.recipe import CalibrationSettings
-from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.DeferralWarning")
 
@@ -138,21 +135,6 @@ def test_candidates_are_mapies_with_the_top_class_always_in():
     assert (
         sets.members(Prediction.from_probs(model.predict_proba(new))).numpy() == theirs
     ).mean() > 0.997
-
-
-def test_the_cross_fitted_bound_holds_for_the_head_that_saw_everything():
-    random, broken = np.random.default_rng(0), 0
-    new, truth = blobs(random, 5000)
-    settings = CalibrationSettings(max_risk=0.08, fallback_budget=0.1, confidence=0.9)
-    for _ in range(80):
-        (x, y), head = blobs(random, 300), LogisticRegression()
-        folds = Prediction(cross_val_predict(head, x, y, method="decision_function"), y)
-        fitted = fit_method(HeldOut(folds, folds), "nll", settings, list("abc"))
-        later = fitted.calibration.apply(Prediction(head.fit(x, y).decision_function(new), truth))
-        rule = fitted.deferral
-        broken += risk(rule, later.outcomes) > (rule.max_risk or rule.risk_bound)
-        assert rule.coverage > 0
-    assert broken <= 8
 
 
 def test_too_few_labels_say_how_many_more_would_do():

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from support import cli
 
-from bayes_avu import AdaptiveCalibration, corrupt, load, predict, runs
+from bayes_avu import AdaptiveCalibration, corrupt, fit_deferral, load, predict, runs
 from bayes_avu.errors import UnreadableImageError
 from bayes_avu.prediction.adaptation import predict_adapted
 
@@ -58,9 +58,9 @@ def test_each_thread_gets_the_single_threaded_answer(all_runs, photos, method):
     alone, shared = load(all_runs[method]), load(all_runs[method])
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda job: shared.decide(job[0], num_samples=job[1]), jobs))
-    for (paths, draws), own in zip(jobs, found, strict=True):
+    for (paths, draws), answers in zip(jobs, found, strict=True):
         np.testing.assert_allclose(
-            own.probs, alone.decide(paths, num_samples=draws).probs, atol=1e-5
+            answers.probs, alone.decide(paths, num_samples=draws).probs, atol=1e-5
         )
 
 
@@ -100,4 +100,28 @@ def test_an_adapted_batch_is_tempered_by_the_novelty_left_but_accepted_by_that_o
     model.deferral = replace(model.deferral, novelty_limit=None)
     bold, careful = (model.deferral.accept(model.calibration.apply(p)) for p in (adapted, cautious))
     assert bold.sum() > careful.sum()
-    assert model.decide(tinted, adapt=True).accept.tolist() == (bold & careful).tolist()
+    assert (
+        model.decide(tinted, adapt=True, drifted=False).accept.tolist() == (bold & careful).tolist()
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"sequential": True}])
+def test_a_drifted_batch_gets_the_cautious_threshold_and_the_same_figures(all_runs, options):
+    run = runs.open(all_runs["svi"])
+    model, (pixels, _) = run.model, run.images("test")
+    model.deferral = fit_deferral(model.validation, review_budget=0.1, gate=0, cautious=0.5)
+    noisy = corrupt(pixels, "gaussian_noise", 5)
+    judged, usual = model.decide(noisy, **options), model.decide(noisy, drifted=False, **options)
+    assert judged.drifted.all()
+    np.testing.assert_array_equal(judged.probs, usual.probs)
+    cautious = usual.accept & (usual.entropy <= model.deferral.cautious.threshold)
+    assert 0 < cautious.sum() < usual.accept.sum()
+    assert judged.accept.tolist() == cautious.tolist()
+    assert (judged.reason == "drifted").tolist() == (usual.accept & ~cautious).tolist()
+    assert not model.decide(pixels, **options).drifted.any()
+
+    one = noisy[(judged.reason == "drifted").argmax()]
+    assert model.decide(one, **options).accept[0]
+    assert model.decide(one, drifted=True, **options).reason[0] == "drifted"
+    with pytest.raises(ValueError, match="monitor.alarmed"):
+        model.decide(one, drifted="no")
