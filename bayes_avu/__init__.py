@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
     from bayes_avu.posthoc.drift import DriftMonitor
     from bayes_avu.posthoc.novelty import Novelty
+    from bayes_avu.posthoc.policy import Policy, find_drift
+    from bayes_avu.posthoc.spot_checks import SpotChecks
     from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature, fit_threshold
     from bayes_avu.prediction.decisions import Decisions
     from bayes_avu.prediction.features import fit_novelty
@@ -50,15 +52,18 @@ __all__ = [
     "DriftMonitor",
     "Ensemble",
     "Novelty",
+    "Policy",
     "Prediction",
     "Preprocessing",
     "Sampling",
     "SequentialPrediction",
+    "SpotChecks",
     "avuc_loss",
     "corrupt",
     "errors",
     "expected_entropy",
     "export_onnx",
+    "find_drift",
     "fit_avuts",
     "fit_deferral",
     "fit_novelty",
@@ -93,14 +98,17 @@ _HOMES = {
     "DriftMonitor": "posthoc.drift",
     "Ensemble": "inference.ensemble",
     "Novelty": "posthoc.novelty",
+    "Policy": "posthoc.policy",
     "Prediction": "core.prediction",
     "Preprocessing": "core.preprocessing",
     "Sampling": "core.sampling",
     "SequentialPrediction": "prediction.sequential",
+    "SpotChecks": "posthoc.spot_checks",
     "avuc_loss": "core.avuc",
     "corrupt": "data.corruptions",
     "expected_entropy": "core.uncertainty",
     "export_onnx": "serving.onnx_file",
+    "find_drift": "posthoc.policy",
     "fit_avuts": "posthoc.temperature",
     "fit_deferral": "posthoc.deferral",
     "fit_novelty": "prediction.features",

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bayes_avu.core.choices import check_choice
 from bayes_avu.data.names import existing, locate
 from bayes_avu.workflow.config.methods import METHODS, PAPER_METHODS
 from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
@@ -23,22 +24,34 @@ from bayes_avu.workflow.config.recipe_files import (
 )
 
 if TYPE_CHECKING:
-    from bayes_avu.workflow.monitoring import Watch
+    from bayes_avu.workflow.audit_file import Audit
+    from bayes_avu.workflow.decision_table import Predicted
+    from bayes_avu.workflow.export import Exported
+    from bayes_avu.workflow.monitor import Watch
     from bayes_avu.workflow.report.page import Report
+    from bayes_avu.workflow.review.job import Job
     from bayes_avu.workflow.run import Run
 
 __all__ = [
     "METHODS",
+    "Job",
     "Run",
+    "audit",
     "compare",
     "evaluate",
+    "export",
     "monitor",
     "open",
+    "predict",
     "report",
+    "review",
     "settings",
     "train",
     "update",
 ]
+
+# They load on first use, since they need torch.
+_HOMES = {"Job": "review.job", "Run": "run"}
 
 Place = str | os.PathLike
 Changes = Mapping[str, Any] | Iterable[str] | None
@@ -62,9 +75,9 @@ def _folder(out: Place) -> Path:
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Run":
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("bayes_avu.workflow.run").Run
+    return getattr(import_module(f"bayes_avu.workflow.{_HOMES[name]}"), name)
 
 
 def open(run: Place) -> "Run":
@@ -179,6 +192,88 @@ def compare(
         return list(map(open, comparison.compare(chosen, names, folder, own)))
 
 
+def predict(
+    run: Place,
+    images: Place,
+    *,
+    out: Place,
+    sequential: bool = False,
+    adapt: bool = False,
+    skip_unreadable: bool = False,
+    bom: bool = False,
+    precision: str | None = None,
+    device: str = "auto",
+    **options: Any,
+) -> "Predicted":
+    """Write a CSV file with a label for each image in a folder, and whether a person must see it.
+
+    Args:
+        sequential: Stop drawing once a decision is settled.
+        adapt: After a drift, fit BatchNorm to these images.
+        bom: Mark the file as UTF-8, which Excel needs.
+        **options: `draws`, `max_memory_mb`.
+    """
+    overrides, (path,), inputs = (
+        _overrides("predict", options, None),
+        _runs(run),
+        existing(Path(images)),
+    )
+    table = check_output(Path(out), [path, inputs])
+    check_choice("precision", precision := precision or "fp32", ("fp32", "bf16"))
+    check_device(device)
+    from bayes_avu._support.runtime import choose_device
+    from bayes_avu.workflow.decision_table import write_decisions
+
+    return write_decisions(
+        path,
+        inputs,
+        table,
+        choose_device(device),
+        overrides=overrides,
+        precision=precision,
+        byte_order_mark=bom,
+        sequential=sequential,
+        adapt=adapt,
+        skip_unreadable=skip_unreadable,
+    )
+
+
+def export(
+    run: Place, *, out: Place, images: Place | None = None, int8: bool = False
+) -> "Exported":
+    """Write one ONNX graph from pixels to the decision, which runs without Python.
+
+    Args:
+        images: To check the graph on. By default the run's own.
+        int8: Smaller and faster. Novelty and the rule are fitted again.
+    """
+    if int8 and images:
+        raise ValueError("--int8 is fitted and scored on the run's own images; leave out --images")
+    (path,), inputs = _runs(run), existing(Path(images)) if images else None
+    file = check_output(Path(out), [path], text=False)
+    from bayes_avu.workflow.export import export_run
+
+    return export_run(path, file, inputs, int8)
+
+
+def audit(file: Place, *, out: Place | None = None, set: Changes = None, **options: Any) -> "Audit":
+    """Check and calibrate any framework's predictions, and write a report on them.
+
+    Args:
+        file: An `.npz` file with `labels`, and `logits` or `probs`.
+        out: The report. By default the file's name with `.html`, in this folder.
+        **options: `max_risk`, `review_budget`, `confidence`.
+    """
+    calibration, path = (
+        read_recipe(None, _overrides("audit", options, set)).calibration,
+        existing(Path(file)),
+    )
+    page = check_output(Path(out or Path(path.name).with_suffix(".html")), [path])
+    from bayes_avu.workflow.audit_file import audit_file
+
+    return audit_file(path, calibration, page)
+
+
 def update(
     run: Place,
     *,
@@ -193,9 +288,10 @@ def update(
     """Learn from reviewed cases, into a new run. The old one is left as it was.
 
     Args:
-        data: Class folders, a table, or `predict`'s CSV with its labels corrected.
+        data: Class folders, a table, or `predict`'s CSV with a person's answers.
         images: The folder where a table's paths start, if the run cannot tell.
-        all_reviewed: A person checked the accepted rows of `predict`'s CSV too.
+        all_reviewed: A person checked all the images of some period, or a random choice of them,
+            and not only the deferred ones. Only then do they count in the risk bound.
         **options: `max_risk`, `review_budget`, `per_class`, `candidates`, `skip_unreadable`.
     """
     overrides, (path,), folder = _overrides("update", options, set), _runs(run), _folder(out)
@@ -204,10 +300,10 @@ def update(
         raise ValueError(f"update leaves {run} as it was, so --out must lie outside it")
     check_device(device)
     from bayes_avu._support.runtime import choose_device
-    from bayes_avu.workflow import updating
+    from bayes_avu.workflow import update as job
 
     own = choose_device(device)
-    updating.update(path, reviewed, folder, own, overrides, root=root, all_reviewed=all_reviewed)
+    job.update(path, reviewed, folder, own, overrides, root=root, all_reviewed=all_reviewed)
     return open(folder)
 
 
@@ -216,6 +312,7 @@ def monitor(
     images: Place,
     *,
     reviewed: Place | None = None,
+    all_reviewed: bool = False,
     state: Place | None = None,
     out: Place | None = None,
     reset: bool = False,
@@ -225,7 +322,9 @@ def monitor(
     """Count the images not seen before towards the drift alarm. The result's `.alarm` tells.
 
     Args:
-        reviewed: Labels for some cases, which bound the real error rate of the accepted ones.
+        reviewed: Labels for a random choice of cases, which bound the real error rate of the
+            accepted ones.
+        all_reviewed: In `predict`'s CSV, a person also checked the rows that have no answer.
         state: What it keeps between calls. By default `monitor.json` in the run.
         out: The plot. By default beside `state`.
         reset: Forget earlier calls, and so clear the alarm.
@@ -241,8 +340,50 @@ def monitor(
     )
     check_device(device)
     from bayes_avu._support.runtime import choose_device
-    from bayes_avu.workflow import monitoring
+    from bayes_avu.workflow import monitor as job
 
-    switches = {"reset": reset, "skip_unreadable": skip_unreadable}
+    switches = {"reset": reset, "all_reviewed": all_reviewed, "skip_unreadable": skip_unreadable}
     own = choose_device(device)
-    return monitoring.monitor(path, inputs, state_file, plot, own, reviewed=labels, **switches)
+    return job.monitor(path, inputs, state_file, plot, own, reviewed=labels, **switches)
+
+
+def review(
+    images: Place,
+    *,
+    out: Place,
+    classes: str | Iterable[str] | None = None,
+    run: Place | None = None,
+    max_error: float | None = None,
+    per_class: Mapping[str, float] | str | Iterable[str] | None = None,
+    seed: int | None = None,
+    choose_by: str | None = None,
+    recipe: Place | None = None,
+    set: Changes = None,
+    device: str = "auto",
+    **options: Any,
+) -> "Job":
+    """Label a folder with a person, to a known error rate. Called again, it resumes.
+
+    Args:
+        classes: Their names. With `run`, any beyond its own. More can be added later.
+        run: A finished run, or a finished job, to start from. It is left as it was.
+        max_error: The share of all labels that may be wrong. By default 0.05.
+        per_class: Such as `{"good": 0.01}`: the share of that class's labels that may be wrong.
+        seed: By default random.
+        choose_by: How images are chosen for teaching: `margin` or `mutual_information`.
+        recipe: One with a frozen backbone. By default `photos`.
+        **options: `model`, `pretrained`, `size`.
+    """
+    from bayes_avu.workflow.review.settings import Request
+
+    overrides, name = _overrides("review", options, set), os.fspath(recipe) if recipe else None
+    asked, parent = (name, overrides) if name or overrides else None, _runs(run)[0] if run else None
+    places = existing(Path(images)), _folder(out)
+    request = Request.checked(
+        *places, classes, parent, asked, max_error, per_class, choose_by, seed
+    )
+    check_device(device)
+    from bayes_avu._support.runtime import choose_device
+    from bayes_avu.workflow.review.job import Job
+
+    return Job(request, choose_device(device))

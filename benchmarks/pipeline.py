@@ -9,10 +9,10 @@ from timing import describe_machine, race, seconds
 from bayes_avu import load, predict
 from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
 from bayes_avu.data.sources import open_source
+from bayes_avu.workflow.pipeline.features import pixels_of, recorded_split
 from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training.batching import TrainingBatches
+from bayes_avu.workflow.training.batches import TrainingBatches
 from bayes_avu.workflow.training.objectives import new_objective
-from bayes_avu.workflow.training.passes import pixels_of, recorded_split
 
 
 def main() -> None:

@@ -2,12 +2,42 @@
 
 import json
 import os
+import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+if sys.platform != "win32":
+    import fcntl
+
+_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
+
+
+@contextmanager
+def _claimed(scratch: Path, wait: bool) -> Iterator[None]:
+    """The system frees the claim however its process ends. Windows deletes no open file anyway."""
+    if sys.platform == "win32":
+        yield
+        return
+    with scratch.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            if not wait:  # A writer goes on without, since not every disk has locks.
+                raise
+        yield
+
+
+def clear_partial_files(folder: Path) -> None:
+    """Delete the scratch files that killed writers left in `folder`."""
+    for scratch in folder.glob(".*.partial"):
+        if _PARTIAL.fullmatch(scratch.name):
+            with suppress(OSError), _claimed(scratch, wait=False):
+                scratch.unlink()
 
 
 @contextmanager
@@ -24,14 +54,16 @@ def replacing(path: Path, share: bool = False) -> Iterator[Path]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    clear_partial_files(path.parent)
     scratch = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         scratch.touch()
         if path.exists():
             scratch.chmod(path.stat().st_mode | 0o600)
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        with _claimed(scratch, wait=True):
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
     except BaseException:
         scratch.unlink(missing_ok=True)
         raise

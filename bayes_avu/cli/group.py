@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -14,7 +15,8 @@ from bayes_avu.core.choices import did_you_mean
 
 _INTERRUPTED = 130
 _OUT_OF_MEMORY = (
-    "out of memory. Try a lower training.batch_size, prediction.max_memory_mb or --size"
+    "out of memory. Try a lower training.batch_size, prediction.draws, prediction.max_memory_mb "
+    "or --size"
 )
 
 
@@ -30,6 +32,12 @@ def say(text: object) -> None:
 
 def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {message}", err=True)
+
+
+def _is_ours(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    modules = (frame.f_globals["__name__"], type(error).__module__)
+    return any(module.startswith("bayes_avu") for module in modules)
 
 
 class _Commands(click.Group):
@@ -53,8 +61,11 @@ class _Commands(click.Group):
                 warnings.simplefilter("default", UserWarning)
                 return super().invoke(ctx)
         except (ValueError, OSError) as error:
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG)
-            advice = ". Earlier files are whole; make room and run the command again" * full
+            if not (isinstance(error, OSError) or _is_ours(error)):
+                raise  # A library's complaint is a fault of ours, and its traceback shows where.
+            advice = ""
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG):
+                advice = ". Earlier files are whole; make room and run the command again"
             raise click.ClickException(f"{error}{advice}") from error
         except (MemoryError, RuntimeError) as error:
             # On a CPU and on MPS, torch tells of it only in a RuntimeError's words.

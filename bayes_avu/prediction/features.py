@@ -1,23 +1,25 @@
-"""What a network makes of images: its head's inputs, novelty's descriptors, BatchNorm's moments."""
+"""What a network makes of inputs: its head's inputs, novelty's descriptors, BatchNorm's moments."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
 from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core.choices import DEFAULT_MEMORY_MB, check_count
 from bayes_avu.networks.chunks import chunk_size, matched_to, run_in_chunks
 from bayes_avu.posthoc.novelty import Novelty, Tap
-from bayes_avu.prediction.descriptors import Describer, choose_taps
+from bayes_avu.prediction.descriptors import Describer, choose_taps, summarise, watch
 from bayes_avu.prediction.draws import mean_network
 from bayes_avu.prediction.inputs import Data, batches
+
+MOST_EXAMPLES = 5000
+# Classes × BatchNorm channels. Above this, the moments would rival the weights in size.
+MOST_MOMENTS = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,108 +45,71 @@ class ClassMoments:
         return f"ClassMoments({len(self.layers)} layers)"
 
 
-# Classes × BatchNorm channels. Above this, the moments would rival the weights in size.
-MOST_MOMENTS = 2**21
-
-
-@dataclass(frozen=True, eq=False)
-class Survey:
-    """What one pass found.
-
-    Attributes:
-        descriptors: `[example, dimension]` for each tap.
-        features: `[example, feature]`: the head's input.
-    """
-
-    taps: tuple[Tap, ...]
-    descriptors: list[Tensor]
-    features: Tensor
-    moments: ClassMoments | None = None
-
-
-class _MomentSums:
-    def __init__(self, num_classes: int) -> None:
-        self.counts = torch.zeros(num_classes, device="cpu")
-        self.sums: dict[str, Tensor] = {}
-
-    def expect(self, labels: Tensor) -> None:
-        self._members = one_hot(labels, len(self.counts)).T.float()
-        self.counts += self._members.sum(1)
-        self._seen: set[str] = set()
-
-    def add(self, name: str, _layer: nn.Module, args: tuple) -> None:
-        if name in self._seen or len(args[0]) != self._members.shape[1]:
-            return  # Its input is not one row an image.
-        self._seen.add(name)
-        given = args[0].float()[..., None]
-        positions = tuple(range(2, given.ndim))
-        each = torch.stack([given.mean(positions), given.square().mean(positions)]).cpu()
-        self.sums[name] = self.sums.get(name, 0) + self._members @ each
-
-    def moments(self) -> ClassMoments | None:
-        # A class with few images, or none, leans on the mean of all.
-        counts, total = self.counts[:, None], self.counts.sum()
-        layers = {
-            name: (sums + sums.sum(1, keepdim=True) / total) / (counts + 1)
-            for name, sums in self.sums.items()
-        }
-        return ClassMoments(layers) if layers else None
-
-
-@torch.no_grad()
-def survey(
-    net: nn.Module,
-    head: str,
-    batches: Iterable[tuple[Tensor, Tensor]],
-    taps: tuple[Tap, ...] | None = None,
-    num_classes: int = 0,
-) -> Survey:
-    """Run a private network once over `(x, y)` batches.
+class Extractor:
+    """Runs a private network, and gives one vector of each kind for every example.
 
     Args:
         head: The name of its last layer.
-        num_classes: If given, each class's moments at the BatchNorm layers are collected too.
+        example: `[example, ...]` inputs of the shape to come. Only the first is used.
+        taps: The layers that novelty watches. By default they are chosen here.
     """
-    describer, chunk, features = None, 0, list[Tensor]()
-    norms, sums = batch_norm_layers(net), _MomentSums(num_classes)
-    wanted = 0 < num_classes * sum(norm.num_features for norm in norms.values()) <= MOST_MOMENTS
 
-    def keep(_layer: nn.Module, args: tuple) -> None:
-        features.append(args[0].float().cpu().clone())
+    @torch.no_grad()
+    def __init__(
+        self, net: nn.Module, head: str, example: Tensor, taps: Sequence[Tap] | None = None
+    ) -> None:
+        pair = matched_to(net, torch.cat([example[:1]] * 2))
+        self.net, self.head = net, head
+        self.taps = tuple(taps or choose_taps(net, pair, head=head))
+        self.chunk = chunk_size(net, pair, DEFAULT_MEMORY_MB * 2**20)
+        by_layer, norms = {tap.layer: tap for tap in self.taps}, batch_norm_layers(net)
+        inputs = watch(net, pair, {*by_layer, *norms}, lambda _, given: given)[1]
+        self._sizes = [summarise(tap, inputs[tap.layer]).shape[1] for tap in self.taps]
+        # In the order in which they run, and only those whose input has one row an example.
+        self._channels = {n: x.shape[1] for n, x in inputs.items() if n in norms and len(x) == 2}
 
-    with ExitStack() as hooks:
-        for x, y in batches:
-            x = matched_to(net, x)
-            if describer is None:
-                describer = Describer(taps or choose_taps(net, x, head=head))
-                chunk = chunk_size(net, x, DEFAULT_MEMORY_MB * 2**20)
-                hooks.enter_context(net.get_submodule(head).register_forward_pre_hook(keep))
-                for name, norm in norms.items() if wanted else ():
-                    hooks.enter_context(norm.register_forward_pre_hook(partial(sums.add, name)))
-            for part, labels in zip(x.split(chunk), y.split(chunk), strict=True):
-                if wanted:
-                    sums.expect(labels.cpu())
-                describer(net, part)
-    assert describer is not None
-    return Survey(describer.taps, describer.descriptors(), torch.cat(features), sums.moments())
+    def has_moments(self, num_classes: int) -> bool:
+        return 0 < num_classes * sum(self._channels.values()) <= MOST_MOMENTS
 
+    @torch.no_grad()
+    def __call__(self, x: Tensor, moments: bool = False) -> dict[str, Tensor]:
+        """`head_inputs`, `descriptors` and perhaps `moments`, each `[example, dimension]`."""
+        parts = [self._run(part, moments) for part in matched_to(self.net, x).split(self.chunk)]
+        return {kind: torch.cat([part[kind] for part in parts]) for kind in parts[0]}
 
-MOST_EXAMPLES = 5000
+    def _run(self, x: Tensor, moments: bool) -> dict[str, Tensor]:
+        taps, norms = {tap.layer: tap for tap in self.taps}, self._channels if moments else {}
 
+        def look(layer: str, given: Tensor) -> dict[str, Tensor]:
+            seen = {"descriptors": summarise(taps[layer], given)} if layer in taps else {}
+            if layer == self.head:
+                seen["head_inputs"] = given.float().clone()
+            if layer in norms:
+                values, positions = given.float()[..., None], tuple(range(2, given.ndim + 1))
+                seen["moments"] = torch.cat(
+                    [values.mean(positions), values.square().mean(positions)], 1
+                )
+            return seen
 
-@torch.no_grad()
-def describe_all(
-    net: nn.Module, inputs: Iterable[Tensor], taps: tuple[Tap, ...] | None = None
-) -> Describer:
-    """Show `[example, ...]` batches to a private network, and keep their descriptors."""
-    describer, chunk = None, 0
-    for x in (matched_to(net, x) for x in inputs):
-        if describer is None:
-            describer = Describer(taps or choose_taps(net, x))
-            chunk = chunk_size(net, x, DEFAULT_MEMORY_MB * 2**20)
-        run_in_chunks(partial(describer, net), x, chunk)
-    assert describer is not None
-    return describer
+        seen = watch(self.net, x, {*taps, *norms, self.head}, look)[1]
+        layers = {"head_inputs": [self.head], "descriptors": list(taps), "moments": list(norms)}
+        return {
+            kind: torch.cat([seen[layer][kind] for layer in names], 1).cpu()
+            for kind, names in layers.items()
+            if names
+        }
+
+    def by_layer(self, descriptors: Tensor) -> list[Tensor]:
+        """`[example, dimension]` descriptors as novelty takes them."""
+        return list(descriptors.split(self._sizes, 1))
+
+    def class_moments(self, sums: Tensor, counts: Tensor) -> ClassMoments:
+        """From `[class, dimension]` sums of examples' `moments`, and `[class]` counts."""
+        # A class with few images, or none, leans on the mean of all.
+        means = (sums + sums.sum(0) / counts.sum()) / (counts[:, None] + 1)
+        parts = means.split([2 * channels for channels in self._channels.values()], 1)
+        stacked = (torch.stack(part.chunk(2, 1)) for part in parts)
+        return ClassMoments(dict(zip(self._channels, stacked, strict=True)))
 
 
 def fit_novelty(model: Any, data: Data, *, max_examples: int = MOST_EXAMPLES) -> Novelty:
@@ -171,8 +136,10 @@ def fit_novelty(model: Any, data: Data, *, max_examples: int = MOST_EXAMPLES) ->
             chosen = new < (lots.max() if len(lots) == max_examples else 1)
             if not chosen.any():
                 continue
-            describer = describe_all(net, [x[chosen]], taps)
-            taps, found = describer.taps, describer.descriptors()
+            x = matched_to(net, x[chosen])
+            describer = Describer(taps := taps or choose_taps(net, x))
+            run_in_chunks(partial(describer, net), x, chunk_size(net, x, DEFAULT_MEMORY_MB * 2**20))
+            found = describer.descriptors()
             kept = [torch.cat(pair) for pair in zip(kept, found, strict=True)] if kept else found
             lots = torch.cat([lots, new[chosen]])
             if len(lots) > max_examples:

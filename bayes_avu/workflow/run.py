@@ -13,27 +13,15 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.sources import open_foreign
 from bayes_avu.posthoc.calibration import Calibration
-from bayes_avu.posthoc.deferral import DeferralRule, stated_risk
+from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.evaluation.summary import mean_score, summary_table, update_table
-from bayes_avu.workflow.store.fitted import Fitted
+from bayes_avu.workflow.pipeline.features import pixels_of
 from bayes_avu.workflow.store.outcomes import read_outcomes
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
+from bayes_avu.workflow.store.record import Fitted
+from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.store.run_images import RunImages
-from bayes_avu.workflow.training.passes import pixels_of
-
-
-def _promise(record: RunRecord) -> str:
-    rule = record.own.deferral
-    if (promised := stated_risk(rule)) is None or not rule.coverage:
-        return ""
-    like = "the reviewed ones" if record.updates else "the validation data"
-    caveat = " Cross-fitting makes this bound approximate." * record.cross_fitted
-    return (
-        f"\nOn cases like {like}, at most {promised:.1%} of the accepted "
-        f"ones are wrong, with {rule.confidence:.0%} confidence.{caveat}"
-    )
 
 
 class Run(os.PathLike):
@@ -70,6 +58,16 @@ class Run(os.PathLike):
     def validation(self) -> Prediction:
         """Its uncalibrated answers on the images that fitted the temperature and the rule."""
         return self._folder.read_validation()
+
+    @property
+    def risk_bound(self) -> float | None:
+        """The most errors among the accepted cases, or `None` if its rule has earned no bound."""
+        return self._folder.read_finished_record().risk_bound
+
+    @property
+    def updates(self) -> list[dict[str, Any]]:
+        """For each `update` that led to it: what it learned from, its new classes, its scores."""
+        return self._folder.read_record().updates
 
     @property
     def scale_growth(self) -> float | None:
@@ -120,12 +118,25 @@ class Run(os.PathLike):
         """What `train` and `update` print."""
         if not (record := self._folder.read_record()).fitted:
             return f"{self.path} is unfinished"
-        cases = "held-out" if record.cross_fitted else "validation"
-        return (
-            f"{self._folder.model_file} is ready: {record.recipe.method}, temperature "
-            f"{record.own.calibration.describe()}, accepting {record.own.deferral.coverage:.0%} of "
-            f"{cases} cases.{_promise(record)}\n{record.describe_posterior()}"
-        ).rstrip() + (f"\n\n{update_table(record.updates[-1])}" if record.updates else "")
+        fitted, cases = record.own, "held-out" if record.cross_fitted else "validation"
+        settings = record.recipe.calibration
+        as_asked = record.risk_bound is not None and (
+            settings.review_budget or fitted.deferral.max_risk
+        )
+        state = (
+            "is ready"
+            if as_asked
+            else f"is written, but a risk of {settings.max_risk:.1%} is not certified"
+        )
+        lines = [
+            f"{self._folder.model_file} {state}: {record.recipe.method}, temperature "
+            f"{fitted.calibration.describe()}, accepting {fitted.deferral.coverage:.0%} of "
+            f"{cases} cases.",
+            record.describe_bound(),
+            record.describe_posterior(),
+            f"\n{update_table(record.updates[-1])}" if record.updates else "",
+        ]
+        return "\n".join(filter(None, lines))
 
     def __repr__(self) -> str:
         try:

@@ -38,6 +38,7 @@ OPTIONS = {
     "compare": (*_START, *_SETS),
     "update": (*_RULE, "skip_unreadable"),
     "predict": ("draws", "max_memory_mb"),
+    "review": ("model", "pretrained", "size"),
     "audit": ("max_risk", "review_budget", "confidence"),
 }
 _PRECISION_KEYS = {"train": "training.precision", "evaluate": "evaluation.precision"}

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bayes_avu.core.choices import (
     DEFAULT_BETA,
+    DEFAULT_CAUTIOUS,
     DEFAULT_DRAWS,
     DEFAULT_GATE,
     DEFAULT_INIT_SCALE,
@@ -21,7 +22,7 @@ from bayes_avu.core.choices import (
     Uncertainty,
     Variant,
 )
-from bayes_avu.core.sampling import Sampling
+from bayes_avu.core.sampling import Sampling, views_from
 from bayes_avu.data.names import CORRUPTIONS, DOWNLOAD_FOLDER, LEVELS
 from bayes_avu.models.backbones import BACKBONES
 from bayes_avu.workflow.config.methods import METHODS
@@ -123,14 +124,12 @@ class PredictionSettings(Section):
     draws: Annotated[int, Field(ge=2)] = DEFAULT_DRAWS
     batchnorm: BatchNormMode = "per_draw"
     antithetic: bool = True
+    views: bool | None = None
     max_memory_mb: Count = DEFAULT_MEMORY_MB
 
-    def sampling(self) -> Sampling:
-        return Sampling(num_samples=self.draws, **self.options())
-
     def options(self) -> dict[str, Any]:
-        """As keyword arguments of `predict`, without the number of draws."""
-        return self.model_dump(exclude={"draws"})
+        """As keyword arguments of `predict`, without the number of draws and the views."""
+        return self.model_dump(exclude={"draws", "views"})
 
 
 class CalibrationSettings(Section):
@@ -141,6 +140,7 @@ class CalibrationSettings(Section):
     fallback_budget: Share | None = None
     confidence: Share = 0.95
     gate: Annotated[float, Field(ge=0, lt=1)] = DEFAULT_GATE
+    cautious: Annotated[float, Field(gt=0, le=1)] = DEFAULT_CAUTIOUS
     per_class: bool | list[str] = False
     candidates: Share | None = None
 
@@ -210,8 +210,15 @@ class Recipe(Section):
             )
         return self
 
+    def sampling(self) -> Sampling:
+        """Views are on unless the backbone is frozen, where each would cost another pass."""
+        prediction, augmentation = self.prediction, self.augmentation
+        viewed = not self.model.frozen if prediction.views is None else prediction.views
+        views = views_from(flip=augmentation.flip, crop=augmentation.crop) if viewed else ()
+        return Sampling(num_samples=prediction.draws, views=views, **prediction.options())
+
     def avuc_term(self, steps_per_epoch: int) -> dict[str, Any]:
-        """The arguments of `AvUCElbo` that shape the term, whose weight is 0 if the method has none."""
+        """The arguments of `AvUCElbo` for the term, whose weight is 0 if the method has none."""
         avuc, epochs, applies = self.avuc, self.training.epochs, METHODS[self.method].avuc
         warmup = avuc.warmup_epochs
         if warmup is None:

@@ -20,6 +20,9 @@ from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
 
+# Keys that begin so change neither the weights nor the calibration.
+_HARMLESS_KEYS = ("evaluation.", "prediction.max_memory_mb", "data.download_folder", "data.path")
+
 
 def shipped_recipes() -> dict[str, Any]:
     entries = sorted(files("bayes_avu.recipes").iterdir(), key=lambda entry: entry.name)
@@ -87,6 +90,16 @@ def stored_recipe(content: Mapping[str, Any]) -> ResolvedRecipe:
 
 def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:
     return _validated(type(recipe), recipe.model_dump(), overrides)
+
+
+def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...] = ()) -> str:
+    """In words, but for harmless keys and those that begin with one of `ignored`."""
+    before, after = old.settings(), new.settings()
+    return "; ".join(
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in after.items()
+        if value != before[key] and not key.startswith(_HARMLESS_KEYS + ignored)
+    )
 
 
 def check_overrides(overrides: Mapping[str, Any]) -> None:

@@ -20,11 +20,12 @@ from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.evaluation.scoring import scores_of
 from bayes_avu.workflow.evaluation.sets import EvaluationSet, evaluation_sets
+from bayes_avu.workflow.pipeline.features import predict_pixels
 from bayes_avu.workflow.store.gallery import write_thumbnails
 from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.store.outcomes import is_whole, read_outcomes, write_outcomes
-from bayes_avu.workflow.store.run_folder import EVALUATION_FORMAT, RunFolder, RunRecord, write_table
-from bayes_avu.workflow.training.passes import predict_pixels
+from bayes_avu.workflow.store.record import RunRecord
+from bayes_avu.workflow.store.run_folder import EVALUATION_FORMAT, RunFolder, write_table
 
 TIDY_COLUMNS = ("method", "seed", "kind", "set", "level", "examples", "metric", "value")
 
@@ -37,7 +38,8 @@ def _outcome_file(
     temperatures = {name: fit.calibration.fingerprint for name, fit in record.fitted.items()}
     drawing = (recipe.prediction.draws, recipe.prediction.batchnorm, recipe.evaluation.precision)
     # Left out where they do not apply, so that the files of format 1 keep their names.
-    later = ["antithetic"] * recipe.prediction.antithetic + ["novelty"] * novelty
+    flags = {"antithetic": recipe.prediction.antithetic, "novelty": novelty}
+    later = [*(name for name, applies in flags.items() if applies), *recipe.sampling().views]
     key = derive_seed(
         weights, str(temperatures), *drawing, data.fingerprint, data.generated, *later
     )

@@ -7,7 +7,7 @@ from bayes_avu import metrics
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.workflow.store.fitted import Fitted
+from bayes_avu.workflow.store.record import Fitted
 
 
 class RuleEffect(NamedTuple):

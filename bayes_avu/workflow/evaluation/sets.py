@@ -1,5 +1,6 @@
 """The clean, shifted and foreign sets on which a run is evaluated."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,14 +12,17 @@ from torch import Tensor
 
 from bayes_avu._support.runtime import in_workers
 from bayes_avu.data.corruptions import corrupt
-from bayes_avu.data.images import Images
+from bayes_avu.data.images import Images, Source
 from bayes_avu.data.published import PublishedCorruptions
 from bayes_avu.data.sources import open_foreign, open_labelled
-from bayes_avu.prediction.classifier import IMAGES_PER_BATCH
+from bayes_avu.errors import DataWarning
+from bayes_avu.posthoc.policy import IMAGES_PER_BATCH
 from bayes_avu.workflow.config.recipe import EvaluationSettings, ResolvedRecipe
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
+from bayes_avu.workflow.pipeline.features import pixels_of, readable_thumbnails
+from bayes_avu.workflow.store.cases import Learned
+from bayes_avu.workflow.store.record import RunRecord
+from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.store.run_images import RunImages
-from bayes_avu.workflow.training.passes import pixels_of
 
 Kind = Literal["clean", "shift", "ood"]
 
@@ -90,6 +94,26 @@ def _short_names(sources: list[str]) -> dict[str, str]:
     return {source: name if taken.count(name) == 1 else source for source, name in names.items()}
 
 
+def _unlearned(
+    images: Images, source: Source, learned: Learned, record: RunRecord, name: str
+) -> Images:
+    """Those that the model has not learned from, nor from a near copy. `source` has their files."""
+    checksums = source.select(images.names.tolist()).checksums()
+    known = learned.knows(checksums, readable_thumbnails(images, record.preprocessing)[1]).numpy()
+    if known.all():
+        raise ValueError(
+            f"the model has already learned from every image of {name}; score it on others"
+        )
+    if known.any():
+        warnings.warn(
+            f"the model has already learned from {known.sum():,} images of {name}, or from near "
+            f"copies, such as {images.names[known][0]}. They are left out",
+            DataWarning,
+            stacklevel=2,
+        )
+    return images[~known] if known.any() else images
+
+
 def evaluation_sets(
     folder: RunFolder, record: RunRecord, recipe: ResolvedRecipe
 ) -> tuple[Images, list[EvaluationSet]]:
@@ -106,10 +130,19 @@ def evaluation_sets(
             skip_unreadable=data.skip_unreadable, **decoding
         )
 
-    sets = [plain("clean", "test", test := own.split("test", settings.limit))]
+    if not record.split_sizes["test"]:
+        raise ValueError(
+            f"{folder.path} keeps no test images; check its answers with monitor --reviewed"
+        )
+    learned = folder.read_learned(record)
+    test = _unlearned(
+        own.split("test", settings.limit), own.source, learned, record, "the test split"
+    )
+    sets = [plain("clean", "test", test)]
     for source, name in _short_names(settings.shifted).items():
         labelled = open_labelled(source, record.class_names, "test", data.download_folder)
-        sets.append(plain("shift", name, decoded(labelled)))
+        unlearned = _unlearned(decoded(labelled), Source({name: labelled}), learned, record, source)
+        sets.append(plain("shift", name, unlearned))
     for source, name in _short_names(settings.ood).items():
         sets.append(plain("ood", name, decoded(open_foreign(source, data.download_folder))))
 

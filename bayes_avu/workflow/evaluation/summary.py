@@ -84,11 +84,23 @@ def update_table(update: Mapping[str, Any]) -> str:
         for name, pair in update["scores"].items()
         for when, own in pair.items()
     ]
-    text = _table(["accuracy", "accepted", "risk"], rows)
-    text += f"\nEach case was scored by a head that had not learned from it. {_RISK_NOTE}"
-    if unchecked := update["images"] - update["reviewed"]:
-        text += (
-            f"\n{unchecked:,} accepted rows still had the model's own label, so they only count as "
-            "familiar. If a person checked them too, pass --all-reviewed."
+    lines = [
+        _table(["accuracy", "accepted", "risk"], rows),
+        f"Each case was scored by a head that had not learned from it. {_RISK_NOTE}",
+    ]
+    if added := update.get("added_classes"):
+        lines.append(f"Added the class{'es' if len(added) > 1 else ''} {', '.join(added)}.")
+    if update.get("admitted"):
+        lines.append(f"Images like the {update['admitted']:,} unfamiliar ones are now familiar.")
+    elif update.get("unfamiliar", 0) > update["reviewed"] / 2:
+        lines.append(
+            f"Images like the {update['unfamiliar']:,} unfamiliar ones are still deferred: too few "
+            "were answered, or the model errs too often on them. Review more, or give a "
+            "--review-budget."
         )
-    return text
+    if update.get("at_random") == 0:
+        lines.append(
+            "The reviewed cases were not chosen at random, so they count in no bound. If they are "
+            "all the images of some period, pass --all-reviewed."
+        )
+    return "\n".join(lines)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 DEFAULT_GIGABYTES = 5.0
-# Each is one float32 vector for an image. The small one comes first, so it can be read alone.
-PARTS = ("head_inputs", "descriptors", "moments")
+# Each is one float32 vector for an image. The small ones come first, so they can be read alone.
+PARTS = ("head_inputs", "thumbnails", "descriptors", "moments")
 _SCHEMA = f"""CREATE TABLE IF NOT EXISTS features (
     backbone TEXT, image TEXT, {", ".join(f"{part} BLOB" for part in PARTS)},
     UNIQUE (backbone, image))"""
@@ -95,7 +95,7 @@ class FeatureStore:
         oldest = f"SELECT rowid FROM features ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
         try:
             with self._transaction() as database:
-                database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?)", values)
+                database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?, ?)", values)
                 while _bytes_in_use(database) > self.byte_limit:
                     if not database.execute(
                         f"DELETE FROM features WHERE rowid IN ({oldest})"

@@ -43,7 +43,9 @@ def write_thumbnails(
     chosen = images[indices]
     tensors = {
         "indices": torch.tensor(indices),
-        "pixels": chosen.pixels(preprocessing.channels, side, preprocessing.value_range),
+        "pixels": chosen.pixels(
+            preprocessing.channels, side, preprocessing.value_range, squash=preprocessing.squash
+        ),
     }
     write_tensors(path, *THUMBNAILS_FORMAT, tensors, {"names": chosen.names.tolist(), "key": key})
 

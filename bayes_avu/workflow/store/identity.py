@@ -17,10 +17,12 @@ def digest(content: Any) -> str:
     return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def weights_digest(model: torch.nn.Module) -> str:
+def weights_digest(model: torch.nn.Module, without: str | None = None) -> str:
+    """Of all its tensors, or of all but those of the layer called `without`."""
     total = hashlib.blake2b(digest_size=8)
-    for _, tensor in sorted(model.state_dict().items()):
-        total.update(tensor.cpu().contiguous().numpy().data)
+    for name, tensor in sorted(model.state_dict().items()):
+        if name.rpartition(".")[0] != without:
+            total.update(tensor.cpu().contiguous().numpy().data)
     return total.hexdigest()
 
 
@@ -49,6 +51,9 @@ class Membership:
     @property
     def digest(self) -> str:
         return digest([self.names, self.contents])
+
+    def checksums(self, split: str) -> frozenset[str]:
+        return frozenset(mark.partition(":")[0] for mark in self.contents.get(split, ()))
 
     def check(self, split: str, images: Images) -> None:
         """Refuse images of `split`, as the source holds them, that are not what they were."""

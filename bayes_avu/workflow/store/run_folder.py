@@ -2,8 +2,8 @@
 
 import csv
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,22 @@ import filelock
 
 from bayes_avu._support import files
 from bayes_avu._support.ranks import rank
-from bayes_avu._support.tensor_files import read_tensors, write_tensors
-from bayes_avu._support.versions import current_versions
+from bayes_avu._support.runtime import wait_for_all_ranks
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.storage import load
 from bayes_avu.workflow.config.paths import RECORD_FILE, check_run
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
-from bayes_avu.workflow.config.recipe_files import as_toml, stored_recipe
-from bayes_avu.workflow.store.fitted import Fitted
+from bayes_avu.workflow.config.recipe_files import as_toml, recipe_differences, stored_recipe
+from bayes_avu.workflow.store.answers import AnswerLog
+from bayes_avu.workflow.store.cases import Cases, Learned
+from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.identity import Membership
+from bayes_avu.workflow.store.record import Fitted, RunRecord
 
 RUN_FORMAT = ("run", 3)
 SPLITS_FORMAT = ("splits", 2)
-VALIDATION_FORMAT = ("validation logits", 2)
 EVALUATION_FORMAT = ("evaluation", 2)
 
 
@@ -39,62 +40,6 @@ def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence
         writer.writerows(rows)
 
 
-@dataclass
-class RunRecord:
-    """The content of `run.json`.
-
-    Attributes:
-        data_fingerprint: Of the source as it was when the run began.
-        reused: The runs whose weights this one took in place of training.
-        fitted: For each method that shares this run's training. Empty until the run is finished.
-        splits_digest: Of `splits.json`. `None` in a run that began in format 1.
-        origin: A digest of the data and of all settings that shape the weights, but for the AvUC
-            term's. A checkpoint repeats it. `None` in a run that began in format 1.
-        term: Likewise for the term's settings, or `None` for a method without it.
-        run_id: Of the finished model, which the run's other files repeat. `None` in format 1.
-        updates: What each `update` that led to this run learned from, and what it measured.
-        scale_growth: The posterior's scales over those that training began with, as a geometric
-            mean. `None` without a posterior, and in a run that finished in format 1.
-        mutual_information: Likewise, its mean on the held-out images before any temperature.
-    """
-
-    recipe: ResolvedRecipe
-    class_names: list[str]
-    preprocessing: Preprocessing
-    data_fingerprint: list[int]
-    split_sizes: dict[str, int]
-    versions: dict[str, str] = field(default_factory=current_versions)
-    trained_on: str = ""
-    reused: list[str] = field(default_factory=list)
-    history: list[dict[str, Any]] = field(default_factory=list)
-    fitted: dict[str, Fitted] = field(default_factory=dict)
-    splits_digest: str | None = None
-    origin: str | None = None
-    term: str | None = None
-    run_id: str | None = None
-    updates: list[dict[str, Any]] = field(default_factory=list)
-    scale_growth: float | None = None
-    mutual_information: float | None = None
-
-    @property
-    def own(self) -> Fitted:
-        """What the run's own method fitted, which is what its model file holds."""
-        return self.fitted[self.recipe.method]
-
-    def describe_posterior(self) -> str:
-        """A sentence, or nothing for a run without a posterior."""
-        if self.mutual_information is None:
-            return ""
-        moved = f"Training made the posterior's scales {self.scale_growth or 1:.3g} times as wide. "
-        information = f"The draws' mutual information is {self.mutual_information:.2g} nats."
-        return moved * (self.scale_growth is not None) + information
-
-    @property
-    def cross_fitted(self) -> bool:
-        """Whether the same images trained and calibrated, each in turn held out."""
-        return self.recipe.model.frozen or bool(self.updates)
-
-
 class RunFolder:
     """`docs/formats.md` describes the files."""
 
@@ -103,7 +48,9 @@ class RunFolder:
         self.record_file = self.path / RECORD_FILE
         self.splits_file = self.path / "splits.json"
         self.checkpoint_file = self.path / "checkpoint.safetensors"
-        self.features_file = self.path / "features.safetensors"
+        self.cases_file = self.path / "cases.safetensors"
+        self.learned_file = self.path / "learned.safetensors"
+        self.answers = AnswerLog(self.path / "answers.sqlite")
         self.model_file = self.path / "model.safetensors"
         self.validation_file = self.path / "validation.safetensors"
         self.evaluation_file = self.path / "evaluation.json"
@@ -122,11 +69,49 @@ class RunFolder:
         except filelock.Timeout as error:
             raise ValueError(f"another process is working in {self.path}") from error
         try:
-            for stale in self.path.glob(".*.safetensors.*.partial"):  # Left by a killed process.
-                stale.unlink(missing_ok=True)
+            files.clear_partial_files(self.path)
+            files.clear_partial_files(self.path / "outcomes")
             yield
         finally:
             lock.release()
+
+    def check_free(self) -> None:
+        entries = self.path.iterdir() if self.path.exists() else []
+        visible = [entry for entry in entries if not entry.name.startswith(".")]
+        # The splits are written first, so they alone are what a killed start leaves.
+        with suppress(ValueError, OSError):
+            if visible == [self.splits_file] and files.read_json(self.splits_file, *SPLITS_FORMAT):
+                return
+        if visible:
+            raise ValueError(
+                f"{self.path} holds other files, and no {self.record_file.name}; choose a new or "
+                "empty folder for --out"
+            )
+
+    def resumed_record(self, recipe: ResolvedRecipe, reused: list[str]) -> RunRecord | None:
+        """The record of the run that this recipe began here, or `None` if the folder is free."""
+        if not self.record_file.exists():
+            self.check_free()
+            return None
+        record = self.read_record()
+        differences = recipe_differences(record.recipe, recipe)
+        if differences or record.reused != reused or (record.updates and not reused):
+            raise ValueError(
+                f"{self.path} holds a run with another recipe: "
+                f"{differences or 'another command made it'}. Choose another --out, or delete that "
+                "folder"
+            )
+        return replace(record, recipe=recipe)
+
+    def begin(self, record: RunRecord, membership: Membership | None) -> None:
+        """Mark the folder as this run's. Every rank calls it."""
+        wait_for_all_ranks()
+        if rank() == 0:
+            if membership is not None:
+                self.write_membership(membership)
+            if not self.record_file.exists() or self.read_record() != record:
+                self.write_record(record)
+        wait_for_all_ranks()
 
     def refuse(self, file: Path, remedy: str = "put back the run's own") -> ValueError:
         return ValueError(f"{file} belongs to another run than {self.record_file}; {remedy}")
@@ -194,21 +179,43 @@ class RunFolder:
         content = membership.names | {"contents": membership.contents}
         files.write_json(self.splits_file, *SPLITS_FORMAT, content)
 
+    def read_held_out(self) -> HeldOut:
+        record = self.read_record()
+        held, run_id = HeldOut.read(self.validation_file, _unstated_roles(record))
+        if run_id != record.run_id or not _explains(held.answers, record):
+            raise self.refuse(self.validation_file)
+        return held
+
     def read_validation(self) -> Prediction:
         """Uncalibrated: the calibration and then the deferral split, or the held-out folds."""
-        record = self.read_record()
-        tensors, header = read_tensors(self.validation_file, *VALIDATION_FORMAT)
-        prediction = Prediction(**tensors)  # type: ignore[arg-type]
-        if header.get("run") != record.run_id or not _explains(prediction, record):
-            raise self.refuse(self.validation_file)
-        return prediction
+        held = self.read_held_out()
+        fitting = held.calibrates | held.certifies
+        return (
+            held.answers[fitting] if self.read_record().updates and fitting.any() else held.answers
+        )
 
-    def write_validation(self, prediction: Prediction, run_id: str | None = None) -> None:
-        columns = {
-            name: getattr(prediction, name) for name in ("logits", "labels", "layer_novelty")
-        }
-        tensors = {name: column for name, column in columns.items() if column is not None}
-        write_tensors(self.validation_file, *VALIDATION_FORMAT, tensors, {"run": run_id})
+    def _read_kept(self, kind: Any, file: Path, record: RunRecord) -> Any:
+        if file.name not in record.kept:
+            return None
+        if not file.exists():
+            raise ValueError(f"{file} is gone; put it back, or train again with another --out")
+        content, run_id = kind.read(file)
+        if run_id != record.run_id:
+            raise self.refuse(file)
+        return content
+
+    def read_cases(self, record: RunRecord) -> Cases | None:
+        return self._read_kept(Cases, self.cases_file, record)
+
+    def read_learned(self, record: RunRecord) -> Learned:
+        """Formats 1 and 2 know at most the checksums of their first training images."""
+        learned = self._read_kept(Learned, self.learned_file, record)
+        return learned or Learned(self.read_membership(record).checksums("train"))
+
+    def copy_answers(self, parent: "RunFolder") -> None:
+        """Begin this run's log as its parent's, in place of what a killed call had begun."""
+        self.answers.path.unlink(missing_ok=True)
+        self.answers.append(parent.answers.lines())
 
     def read_evaluation(self) -> dict[str, Any]:
         record = self.read_finished_record()
@@ -221,6 +228,17 @@ class RunFolder:
         if content.get("run") != record.run_id or fitted != record.fitted:
             raise self.refuse(self.evaluation_file, f"run: bayes-avu evaluate {self.path}")
         return content
+
+
+def _unstated_roles(record: RunRecord) -> dict[str, Any]:
+    """What each held-out answer is for, in formats 1 and 2."""
+    every, first = slice(None), record.split_sizes["calibration"]
+    if record.updates and record.fitted:
+        limit = record.own.deferral.novelty_limit
+        return {"calibrates": every, "certifies": slice(0), "vetoes": every, "novelty_limit": limit}
+    if record.cross_fitted:
+        return {"calibrates": every, "certifies": every}
+    return {"calibrates": slice(first), "certifies": slice(first, None)}
 
 
 def _explains(validation: Prediction, record: RunRecord) -> bool:

@@ -14,12 +14,13 @@ from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import check_run
 from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.config.recipe_files import changed
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
+from bayes_avu.workflow.config.recipe_files import changed, recipe_differences
+from bayes_avu.workflow.pipeline import held_out
+from bayes_avu.workflow.pipeline.finalize import class_indices, finalize, write_run
+from bayes_avu.workflow.pipeline.held_out import Evidence
+from bayes_avu.workflow.store.record import RunRecord
+from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.store.run_images import RunImages
-from bayes_avu.workflow.training import finishing, lifecycle
-from bayes_avu.workflow.training.calibrating import HeldOut
-from bayes_avu.workflow.training.resolving import class_indices
 
 _AFTER_TRAINING = ("method", "prediction.", "calibration.")
 
@@ -50,13 +51,9 @@ def _check_reusable(recipe: Recipe, records: Sequence[RunRecord]) -> None:
             f"{recipe.method} cannot reuse a {records[0].recipe.method} run, which serves "
             f"{', '.join(served)}"
         )
-    ignored = (
-        lifecycle.HARMLESS_KEYS
-        + _AFTER_TRAINING
-        + ("seed", "model.ensemble_size") * (len(records) > 1)
-    )
+    ignored = _AFTER_TRAINING + (("seed", "model.ensemble_size") if len(records) > 1 else ())
     for record in records:
-        if differences := lifecycle.recipe_differences(record.recipe, recipe, ignored):
+        if differences := recipe_differences(record.recipe, recipe, ignored):
             raise ValueError(f"--from reuses finished training, but {differences}")
         if record.data_fingerprint != records[0].data_fingerprint:
             raise ValueError("the --from runs were trained on different images")
@@ -71,24 +68,29 @@ def _members(models: Iterable[Classifier]) -> Ensemble:
     return Ensemble(net for model in models if isinstance(model, Ensemble) for net in model.members)
 
 
-def _stored_answers(parents: Sequence[RunFolder], parent: RunRecord, recipe: Recipe) -> HeldOut:
-    stored, first = [own.read_validation() for own in parents], parent.split_sizes["calibration"]
-    whole = stored[0].with_logits(torch.cat([part.logits for part in stored]))
-    held = HeldOut(whole, whole) if parent.cross_fitted else HeldOut(whole[:first], whole[first:])
-    if parent.updates and recipe.calibration.gate:  # That gate also covers the earlier domains.
-        held = replace(held, novelty_limit=parent.own.deferral.novelty_limit)
-    return (
-        replace(held, earlier=parent.own.calibration) if METHODS[recipe.method].adaptive else held
-    )
+def _stored_evidence(parents: Sequence[RunFolder], parent: RunRecord, recipe: Recipe) -> Evidence:
+    held, *others = (folder.read_held_out() for folder in parents)
+    if held.widest is not None and recipe.method != parent.recipe.method:
+        raise ValueError(
+            f"{parents[0].path} keeps no random cases to fit {recipe.method} on; train it anew"
+        )
+    logits = torch.cat([part.answers.logits for part in (held, *others)])
+    held = replace(held, answers=held.answers.with_logits(logits))
+    if not recipe.calibration.gate:
+        held = replace(held, novelty_limit=None)
+    if METHODS[recipe.method].adaptive or held.widest is not None:
+        held = replace(held, earlier=parent.own.calibration)
+    return Evidence(held, parents[0].read_learned(parent), parents[0].read_cases(parent))
 
 
-def _new_answers(model: Classifier, folder: RunFolder, record: RunRecord) -> HeldOut:
-    images = RunImages(folder, record)
+def _new_evidence(
+    model: Classifier, parent: RunFolder, folder: RunFolder, record: RunRecord
+) -> Evidence:
+    images, learned = RunImages(folder, record), parent.read_learned(parent.read_record())
     if model.novelty is None:
-        finishing.learn_familiar(model, images.split("train", finishing.NOVELTY_IMAGES), record)
-    return finishing.answer_held_out(
-        model, images.split("calibration"), images.split("deferral"), record
-    )
+        held_out.learn_familiar(model, images.split("train", held_out.NOVELTY_IMAGES))
+    validation = images.split("calibration"), images.split("deferral")
+    return held_out.by_split(model, *validation, learned, record.recipe)
 
 
 def reuse(
@@ -105,7 +107,7 @@ def reuse(
     class_indices(recipe.calibration.per_class, records[0].class_names)
     reused = [str(parent.path) for parent in parents]
     with folder.locked():
-        record = lifecycle.existing_record(folder, recipe, reused)
+        record = folder.resumed_record(recipe, reused)
         if record is not None and record.fitted:
             folder.load_model(record)
             return record
@@ -118,17 +120,18 @@ def reuse(
         models = [parent.load_model(own) for parent, own in zip(parents, records, strict=True)]
         model = models[0] if len(models) == 1 else _members(models)
         model.class_names, model.preprocessing = record.class_names, record.preprocessing
-        model.sampling, model.novelty = recipe.prediction.sampling(), models[0].novelty
+        model.sampling, model.novelty = recipe.sampling(), models[0].novelty
         reference = model.validation
         lacks_novelty = model.novelty is None and recipe.calibration.gate > 0
         anew = _needs_new_answers(recipe, records[0]) or lacks_novelty
-        held = None if anew else _stored_answers(parents, records[0], recipe)
-        lifecycle.record_start(folder, record, parents[0].read_membership(records[0]))
+        evidence = None if anew else _stored_evidence(parents, records[0], recipe)
+        folder.begin(record, parents[0].read_membership(records[0]))
         if rank() == 0:
-            held = held or _new_answers(model.to(device), folder, record)
-            finishing.calibrate(record, model, held)
+            evidence = evidence or _new_evidence(model.to(device), parents[0], folder, record)
+            finalize(record, model, evidence.held)
             if record.updates:  # The alarm's reference also covers the domains before the update.
                 model.validation = reference
-            finishing.store(folder, record, model, held)
+                folder.copy_answers(parents[0])
+            write_run(folder, record, model, evidence)
         wait_for_all_ranks()
     return folder.read_record()

@@ -18,12 +18,13 @@ from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.pipeline.features import predict_images
 from bayes_avu.workflow.store import checkpoint
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
-from bayes_avu.workflow.training.batching import TrainingBatches
+from bayes_avu.workflow.store.record import RunRecord
+from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training.batches import TrainingBatches
 from bayes_avu.workflow.training.objectives import Objective, new_objective
-from bayes_avu.workflow.training.optimization import learning_rate, new_optimizer
-from bayes_avu.workflow.training.passes import predict_images
+from bayes_avu.workflow.training.optimizer import learning_rate, new_optimizer
 
 CHECKPOINT_SECONDS = 60.0
 # Scores after each epoch only draw the training curves, and should cost little beside it.

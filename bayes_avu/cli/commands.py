@@ -1,4 +1,4 @@
-"""The commands that make and score a model. Each checks its options before it imports torch."""
+"""The commands. Each hands its options to `runs`, and prints the record that comes back."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +10,6 @@ import bayes_avu
 from bayes_avu.cli import flags
 from bayes_avu.cli.flags import PATH
 from bayes_avu.cli.group import is_first_process, main, say, show_warning
-from bayes_avu.data.names import existing
-from bayes_avu.workflow.config.options import overrides_from
 
 
 def _compare(recipe: str | None, out: Path, **options: Any) -> None:
@@ -104,28 +102,75 @@ def report(folders: Sequence[Path], out: Path | None) -> None:
 @click.option("--out", type=PATH, help="By default FILE's name with .html, in this folder.")
 @flags.of("audit")
 @flags.set_keys
-def audit(file: Path, out: Path | None, set: Sequence[str], **options: Any) -> None:
+def audit(**options: Any) -> None:
     """Check and calibrate any framework's predictions.
 
     FILE is an .npz with `labels` and either `logits` or `probs`, shaped [example, class] or
     [draw, example, class]. Keys may start with val_, test_, shifted_ and ood_.
     """
-    from bayes_avu.workflow.config.paths import check_output
-    from bayes_avu.workflow.config.recipe_files import parse_overrides, read_recipe
+    say(bayes_avu.runs.audit(**options))
 
-    settings = read_recipe(None, overrides_from("audit", options, parse_overrides(set))).calibration
-    file = existing(file)
-    page = check_output(out or Path(file.name).with_suffix(".html"), [file])
-    from bayes_avu.workflow.evaluation.summary import summary_table
-    from bayes_avu.workflow.report.audit import audit as audit_file
-    from bayes_avu.workflow.report.page import write_report
 
-    results, scores = audit_file(file, settings)
-    say(summary_table([scores]) + "\n")
-    for own in results:
-        temperature, rule = own.fitted.calibration.describe(4), own.fitted.deferral
-        accepts = f"{rule.uncertainty} ≤ {rule.threshold:.6g}" if rule.coverage else "nothing"
-        say(f"{own.label}: temperature {temperature}; accept {accepts}")
-        for note in own.fitted.notes:
-            show_warning(f"{own.label}: {note}")
-    say(f"\n{write_report(results, page)}")
+ALARM_STATUS = 3
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@click.argument("images", type=PATH)
+@click.option("--out", type=PATH, required=True, help="The CSV file.")
+@click.option("--sequential", is_flag=True, help="Stop drawing once a decision is settled.")
+@click.option("--adapt", is_flag=True, help="After a drift, fit BatchNorm to these images.")
+@flags.skip_unreadable
+@click.option("--bom", is_flag=True, help="Mark the file as UTF-8, which Excel needs.")
+@flags.of("predict")
+@flags.precision
+@flags.device
+def predict(**options: Any) -> None:
+    """Label each image in a folder, and say whether a person must see it."""
+    say(done := bayes_avu.runs.predict(**options))
+    if done.drifted:
+        show_warning(
+            f"{done.drifted:,} of these images have drifted from the validation data; a cautious "
+            "threshold applies to them, if the run has one. See bayes-avu monitor"
+        )
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@click.argument("images", type=PATH)
+@click.option("--reviewed", type=PATH, help="A CSV of random, checked cases, to bound the errors.")
+@click.option("--all-reviewed", is_flag=True, help="Its rows without an answer were checked too.")
+@click.option("--state", type=PATH, help="Kept between calls. By default RUN/monitor.json.")
+@click.option("--out", type=PATH, help="The plot. By default beside the state, as .png.")
+@click.option("--reset", is_flag=True, help="Forget earlier calls, and so clear the alarm.")
+@flags.skip_unreadable
+@flags.device
+def monitor(**options: Any) -> None:
+    """Check that new images still look like the validation data. Exits with 3 on an alarm."""
+    say(found := bayes_avu.runs.monitor(**options))
+    if found.alarm:
+        raise SystemExit(ALARM_STATUS)
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@click.option("--data", type=PATH, required=True, help="Class folders, or a CSV with answers.")
+@click.option("--out", type=PATH, required=True, help="The new run's folder.")
+@click.option("--images", type=PATH, help="Where the CSV's paths start, if the run cannot tell.")
+@click.option("--all-reviewed", is_flag=True, help="All of a period's images were checked.")
+@flags.of("update")
+@flags.device
+@flags.set_keys
+def update(**options: Any) -> None:
+    """Learn from reviewed cases, into a new run. RUN is left as it was."""
+    say(bayes_avu.runs.update(**options).describe())
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@click.option("--out", type=PATH, required=True, help="The .onnx file.")
+@click.option("--images", type=PATH, help="To check the graph on. By default the run's own.")
+@click.option("--int8", is_flag=True, help="Smaller and faster. Refits novelty and the rule.")
+def export(**options: Any) -> None:
+    """Write one ONNX graph from pixels to the decision, which runs without Python."""
+    say(bayes_avu.runs.export(**options))

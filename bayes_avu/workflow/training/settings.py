@@ -1,12 +1,17 @@
-"""Filling in, once, the settings that depend on the data and the model."""
+"""The settings that depend on the data and the model, filled in once."""
 
-from bayes_avu.core.choices import DEFAULT_MOPED_DELTA, check_choice
+import warnings
+from collections.abc import Sequence
+
+from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
 from bayes_avu.data.images import Source
 from bayes_avu.data.sources import open_source
+from bayes_avu.errors import DataWarning
 from bayes_avu.models.backbones import BACKBONES, usual_weights
 from bayes_avu.workflow.config.paths import ready_to_train
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed, stored_recipe
+from bayes_avu.workflow.pipeline.finalize import class_indices
 from bayes_avu.workflow.training.network import backbone_of
 
 LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
@@ -15,6 +20,7 @@ PRETRAINED_HEAD_FACTOR = 400.0
 # The scales' rate times the steps. Under Adam's one cycle they can then widen about e^1.5 times,
 # however long the run: enough for the draws to differ, and too little to drown the features.
 _SCALE_TRAVEL, _FASTEST_SCALE_RATE = 3.0, 0.03
+_MOST_LOGITS = 2**25
 
 
 def _pretrained_scale_rate(recipe: Recipe, images: int) -> float | None:
@@ -28,7 +34,21 @@ def _pretrained_scale_rate(recipe: Recipe, images: int) -> float | None:
     return float(f"{min(_FASTEST_SCALE_RATE, _SCALE_TRAVEL / steps):.2g}")
 
 
-def _resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
+def _fitting_draws(recipe: Recipe, source: Source) -> int:
+    """Cross-fitting holds every draw's logits for every training image at once."""
+    images, asked = sum(map(len, source.splits.values())), recipe.prediction.draws
+    each = min(images, recipe.data.train_limit or images) * len(source.class_names)
+    if (draws := min(asked, max(4, _MOST_LOGITS // max(each, 1) // 4 * 4))) < asked:
+        warnings.warn(
+            f"with {len(source.class_names):,} classes and {images:,} images, the logits of "
+            f"{asked} draws would fill the memory, so the run makes {draws}",
+            DataWarning,
+            stacklevel=2,
+        )
+    return draws
+
+
+def resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
     model, train = recipe.model, source.splits["train"]
     if model.frozen and not model.pretrained and model.name in BACKBONES:
         recipe = changed(recipe, {"model.pretrained": usual_weights(model.name)})
@@ -49,19 +69,13 @@ def _resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
         defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
     given = recipe.settings()
     filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
+    if model.frozen and recipe.format_version > 2:
+        filled = changed(filled, {"prediction.draws": _fitting_draws(recipe, source)})
     return stored_recipe(filled.model_dump())
 
 
-def open_data(recipe: Recipe) -> tuple[ResolvedRecipe, Source]:
+def open_data(recipe: Recipe, known: Sequence[str] = ()) -> tuple[ResolvedRecipe, Source]:
     recipe = ready_to_train(recipe)
-    source = open_source(str(recipe.data.path), recipe.data.download_folder)
+    source = open_source(str(recipe.data.path), recipe.data.download_folder, known=known)
     class_indices(recipe.calibration.per_class, source.class_names)
-    return _resolved(recipe, source), source
-
-
-def class_indices(per_class: bool | list[str], class_names: list[str]) -> bool | list[int]:
-    if isinstance(per_class, bool):
-        return per_class
-    for name in per_class:
-        check_choice("each of calibration.per_class", name, class_names)
-    return [class_names.index(name) for name in per_class]
+    return resolved(recipe, source), source

@@ -1,0 +1,201 @@
+"""`predict`'s CSV file: a row for each image, with an empty column for a person's answer."""
+
+import csv
+import filecmp
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bayes_avu._support.files import read_json, replacing, write_json
+from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.runtime import autocast
+from bayes_avu._support.spreadsheet import as_text
+from bayes_avu.data.folders import walk_images
+from bayes_avu.data.images import Images
+from bayes_avu.errors import UnreadableImageError
+from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.prediction.classifier import (
+    Classifier,
+    decide_in_batches,
+    decisions_from,
+    even_batches,
+)
+from bayes_avu.prediction.decisions import Decisions, cell_text
+from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.pipeline.features import Backbone, has_frozen_backbone
+from bayes_avu.workflow.pipeline.head import answers_from
+from bayes_avu.workflow.store.run_folder import RunFolder
+
+PREDICTED_FORMAT = ("predicted folders", 1)
+_REMEMBERED = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Predicted:
+    """What one call of `predict` did.
+
+    Attributes:
+        path: The CSV file.
+        deferred: How many of the `images` a person must see.
+        drifted: How many lay in a batch that has drifted from the validation data.
+        risk_bound: The most errors among the accepted cases, or `None` if no bound applies.
+        statement: The same in words, with its conditions.
+        backup: Where the file that was at `path` is kept, if someone may have edited it.
+    """
+
+    path: Path
+    images: int
+    deferred: int
+    drifted: int
+    risk_bound: float | None
+    statement: str
+    backup: Path | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Wrote {self.path}: {self.images:,} images, {self.deferred:,} deferred",
+            self.statement,
+        ]
+        if self.backup is not None:
+            lines.append(
+                f"The earlier {self.path.name} may hold corrections, and is kept as {self.backup}"
+            )
+        return "\n".join(lines)
+
+
+def image_files(images: Path) -> list[Path]:
+    if not (files := list(walk_images(images)) if images.is_dir() else [images]):
+        raise ValueError(f"{images} holds no readable images")
+    return files
+
+
+def decide_files(
+    model: Classifier, files: Sequence[Path], skip_unreadable: bool = False, **options: Any
+) -> Iterator[Decisions]:
+    """As `decide_in_batches`, with a frozen backbone's features from the store."""
+    needs_pixels = options.get("sequential") or options.get("adapt") or model.sampling.views
+    if needs_pixels or not has_frozen_backbone(model):
+        yield from decide_in_batches(model, files, skip_unreadable=skip_unreadable, **options)
+        return
+    assert isinstance(model, BayesianClassifier)
+    backbone = Backbone(model)
+    for batch in even_batches(iter(files)):
+        paths = np.array(batch, object)
+        try:
+            read, features, _ = backbone.features(Images(paths, paths), skip_unreadable, bar=False)
+        except UnreadableImageError:
+            if skip_unreadable:
+                continue
+            raise
+        names, answers = list(map(str, read.items)), answers_from(model, features)
+        yield decisions_from(model, names, answers, drifted=options.get("drifted"))
+
+
+def _remembered(folder: RunFolder) -> dict[str, list[str]]:
+    content: dict[str, Any] = {"folders": [], "tables": []}
+    with suppress(OSError, ValueError):
+        content |= read_json(folder.path / "predicted.json", *PREDICTED_FORMAT)
+    return content
+
+
+def predicted_folders(folder: RunFolder) -> list[Path]:
+    """Where the paths in the run's CSV files start, latest first."""
+    return list(map(Path, _remembered(folder)["folders"]))
+
+
+def _remember(folder: RunFolder, **latest: str) -> None:
+    known = _remembered(folder)
+    content = {n: list(dict.fromkeys([new, *known[n]]))[:_REMEMBERED] for n, new in latest.items()}
+    with suppress(OSError):  # A run may be read-only; `--images` then names the folder.
+        write_json(folder.path / "predicted.json", *PREDICTED_FORMAT, content)
+
+
+def _checksum(table: Path) -> str:
+    if not table.is_file():
+        return ""
+    with table.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _backed_up(table: Path, new: Path, folder: RunFolder) -> Path | None:
+    """Only a file that is still as this run wrote it may be replaced without a copy."""
+    if not table.is_file() or not table.stat().st_size or filecmp.cmp(table, new, shallow=False):
+        return None
+    if _checksum(table) in _remembered(folder)["tables"]:
+        return None
+    names = (table.with_name(f"{table.stem}.{number}{table.suffix}") for number in count(1))
+    return Path(shutil.copy2(table, next(name for name in names if not name.exists())))
+
+
+def _rows(decisions: Decisions, root: Path) -> list[tuple[str, ...]]:
+    files = np.array(list(map(Path, decisions.path)), object)
+    columns = decisions.to_dict() | {
+        "path": [file.relative_to(root).as_posix() for file in files],
+        "checksum": Images(files, files).checksums(),
+        "answer": [""] * len(files),
+    }
+    cells = (
+        [as_text(cell) if isinstance(cell, str) else cell_text(cell) for cell in column]
+        for column in columns.values()
+    )
+    return list(zip(*cells, strict=True))
+
+
+def write_decisions(
+    run: str | Path,
+    images: Path,
+    out: Path,
+    device: torch.device,
+    *,
+    overrides: dict | None = None,
+    precision: str = "fp32",
+    byte_order_mark: bool = False,
+    **options: Any,
+) -> Predicted:
+    """Write a row for each image below `images`. `options` are the switches of `decide`."""
+    folder, overrides = RunFolder(run), overrides or {}
+    record = folder.read_finished_record()
+    changed(record.recipe, overrides)  # Refuses values out of range.
+    model = folder.load_model(record).to(device)
+    draws, memory = map(overrides.get, ("prediction.draws", "prediction.max_memory_mb"))
+    model.sampling = model.sampling.but(num_samples=draws, max_memory_mb=memory)
+    files, root = image_files(images), images if images.is_dir() else images.parent
+    written = deferred = drifted = 0
+    encoding = "utf-8-sig" if byte_order_mark else "utf-8"
+    with replacing(out, share=True) as scratch:
+        with (
+            scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+            progress_bar("Predicting", len(files), "image") as bar,
+            autocast(device, precision),
+        ):
+            writer = csv.writer(file)
+            for decisions in decide_files(model, files, **options):
+                if not written:
+                    writer.writerow([*decisions.columns, "checksum", "answer"])
+                writer.writerows(_rows(decisions, root))
+                written += len(decisions)
+                deferred += int((~decisions.accept).sum())
+                drifted += 0 if decisions.drifted is None else int(decisions.drifted.sum())
+                bar.update(len(decisions))
+        if not written:
+            raise ValueError(f"{images} holds no readable images")
+        backup = _backed_up(out, scratch, folder)
+    _remember(folder, folders=str(root.resolve()), tables=_checksum(out))
+
+    bound, statement = record.risk_bound, record.describe_bound()
+    if drifted:
+        bound, statement = None, "No bound on the errors applies to images that have drifted."
+    elif bound is not None and (draws or options.get("sequential") or precision != "fp32"):
+        statement += " Its rule was fitted on other draws than these, so the bound is approximate."
+    return Predicted(out, written, deferred, drifted, bound, statement, backup)

@@ -1,0 +1,279 @@
+"""From images to features. Those of a frozen backbone are computed once, and stored."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import bayes_avu
+from bayes_avu._support.progress import progress_bar
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.data.copies import thumbnails
+from bayes_avu.data.decoding import decode_many
+from bayes_avu.data.images import Images, Source, as_tensor
+from bayes_avu.data.perturbation import perturb
+from bayes_avu.errors import UnreadableImageError
+from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.networks.chunks import matched_to, run_in_chunks
+from bayes_avu.posthoc.policy import IMAGES_PER_BATCH
+from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.prediction.draws import draws_of
+from bayes_avu.prediction.features import ClassMoments, Extractor
+from bayes_avu.prediction.predictive import predict
+from bayes_avu.prediction.snapshot import estimated_layers
+from bayes_avu.prediction.views import view_names
+from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.store.cases import Features
+from bayes_avu.workflow.store.features import FeatureStore
+from bayes_avu.workflow.store.identity import digest, weights_digest
+
+OnBatch = Callable[[int], object]
+# Of a large backbone, this many images are seconds of work: all that a kill can lose.
+_PIXELS_AT_ONCE, _FEWEST_AT_ONCE = 2**19, 16
+_USUAL_PARTS = ("head_inputs", "thumbnails", "descriptors")
+
+
+def head_name(net: nn.Module) -> str:
+    return vars(net)["architecture"].head
+
+
+def recorded_split(source: Source, names: list[str], preprocessing: Preprocessing) -> Images:
+    return source.select(names).decoded(check=False, **preprocessing.decoding)
+
+
+def pixels_of(images: Images, preprocessing: Preprocessing) -> Tensor:
+    """uint8 `[image, channel, size, size]`: what the network sees, before standardising."""
+    return preprocessing.crop(images.pixels(**preprocessing.decoding))
+
+
+def in_batches(images: Images, size: int = IMAGES_PER_BATCH) -> Iterator[Images]:
+    for start in range(0, len(images), size):
+        yield images[start : start + size]
+
+
+def _batch_size(preprocessing: Preprocessing) -> int:
+    return min(IMAGES_PER_BATCH, max(_FEWEST_AT_ONCE, _PIXELS_AT_ONCE // preprocessing.size**2))
+
+
+def readable_thumbnails(
+    images: Images, preprocessing: Preprocessing, skip_unreadable: bool = False
+) -> tuple[Images, Tensor]:
+    """The images that can be read, as they were given, and their `[image, byte]` thumbnails."""
+    if not images.on_disk:
+        parts = [thumbnails(own.pixels(**preprocessing.decoding)) for own in in_batches(images)]
+        return images, torch.from_numpy(np.concatenate(parts))
+    parts, readable, size = [], list[int](), _batch_size(preprocessing)
+    with progress_bar("Reading images", len(images), "image") as bar:
+        for start in range(0, len(images), size):
+            paths = images.items[start : start + size]
+            pixels, found = decode_many(
+                paths, skip_unreadable=skip_unreadable, **preprocessing.decoding
+            )
+            parts.append(thumbnails(as_tensor(pixels)))
+            readable += [start + place for place in found]
+            bar.update(len(paths))
+    if not readable:
+        raise ValueError(f"none of the {len(images)} images beside {images.items[0]} can be read")
+    return images[readable], torch.from_numpy(np.concatenate(parts))
+
+
+def predict_pixels(model: Classifier, pixels: Tensor, recipe: Recipe, **options: Any) -> Prediction:
+    """Uncalibrated logits for uint8 images, with the recipe's draws."""
+    assert model.preprocessing is not None
+    return predict(model, model.preprocessing(pixels), **asdict(recipe.sampling()) | options)
+
+
+def predict_images(
+    model: Classifier,
+    sets: list[Images],
+    recipe: Recipe,
+    on_batch: OnBatch = lambda _: None,
+    perturbed: bool = False,
+    **options: Any,
+) -> Prediction:
+    """One prediction for several labelled sets in turn. Each set is `perturbed` in its own way."""
+    assert model.preprocessing is not None
+    parts = []
+    for copy, images in enumerate(sets):
+        for index, batch in enumerate(in_batches(images)):
+            pixels = pixels_of(batch, model.preprocessing)
+            if perturbed:
+                pixels = perturb(pixels, seed=copy * len(images) + index)
+            parts.append(predict_pixels(model, pixels, recipe, **options).with_labels(batch.labels))
+            on_batch(len(batch))
+    return Prediction.concatenate(parts)
+
+
+def has_frozen_backbone(model: Classifier) -> bool:
+    """Whether its draws differ in the head alone."""
+    if not isinstance(model, BayesianClassifier):
+        return False
+    head = f"{head_name(model.net)}."
+    fixed_statistics = model.sampling.batchnorm == "shared" or not estimated_layers(model)
+    return fixed_statistics and all(name.startswith(head) for name in model.bayesian_names)
+
+
+def count_views(model: Classifier) -> int:
+    return len(view_names(draws_of(model))) if model.sampling.views else 1
+
+
+class Backbone:
+    """All of a run's model below its head, with the posterior's means.
+
+    Args:
+        stored: Use the feature store. By default, if the backbone is frozen.
+
+    Attributes:
+        batch_size: How many images it reads and computes at a time.
+    """
+
+    def __init__(self, model: Classifier, stored: bool | None = None) -> None:
+        assert model.preprocessing is not None
+        self.model, self.preprocessing, net = model, model.preprocessing, model.mean_network()
+        self.batch_size, head = _batch_size(self.preprocessing), head_name(net)
+        blank = torch.zeros(1, self.preprocessing.channels, *[self.preprocessing.size] * 2)
+        self.extractor = Extractor(net, head, blank, model.novelty.taps if model.novelty else None)
+        self.store = None
+        if has_frozen_backbone(model) if stored is None else stored:
+            self.store = FeatureStore(self._checksum(net, head))
+
+    def _checksum(self, net: nn.Module, head: str) -> str:
+        built, device = vars(net)["architecture"], next(net.parameters()).device
+        shaping = [
+            weights_digest(net, without=head),
+            [built.name, built.config, built.size],
+            {name: own for name, own in asdict(self.preprocessing).items() if own is not None},
+            self.extractor.taps,
+            [bayes_avu.__version__, torch.is_autocast_enabled(device.type)],
+        ]
+        return digest(shaping)
+
+    def compute(
+        self, checksums: Sequence[str], pixels: Tensor, moments: bool = False
+    ) -> dict[str, dict[str, np.ndarray]]:
+        """Pass uint8 `[image, channel, side, side]` through, and store each image's row."""
+        found = self.extractor(self.preprocessing(pixels), moments)
+        parts = {kind: vectors.numpy() for kind, vectors in found.items()}
+        parts["thumbnails"] = thumbnails(pixels)
+        rows = {
+            checksum: {kind: vectors[place] for kind, vectors in parts.items()}
+            for place, checksum in enumerate(checksums)
+        }
+        if self.store is not None:
+            self.store.write(rows)
+        return rows
+
+    def rows(
+        self, images: Images, skip_unreadable: bool = False, parts: Sequence[str] = _USUAL_PARTS
+    ) -> Iterator[tuple[int, str, dict[str, np.ndarray]]]:
+        """Each readable image's place, checksum and vectors, from the store where it has them."""
+        for number, batch in enumerate(in_batches(images, self.batch_size)):
+            checksums = batch.checksums()
+            rows = {} if self.store is None else self.store.read(checksums, parts)
+            missing = {own: place for place, own in enumerate(checksums) if own not in rows}
+            if missing:
+                pixels, readable = self._read(batch[list(missing.values())], skip_unreadable)
+                if readable:
+                    rows |= self.compute(
+                        [list(missing)[i] for i in readable], pixels, "moments" in parts
+                    )
+            for place, checksum in enumerate(checksums):
+                if checksum in rows:
+                    yield number * self.batch_size + place, checksum, rows[checksum]
+
+    def _read(self, images: Images, skip_unreadable: bool) -> tuple[Tensor, list[int]]:
+        decoding = self.preprocessing.decoding
+        if not images.on_disk:
+            return images.pixels(**decoding), list(range(len(images)))
+        pixels, readable = decode_many(images.items, skip_unreadable=skip_unreadable, **decoding)
+        return as_tensor(pixels), readable
+
+    def _wanted(self, num_classes: int) -> tuple[str, ...]:
+        return (
+            (*_USUAL_PARTS, "moments") if self.extractor.has_moments(num_classes) else _USUAL_PARTS
+        )
+
+    def fill(self, images: Images, num_classes: int = 0) -> None:
+        """Store what `features` will ask for, and keep none of it in memory."""
+        with progress_bar("Computing features", len(images), "image") as bar:
+            for _ in self.rows(images, parts=self._wanted(num_classes)):
+                bar.update()
+
+    def features(
+        self, images: Images, skip_unreadable: bool = False, num_classes: int = 0, bar: bool = True
+    ) -> tuple[Images, Features, ClassMoments | None]:
+        """The readable images, their features and, given `num_classes`, each class's moments."""
+        parts, places, checksums = self._wanted(num_classes), list[int](), list[str]()
+        # Made whole at the start: many small arrays would pin down the backbone's freed memory.
+        tables, sums = dict[str, np.ndarray](), dict[int, np.ndarray]()
+        with progress_bar("Computing features", len(images), "image", shown=bar) as progress:
+            for place, checksum, row in self.rows(images, skip_unreadable, parts):
+                for kind in _USUAL_PARTS:
+                    if kind not in tables:
+                        tables[kind] = np.empty((len(images), len(row[kind])), np.float32)
+                    tables[kind][len(places)] = row[kind]
+                if "moments" in parts and images.labels is not None:
+                    label = int(images.labels[place])
+                    sums[label] = sums.get(label, 0) + row["moments"].astype(float)
+                places.append(place)
+                checksums.append(checksum)
+                progress.update()
+        if not places:
+            raise UnreadableImageError(
+                f"none of the {len(images)} images beside {images.items[0]} can be read"
+            )
+        found = {kind: torch.from_numpy(table[: len(places)]) for kind, table in tables.items()}
+        features = Features(
+            np.array(checksums),
+            found["head_inputs"][None],
+            self.extractor.by_layer(found["descriptors"]),
+            found["thumbnails"].byte(),
+        )
+        images, moments = images[places], None
+        if sums:
+            totals = torch.zeros(num_classes, len(next(iter(sums.values()))))
+            totals[list(sums)] = torch.from_numpy(np.stack(list(sums.values()))).float()
+            counts = torch.tensor(images.labels).bincount(minlength=num_classes)
+            moments = self.extractor.class_moments(totals, counts)
+        return images, features, moments
+
+    def perturbed(self, images: Images, features: Features) -> Features:
+        """`features`, of these images, once each is perturbed."""
+        parts = []
+        with progress_bar("Perturbing", len(images), "image") as bar:
+            for index, batch in enumerate(in_batches(images, 64)):
+                pixels = perturb(pixels_of(batch, self.preprocessing), seed=index)
+                parts.append(self.extractor(self.preprocessing(pixels)))
+                bar.update(len(batch))
+        inputs, descriptors = (
+            torch.cat([p[k] for p in parts]) for k in ("head_inputs", "descriptors")
+        )
+        return replace(
+            features, head_inputs=inputs[None], descriptors=self.extractor.by_layer(descriptors)
+        )
+
+    @torch.no_grad()
+    def in_each_draw(self, images: Images, features: Features) -> Features:
+        """`features`, of these images, with the head inputs of each draw if those differ."""
+        frozen = has_frozen_backbone(self.model)
+        if frozen and count_views(self.model) == 1:
+            return features
+        source = draws_of(self.model)
+        distinct = count_views(self.model) if frozen else source.num_draws
+        inputs = torch.empty(distinct, *features.head_inputs.shape[1:])
+        with progress_bar("Drawing features", len(images) * distinct, "image") as bar:
+            for draw in range(distinct):
+                net = source.network(draw)
+                net.set_submodule(self.extractor.head, nn.Identity())
+                for number, batch in enumerate(in_batches(images)):
+                    x = matched_to(net, self.preprocessing(pixels_of(batch, self.preprocessing)))
+                    start = number * IMAGES_PER_BATCH
+                    inputs[draw, start : start + len(x)] = run_in_chunks(
+                        net, x, self.extractor.chunk
+                    )
+                    bar.update(len(x))
+        return replace(features, head_inputs=inputs)
