@@ -1,6 +1,6 @@
 """The `bayes-avu` command: options and printing only."""
 
-from bayes_avu.cli import commands
+from bayes_avu.cli import commands, review
 from bayes_avu.cli.group import main
 
-__all__ = ["commands", "main"]
+__all__ = ["commands", "main", "review"]

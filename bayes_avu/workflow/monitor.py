@@ -140,9 +140,7 @@ class Watch:
         if self.risk_exceeded:
             parts.append("ALARM: reviewed cases exceed the bound. It stays on until --reset.")
         if risk is not None and not risk.cases:
-            parts.append(
-                "No reviewed case was accepted and answered, so they cannot bound the risk."
-            )
+            parts.append("No accepted case was answered, so these cannot bound the risk.")
         elif risk is not None:
             parts.append(
                 f"{risk.errors:,} of {risk.cases:,} reviewed, accepted cases were wrong. If they "

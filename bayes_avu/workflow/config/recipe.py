@@ -76,6 +76,7 @@ class PosteriorSettings(Section):
     kl_weight: NonNegative = DEFAULT_KL_WEIGHT
     select: list[str] | None = None
     moped_select: list[str] | None = None
+    noise: Literal["shared", "local", "flipout"] = "shared"
     particles: Count = 1
 
 

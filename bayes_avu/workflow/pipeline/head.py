@@ -13,7 +13,7 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.weights import raw_from_scale, seeded_draw
-from bayes_avu.models import head_of
+from bayes_avu.models.architecture import head_of
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
@@ -63,6 +63,7 @@ def head_alone(bnn: BayesianClassifier) -> BayesianClassifier:
 @torch.no_grad()
 def put_head(bnn: BayesianClassifier, head: BayesianClassifier) -> None:
     head_of(bnn.net).load_state_dict(head.net.state_dict(), strict=False)
+    bnn.beta = head.beta
     for index, place in enumerate(_places(bnn).values()):
         bnn.raw_scales[place].copy_(head.raw_scales[index])
 

@@ -16,7 +16,7 @@ from bayes_avu.data.images import Images
 from bayes_avu.data.splits import fold_numbers, joined_groups
 from bayes_avu.errors import DataWarning
 from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.models import head_of
+from bayes_avu.models.architecture import head_of
 from bayes_avu.posthoc.deferral import OUTLIER_NOVELTY
 from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
 from bayes_avu.prediction.classifier import Classifier

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import read_tensors, write_tensors
 from bayes_avu.errors import NonFiniteError
+from bayes_avu.models.weights import load_state
 
 CHECKPOINT_FORMAT = ("checkpoint", 2)
 
@@ -57,7 +58,7 @@ def read_checkpoint(path: Path, model: nn.Module) -> tuple[Progress, dict[int, d
         else:
             optimizer_state.setdefault(int(index[0]), {})[name] = tensor
     try:
-        model.load_state_dict(weights)
+        load_state(model, weights)
     except RuntimeError as error:
         raise ValueError(f"{path} holds another network; delete it to start again") from error
     return Progress(**header), optimizer_state

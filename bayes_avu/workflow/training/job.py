@@ -58,7 +58,13 @@ def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, M
 
 def _start_model(record: RunRecord, batches: TrainingBatches, device: torch.device) -> Classifier:
     recipe = record.recipe
-    model = new_model(recipe, record.class_names, len(batches.images), device)
+    model = new_model(
+        recipe,
+        record.class_names,
+        len(batches.images),
+        device,
+        (batches.images, record.preprocessing),
+    )
     model.class_names, model.preprocessing = record.class_names, record.preprocessing
     model.sampling = recipe.sampling()
     if isinstance(model, BayesianClassifier) and not recipe.model.frozen:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 import torch
 from torch import nn
 
-from bayes_avu.models.builders import head_of
+from bayes_avu.models.architecture import head_of
 from bayes_avu.workflow.config.recipe import ResolvedTraining
 from bayes_avu.workflow.training.objectives import Objective
 

@@ -46,7 +46,8 @@ def first_splits(recipe: ResolvedRecipe, source: Source) -> tuple[Splits, Prepro
 
     A frozen backbone sees each image once, so its pixels are not kept in memory.
     """
-    data, preprocessing, given, thumbnails = recipe.data, preprocessing_of(recipe), {}, []
+    preprocessing = preprocessing_of(recipe, source.class_names)
+    data, given, thumbnails = recipe.data, {}, []
     for name, images in source.splits.items():
         if not recipe.model.frozen:
             decoding = preprocessing.decoding
