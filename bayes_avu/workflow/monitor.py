@@ -138,7 +138,7 @@ class Watch:
     def _on_risk(self) -> str:
         parts, risk = [], self.reviewed
         if self.risk_exceeded:
-            parts.append("ALARM: reviewed cases exceed the bound. It stays on until --reset.")
+            parts.append("ALARM: reviewed cases exceed the bound. It stays until --reset.")
         if risk is not None and not risk.cases:
             parts.append("No accepted case was answered, so these cannot bound the risk.")
         elif risk is not None:
