@@ -45,17 +45,19 @@ class Gaussian:
     @classmethod
     def fit(cls, points: Tensor) -> Self:
         """From `[example, dimension]`."""
-        points, (count, size) = points.double(), points.shape
-        mean, variance = points.mean(0), points.var(0, correction=0)
+        count, size = points.shape
+        mean = points.mean(0, dtype=torch.float64).float()
+        points = points.float() - mean
+        variance = points.square().mean(0)
         alive = variance[variance > 1e-12]
         scale = (variance + (_VARIANCE_FLOOR * alive.median() if len(alive) else 1)).sqrt()
-        points = (points - mean) / scale
+        points /= scale
 
         # The smaller of the two Gram matrices has the same eigenvalues above zero.
         wide = count < size
         gram = points @ points.T if wide else points.T @ points
         values, vectors = torch.linalg.eigh(gram / count)
-        kept = min(MOST_AXES, int((values > 1e-9).sum()))
+        kept = min(MOST_AXES, int((values > (1e-5 * values[-1]).clamp_min(1e-9)).sum()))
         values, axes = values.flip(0).clamp_min(0), vectors.flip(1)[:, :kept]
         if wide:
             axes = points.T @ axes / (count * values[:kept]).sqrt()
@@ -81,7 +83,11 @@ Descriptors = Sequence[Tensor]
 FEWEST_EXAMPLES = 4
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 200
-_LEAST_SPREAD = 0.01
+_LEAST_DEVIATION = 0.01
+# Junk is this many robust deviations above the median log distance, and at least this far.
+_JUNK_DEVIATIONS, _JUNK_MARGIN = 5.0, 0.7
+# More strange examples than this are a kind of input, and no accident.
+_JUNK_COUNT, _JUNK_SHARE = 5, 0.03
 
 
 class Tap(NamedTuple):
@@ -95,6 +101,25 @@ class Tap(NamedTuple):
 def _log_distances(gaussians: Sequence[Gaussian], descriptors: Descriptors) -> Tensor:
     pairs = zip(gaussians, descriptors, strict=True)
     return torch.stack([gaussian.log_distance(points.float()) for gaussian, points in pairs], -1)
+
+
+def _without_junk(distances: Tensor) -> Tensor:
+    """The numbers of the examples that stay, by their `[example]` log distances."""
+    excess, count = distances - distances.median(), len(distances)
+    limit = (_JUNK_DEVIATIONS * 1.4826 * excess.abs().median()).clamp_min(_JUNK_MARGIN)
+    most = min(max(_JUNK_COUNT, int(_JUNK_SHARE * count)), count // 5)
+    # A small class may lie beyond the limit too. Junk must then stand clear of that class.
+    if (strangest_kept := excess.kthvalue(count - most).values) > limit:
+        limit = strangest_kept + _JUNK_MARGIN
+    return (excess <= limit).nonzero()[:, 0]
+
+
+def _rough_distances(points: Tensor) -> Tensor:
+    """`[example]` log distances without correlations, in which junk cannot hide other junk."""
+    deviations = (points - points.mean(0)).abs_()
+    scale = deviations.mean(0)
+    deviations /= scale + 0.1 * scale.mean() + 1e-12
+    return deviations.square_().mean(1).clamp_min(1e-6).log()
 
 
 def _held_out_distances(descriptors: Descriptors) -> Tensor:
@@ -118,14 +143,20 @@ class Domain:
     spread: Tensor
 
     @classmethod
+    @torch.autocast("cpu", enabled=False)
     def fit(cls, descriptors: Descriptors) -> Self:
         if (count := len(descriptors[0])) < FEWEST_EXAMPLES:
             raise ValueError(f"novelty needs at least {FEWEST_EXAMPLES} examples; got {count}")
-        descriptors = [points.detach().cpu() for points in descriptors]
-        if not all(points.isfinite().all() for points in descriptors):
+        descriptors = [points.detach().cpu().float() for points in descriptors]
+        rough = torch.stack([_rough_distances(points) for points in descriptors]).mean(0)
+        if not rough.isfinite().all():
             raise NonFiniteError("the network's activations contain NaN or infinity")
+        # A few junk frames would widen the Gaussians, and the unit, until nothing is strange.
+        kept = _without_junk(rough)
+        descriptors = [points[kept] for points in descriptors]
         distances = _held_out_distances(descriptors)
-        spread = distances.mean(1).std().clamp_min(_LEAST_SPREAD).repeat(len(descriptors))
+        distances = distances[_without_junk(distances.mean(1))]
+        spread = distances.mean(1).std().clamp_min(_LEAST_DEVIATION).repeat(len(descriptors))
         return cls(tuple(map(Gaussian.fit, descriptors)), distances.mean(0), spread)
 
     def score(self, descriptors: Descriptors) -> Tensor:
@@ -151,7 +182,7 @@ class Novelty:
     @property
     def sizes(self) -> list[int]:
         """The dimensions of each layer's descriptor."""
-        return [len(own.mean) for own in self.domains[0].gaussians]
+        return [len(gaussian.mean) for gaussian in self.domains[0].gaussians]
 
     def widened(self, descriptors: Descriptors) -> Self:
         """A novelty to which these inputs are familiar too. No input becomes stranger."""
@@ -163,8 +194,9 @@ class Novelty:
         self._check(descriptors)
         with torch.autocast(descriptors[0].device.type, enabled=False):
             best, *others = (domain.score(descriptors) for domain in self.domains)
-        for own in others:
-            best = torch.where(own.mean(-1, keepdim=True) < best.mean(-1, keepdim=True), own, best)
+        for other in others:
+            nearer = other.mean(-1, keepdim=True) < best.mean(-1, keepdim=True)
+            best = torch.where(nearer, other, best)
         return best
 
     def _check(self, descriptors: Descriptors) -> None:

@@ -15,7 +15,7 @@ from bayes_avu import (
     predict,
     save,
 )
-from bayes_avu.posthoc.novelty import Gaussian
+from bayes_avu.posthoc.novelty import Gaussian, Novelty, Tap
 
 
 def test_the_distance_is_ledoit_and_wolfs():
@@ -35,6 +35,23 @@ def test_with_fewer_images_than_channels_new_ones_are_usual_and_shifted_ones_are
     assert abs(usual.mean()) < 0.7
     assert 0.5 < usual.std() < 2
     assert shifted.quantile(0.05) > usual.quantile(0.99)
+
+
+@pytest.mark.parametrize(("count", "junk", "size"), [(20, 1, 50), (100, 5, 20), (1000, 20, 1e4)])
+def test_a_few_junk_frames_change_no_novelty(count, junk, size):
+    clean, strange = torch.randn(count, 24), torch.randn(100, 24) + 2
+    frames = size * (1 + 0.1 * torch.randn(junk, 24))
+    wanted, found = (
+        Novelty.fit([Tap("layer")], [points]).score([strange])
+        for points in (clean, torch.cat([frames, clean]))
+    )
+    assert wanted.median() > 3
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_small_class_that_looks_different_stays_familiar():
+    points = torch.randn(200, 24) + 20 * (torch.arange(200) < 20)[:, None]
+    assert Novelty.fit([Tap("layer")], [points]).score([torch.randn(50, 24) + 20]).median() < 2
 
 
 def test_it_ignores_neighbours_and_is_stored_with_the_model(tmp_path):
