@@ -4,18 +4,25 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu.core.choices import DEFAULT_FALSE_ALARM
 
 WINDOWS = (8, 16, 32, 64, 128, 256, 512)
 MOST_REFERENCES = 2000
-_FEWEST_REFERENCES_A_CLASS = 3
-# Lehmann's alternatives: a new score is like the largest of k old ones, or has a tail heavier by θ.
-_MAXIMA, _TAILS = np.array([3.0, 10.0]), np.array([0.5, 0.25, 0.08])
 # The first this many windows of each length get half of its false-alarm rate.
 _EARLY_WINDOWS = 10
+# The latest batch is also tested whole, which shows a small share of strange inputs. A small batch
+# waits for more, and is tested with the inputs before it.
+_BATCHES_SHARE, _BETWEEN_BATCHES, _SHORTEST_BATCH = 0.6, 64, 200
+# Lehmann's alternatives: a new score is like the largest of k old ones, or has a tail heavier by θ.
+_MAXIMA, _TAILS = np.array([3.0, 10.0, 50.0]), np.array([0.5, 0.25, 0.08])
+# How a test's rate is shared among those two, and the model of classes with few references.
+_MAXIMA_SHARE, _TAILS_SHARE, _MODEL_SHARE = 0.65, 0.25, 0.1
+_ENOUGH_REFERENCES = 10
+# The model's alternatives: shifts in standard deviations, and the shares of classes that they hit.
+_SHIFTS, _SHARES_HIT = np.array([1.0, 2.0, 4.0]), np.array([0.95, 0.1])
+_UNKNOWN_CLASS = -1
 
 
 def _scores(prediction: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -28,40 +35,86 @@ def _scores(prediction: Any) -> tuple[np.ndarray, np.ndarray]:
     return outcomes.novelty.double().numpy(), outcomes.predicted.numpy()
 
 
-def _log_ratios(new: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`[weight]`: ln of how much likelier these ranks are if new cases have that weight.
+def _log_mean_exp(values: np.ndarray) -> np.ndarray:
+    return np.logaddexp.reduce(values) - math.log(len(values))
 
-    Args:
-        new: `[case]` booleans in the order of group and score.
-        starts: `[case]`: the place at which each one's group begins.
+
+def _best_log_ratio(new: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> float:
+    """Bet, case after case, that the next is new, at `[weight]` times its odds within its class.
+
+    The capital is a likelihood ratio of ranks (Savage 1956) and a martingale, so it may stop at its
+    best (Ville 1939). That finds a few strange cases among many usual ones.
     """
-    running = np.concatenate([[0], new.cumsum()])
-    share = (running[1:] - running[starts]) / (np.arange(1, len(new) + 1) - starts)
-    return new.sum() * np.log(weights) - np.log1p(np.outer(weights - 1, share)).sum(1)
+    order = classes.argsort(kind="stable")
+    ends = np.bincount(classes).cumsum()[classes[order]]
+    counted = np.concatenate([[0], new[order].cumsum()])
+    chance = np.empty(len(new))
+    chance[order] = (counted[ends] - counted[:-1]) / (ends - np.arange(len(new)))
+    gains = np.outer(np.log(weights), new) - np.log1p(np.outer(weights - 1, chance))
+    return math.log(np.exp(gains.cumsum(1).clip(-50, 500)).mean(0).max())
 
 
-def log_e_value(scores: np.ndarray, groups: np.ndarray, new: np.ndarray) -> float:
-    """Evidence that the `new` scores are higher than the others of their groups.
+def _rank_evidence(scores: np.ndarray, classes: np.ndarray, new: np.ndarray) -> float:
+    """Evidence that the `new` scores are higher than the others of their classes.
 
-    It is a likelihood ratio of ranks (Savage 1956), so the mean of its exponential is at most 1 if
-    scores are exchangeable within each group. Ties count against it.
+    If scores are exchangeable within each class, it reaches ln(1/α) with a chance of at most α.
+    Ties count against it.
     """
-    rising = np.lexsort((~new, scores, groups))
-    ratios = []
-    for order, signed, weights in ((rising, groups, _MAXIMA), (rising[::-1], -groups, _TAILS)):
-        starts = np.searchsorted(signed[order], signed[order])
-        ratios.append(_log_ratios(new[order], starts, weights))
-    return float(logsumexp(np.concatenate(ratios))) - math.log(len(_MAXIMA) + len(_TAILS))
+    rising = np.lexsort((~new, scores))
+    new, classes = new[rising], classes[rising]
+    return max(
+        _best_log_ratio(new[::-1], classes[::-1], _MAXIMA) + math.log(_MAXIMA_SHARE),
+        _best_log_ratio(new, classes, _TAILS) + math.log(_TAILS_SHARE),
+    )
+
+
+class _ClassLevels:
+    """A random-effects model of each class's usual score, for classes with few references or none.
+
+    Ranks within such a class prove little. Its level is taken to vary as the other classes' do.
+    """
+
+    def __init__(self, scores: np.ndarray, classes: np.ndarray, num_classes: int) -> None:
+        counts = np.bincount(classes, minlength=num_classes)
+        present, self.few = counts > 0, counts < _ENOUGH_REFERENCES
+        # Junk among the references must not hide a shift.
+        tame = scores.clip(max=np.quantile(scores, 0.98, method="higher"))
+        self.variance = max(tame.var() * (1 + 10 / len(scores)), 1e-4)
+        means = np.bincount(classes, tame, num_classes) / counts.clip(1)
+        within = np.square(tame - means[classes]).sum() / (len(scores) - present.sum() + 2)
+        between = max(self.variance - within / 2, self.variance / 2)
+        overall = means[present].mean() + math.sqrt(self.variance / max(present.sum(), 10))
+        # A class's references may raise its level freely, and lower it only as far as they weigh.
+        means = np.bincount(classes, scores, num_classes) / counts.clip(1)
+        weights = counts * between / (counts * between + self.variance)
+        levels = overall + weights * (means - overall)
+        self.levels = np.where(present, np.maximum(means, levels), overall)
+        self.doubts = np.minimum(between, self.variance / counts.clip(1))
+
+    def evidence(self, scores: np.ndarray, classes: np.ndarray) -> float:
+        """The log likelihood ratio for a rise in the classes with few references."""
+        scores, classes = scores[self.few[classes]], classes[self.few[classes]]
+        present, members, counts = np.unique(classes, return_inverse=True, return_counts=True)
+        deviation = math.sqrt(self.variance)
+        excess = (scores - self.levels[classes]).clip(max=8 * deviation)
+        # One wild input is no drift, so a class counts for no more than its inputs could.
+        errors = np.sqrt(self.doubts[present] + self.variance / counts)
+        rises = np.minimum(np.bincount(members, excess) / counts / errors, 1.5 * np.sqrt(counts))
+        shifts = _SHIFTS[:, None, None] * deviation / errors
+        hit = _SHARES_HIT[:, None]
+        ratios = np.logaddexp(np.log1p(-hit), np.log(hit) + shifts * (rises - shifts / 2))
+        return float(_log_mean_exp(ratios.sum(-1).ravel())) + math.log(_MODEL_SHARE)
 
 
 class DriftMonitor:
     """Watches a stream of predictions, and alarms once their novelty is clearly above the usual.
 
-    Each run of 8, 16, … 512 inputs is ranked against the reference. The false-alarm rate is shared
-    out over all the runs that there will ever be, so it holds however long you watch. Inputs are
-    compared with references of the same predicted class, so a stream that is sorted by class, or
-    has another mix of classes, is no drift. That takes 3 references a class on average; with fewer,
-    all are compared together, and only the order within one `update` is harmless.
+    Each run of 8, 16, … 512 inputs, and each batch, is ranked against the reference. The
+    false-alarm rate is shared out over all the tests that there will ever be, so it holds however
+    long you watch. Inputs are compared with references of the same predicted class, so a stream
+    that is sorted by class, or has another mix of classes, is no drift. A class with under 10
+    references is also compared with the other classes; for it, the rate rests on their levels of
+    novelty being roughly normal.
 
     Args:
         reference: A prediction with novelty on held-out inputs, or a model's `validation`. About 50
@@ -78,13 +131,16 @@ class DriftMonitor:
         if not 0 < false_alarm < 1:
             raise ValueError(f"false_alarm is a fraction between 0 and 1; got {false_alarm}")
         scores, classes = _scores(reference)
+        if not len(scores):
+            raise ValueError("the reference is empty; give the predictions of held-out inputs")
         kept = np.random.default_rng(0).permutation(len(scores))[:MOST_REFERENCES]
-        self._by_class = len(kept) >= _FEWEST_REFERENCES_A_CLASS * reference.num_classes
-        self._scores, self._groups = scores[kept], classes[kept] * self._by_class
+        self._scores, self._classes = scores[kept], classes[kept]
+        self._levels = _ClassLevels(self._scores, self._classes, reference.num_classes)
         self.false_alarm = false_alarm
         self.seen, self.evidence = 0, 0.0
         self.alarmed_at: int | None = None
-        self._recent_scores, self._recent_groups = scores[:0], classes[:0]
+        self._batches, self._last_batch_end = 0, 0
+        self._recent_scores, self._recent_classes = scores[:0], classes[:0]
 
     @property
     def alarmed(self) -> bool:
@@ -102,25 +158,37 @@ class DriftMonitor:
         scores, classes = _scores(prediction)
         order = np.random.default_rng(derive_seed("drift", self.seen)).permutation(len(scores))
         scores = np.concatenate([self._recent_scores, scores[order]])
-        groups = np.concatenate([self._recent_groups, classes[order] * self._by_class])
+        classes = np.concatenate([self._recent_classes, classes[order]])
         first, step = self.seen - len(self._recent_scores), WINDOWS[0]
         for end in range(self.seen // step * step + step, first + len(scores) + 1, step):
-            for length in (length for length in WINDOWS if not (end % length or self.alarmed)):
+            for length in (length for length in WINDOWS if not end % length):
+                # These shares add up to 1 over all windows of all lengths.
+                place = end // length + _EARLY_WINDOWS
+                share = _EARLY_WINDOWS / (place * (place - 1)) / len(WINDOWS)
                 window = slice(end - length - first, end - first)
-                self._test(scores[window], groups[window], end)
+                self._test(scores[window], classes[window], end, share * (1 - _BATCHES_SHARE))
         self.seen += len(order)
-        self._recent_scores, self._recent_groups = scores[-WINDOWS[-1] :], groups[-WINDOWS[-1] :]
+        if self.seen >= self._last_batch_end + _BETWEEN_BATCHES:
+            self._batches, self._last_batch_end = self._batches + 1, self.seen
+            share = _BATCHES_SHARE / (self._batches * (self._batches + 1))
+            batch = slice(-max(len(order), _SHORTEST_BATCH), None)
+            self._test(scores[batch], classes[batch], self.seen, share)
+        self._recent_scores, self._recent_classes = scores[-WINDOWS[-1] :], classes[-WINDOWS[-1] :]
         return self.alarmed
 
-    def _test(self, scores: np.ndarray, groups: np.ndarray, end: int) -> None:
-        place = end // len(scores) + _EARLY_WINDOWS
-        # These shares add up to 1 over all windows of all lengths.
-        share = _EARLY_WINDOWS / (place * (place - 1)) / len(WINDOWS)
-        new = np.arange(len(self._scores) + len(scores)) >= len(self._scores)
-        found = log_e_value(np.append(self._scores, scores), np.append(self._groups, groups), new)
-        evidence = found / -math.log(self.false_alarm * share)
-        self.evidence = max(self.evidence, evidence)
-        if evidence >= 1:
+    def _test(self, scores: np.ndarray, classes: np.ndarray, end: int, share: float) -> None:
+        if self.alarmed or not (known := classes != _UNKNOWN_CLASS).any():
+            return
+        scores, classes = scores[known], classes[known]
+        peers = np.bincount(classes, minlength=len(self._levels.few))[self._classes] > 0
+        new = np.repeat([False, True], [peers.sum(), len(scores)])
+        found = _rank_evidence(
+            np.append(self._scores[peers], scores), np.append(self._classes[peers], classes), new
+        )
+        if self._levels.few[classes].any():
+            found = max(found, self._levels.evidence(scores, classes))
+        self.evidence = max(self.evidence, found / -math.log(self.false_alarm * share))
+        if self.evidence >= 1:
             self.alarmed_at = end
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,7 +200,8 @@ class DriftMonitor:
             "evidence": self.evidence,
             "alarmed_at": self.alarmed_at,
             "recent_scores": self._recent_scores.tolist(),
-            "recent_groups": self._recent_groups.tolist(),
+            "recent_groups": self._recent_classes.tolist(),
+            "batches": [self._batches, self._last_batch_end],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -142,7 +211,11 @@ class DriftMonitor:
         for name in ("false_alarm", "seen", "evidence", "alarmed_at"):
             setattr(self, name, state[name])
         self._recent_scores = np.array(state["recent_scores"], float)
-        self._recent_groups = np.array(state["recent_groups"], int)
+        self._recent_classes = np.array(state["recent_groups"], int)
+        self._batches, self._last_batch_end = state.get("batches", (0, self.seen))
+        if "batches" not in state and not self._recent_classes.any():
+            # States without that key hold zeros for classes if there were few references.
+            self._recent_classes[:] = _UNKNOWN_CLASS
 
     def _fingerprint(self) -> str:
         # Rounded, so that a reference that was predicted again still counts as the same.
