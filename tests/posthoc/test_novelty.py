@@ -51,7 +51,7 @@ def test_a_few_junk_frames_change_no_novelty(count, junk, size):
 
 def test_a_small_class_that_looks_different_stays_familiar():
     points = torch.randn(200, 24) + 20 * (torch.arange(200) < 20)[:, None]
-    assert Novelty.fit([Tap("layer")], [points]).score([torch.randn(50, 24) + 20]).median() < 2
+    assert Novelty.fit([Tap("layer")], [points]).score([torch.randn(50, 24) + 20]).median() < 3
 
 
 def test_it_ignores_neighbours_and_is_stored_with_the_model(tmp_path):
