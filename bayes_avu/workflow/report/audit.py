@@ -13,8 +13,9 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation.scoring import scores_of
+from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.report.results import MethodResults, Origin
-from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
+from bayes_avu.workflow.store.held_out import HeldOut
 
 _POSTHOC: dict[str, Posthoc | None] = {
     "uncalibrated": None,
@@ -108,7 +109,7 @@ def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults
 
     results, scores = [], [dict[str, Any](kind=kind, scores={}) for kind in sets]
     for method, posthoc in _POSTHOC.items():
-        fitted = fit_method(HeldOut(*fitting), posthoc, settings, names)
+        fitted = fit_method(HeldOut.split(*fitting), posthoc, settings, names)
         outcomes = {kind: fitted.calibration.apply(own).outcomes for kind, own in sets.items()}
         for entry in scores:
             clean = None if entry["kind"] == "clean" else outcomes["clean"]

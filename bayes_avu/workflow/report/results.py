@@ -13,10 +13,10 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import as_toml
 from bayes_avu.workflow.evaluation.summary import is_own_shift
-from bayes_avu.workflow.store.fitted import Fitted
 from bayes_avu.workflow.store.gallery import read_thumbnails
 from bayes_avu.workflow.store.outcomes import read_outcomes
-from bayes_avu.workflow.store.run_folder import RunFolder, RunRecord
+from bayes_avu.workflow.store.record import Fitted, RunRecord
+from bayes_avu.workflow.store.run_folder import RunFolder
 
 
 @dataclass(eq=False)
