@@ -21,6 +21,7 @@ from bayes_avu.errors import DataWarning, SkippedImageWarning
 _NO_PICTURES = frozenset(
     {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml"}
     | {".yml", ".toml", ".ini", ".db", ".log", ".html", ".py", ".ipynb", ".safetensors", ".onnx"}
+    | {".sqlite"}
 )
 # These open as TIFF files, but give a thumbnail or the sensor's mosaic.
 _CAMERA_RAW = frozenset({".dng", ".nef", ".nrw", ".cr2", ".arw", ".sr2", ".pef", ".srw", ".3fr"})

@@ -29,6 +29,7 @@ FORMAT_NAMES = "JPEG, PNG, TIFF, HEIC, AVIF, WebP, JPEG 2000, JPEG XL, BMP, GIF,
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
 _JPEG_2000_HEADER, _JPEG_2000_DEPTH_OFFSET = b"\xff\x4f\xff\x51", 42
+_ALPHA_MODES: dict[int, str] = {EXTRASAMPLE.ASSOCALPHA: "a", EXTRASAMPLE.UNASSALPHA: "A"}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -115,7 +116,7 @@ def _from_tiff_page(page: tifffile.TiffPage, value_range: ValueRange | None) -> 
         raise ValueError(f"it has {values.shape[2]} bands, too few for {mode}")
     if values.shape[2] > len(mode) and mode != "CMYK":
         alpha = extras[0] if extras else EXTRASAMPLE.UNASSALPHA
-        mode += {EXTRASAMPLE.ASSOCALPHA: "a", EXTRASAMPLE.UNASSALPHA: "A"}.get(alpha, "")
+        mode += _ALPHA_MODES.get(alpha, "")
     inverted = kind == PHOTOMETRIC.MINISWHITE
     picture = _from_samples(values[..., : len(mode)], bits, value_range, mode, inverted)
     unseen = _more(values.shape[2] - len(mode), "bands") or _more(depth - 1, "slices")
