@@ -30,6 +30,8 @@ from bayes_avu.workflow.config.options import check_device
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default a free one.")
 @click.option("--no-browser", is_flag=True, help="Only print the page's address.")
+@click.option("--seed", type=int, help="Of the spot checks. By default random.")
+@flags.of("review")
 @flags.device
 @flags.set_keys
 def review(images: Path, port: int, no_browser: bool, **options: Any) -> None:
@@ -52,8 +54,7 @@ def review(images: Path, port: int, no_browser: bool, **options: Any) -> None:
                     time.sleep(60)
             except KeyboardInterrupt:
                 say("\nSaving.")
-        if job.progress().stage == "done":
-            say(f"{job.finish().text}\nWrote {job.path / 'labels.csv'} and the model.")
-        else:
-            say(f"{job.export().text}\nWrote {job.path / 'labels.csv'}.")
+        statement = job.finish() if job.progress().stage == "done" else job.export()
+        say(f"{statement.text}\nWrote {job.path / 'labels.csv'}.")
+        if not statement.done:
             say("Run the same command again to go on.")

@@ -39,8 +39,8 @@ class Saver:
         try:
             statement = self._job.finish().text
         except (ValueError, OSError) as error:
-            self._report(outcome := f"The model could not be written: {error}")
+            self._report(outcome := f"The result could not be written: {error}")
         else:
-            outcome = f"The labels and the model are in {self._job.path}."
+            outcome = f"Everything is saved in {self._job.path}."
             self._report(f"{statement}\n{outcome}")
         return outcome

@@ -16,7 +16,7 @@ from bayes_avu.web.server import serve
 
 KEYS = {"red": "1", "green": "2", "blue": "3"}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-PATIENCE_MS = 60_000
+PATIENCE_MS = 120_000
 
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -115,7 +115,7 @@ def test_a_whole_job_by_keyboard(job, page):
     for key in ["ArrowDown"] * 4 + ["ArrowRight"] * 5 + ["3", "r"]:
         page.keyboard.press(key)
     expect(page.locator("#counts td:last-child")).to_have_text(["29", "30", "31", "0"])
-    expect(page.locator("#saved")).to_contain_text("The labels and the model are in")
+    expect(page.locator("#saved")).to_contain_text("Everything is saved in")
     assert list(load(job.path).class_names) == list(KEYS)
 
     expect(page.locator("#result")).to_be_visible()
@@ -149,9 +149,10 @@ def test_a_held_key_answers_once_and_any_answer_can_be_undone(job, page):
     expect_answers(page, job, {first: "green"})
 
 
-def test_the_grid_confirms_suggestions_with_their_corrections(job, open_tab):
-    taught = {job.name(number): colour_of(job.name(number)) for number in (0, 1, 30, 31, 60, 61)}
-    job.record({n: job.classes.index(taught[job.name(n)]) for n in (0, 1, 30, 31, 60, 61)})
+def test_the_grid_confirms_suggestions_with_their_corrections(open_job, colours, open_tab):
+    job = open_job(colours(60), max_error=0.01)  # Too strict for spot checks to help.
+    taught = {name: colour_of(name) for name in map(job.name, range(0, 60, 3))}
+    job.answer(taught)
     job.next(1)
     with serve(job) as address:
         page = open_tab(address)

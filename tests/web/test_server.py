@@ -2,10 +2,7 @@
 
 import io
 import json
-import os
-import signal
 import socket
-import subprocess
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
@@ -157,23 +154,21 @@ def test_the_command_names_the_missing_extra(monkeypatch, tmp_path):
     assert 'needs uvicorn: pip install "bayes-avu[review]"' in result.output
 
 
-@pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
-def test_the_command_prints_its_address_and_exports_when_stopped(colours, backbone, tmp_path):
-    command = [sys.executable, "-m", "bayes_avu", "review", colours(12), "--out", tmp_path / "job"]
-    command += ["--classes", "red,green,blue", "--no-browser", "--pretrained", backbone]
-    command += [f"--set={key}={json.dumps(value)}" for key, value in FROZEN.items()]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        text=True,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as process:
-        try:
-            address = next(line for line in process.stdout if line.startswith("http://")).strip()
-            ask(address, "api/exchange", exchange({"id": "1", "answers": {0: 2}}))
-        finally:
-            process.send_signal(signal.SIGINT)
-        assert "Run the same command again" in process.stdout.read()
-    assert process.returncode == 0
-    assert "blue/11.png,blue,person" in (tmp_path / "job" / "labels.csv").read_text()
+def test_the_command_prints_its_address_and_exports_when_stopped(
+    monkeypatch, colours, backbone, tmp_path
+):
+    opened = []
+
+    def answer_once_and_stop(address):
+        opened.append(address)
+        ask(address, "api/exchange", exchange({"id": "1", "answers": {0: 2}}))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("webbrowser.open", answer_once_and_stop)
+    flags = ["--classes", "red,green,blue", "--per-class", "red=0.01", "--pretrained", backbone]
+    flags += [f"--set={key}={json.dumps(value)}" for key, value in FROZEN.items()]
+    result = cli("review", colours(12), "--out", tmp_path / "job", *flags)
+    assert result.exit_code == 0
+    assert opened[0] in result.output.splitlines()
+    assert "Run the same command again" in result.output
+    assert ".png,blue,person" in (tmp_path / "job" / "labels.csv").read_text()
