@@ -12,7 +12,7 @@ from timing import describe_machine, race
 from bayes_avu import runs
 from bayes_avu.data.sources import open_foreign
 from bayes_avu.serving.onnx_file import graph_inputs
-from bayes_avu.workflow.exporting import export_run
+from bayes_avu.workflow.export import export_run
 from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.store.run_images import RunImages
 
@@ -42,20 +42,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for kind in ("exact", "int8"):
             print(export_run(options.run, path := Path(scratch, kind), int8=kind == "int8"))
-            sessions[kind] = own = session(path)
-            label, accept = own.run(["label", "accept"], {"image": images})
+            sessions[kind] = opened = session(path)
+            label, accept = opened.run(["label", "accept"], {"image": images})
             wrong = label != test.labels
             print(
                 f"  {len(images)} test images: {1 - wrong.mean():.1%} right, {accept.mean():.1%} "
                 f"accepted, {wrong[accept].mean():.1%} of those wrong"
             )
             for name, pixels in foreign.items():
-                (accept,) = own.run(["accept"], {"image": pixels.numpy()})
+                (accept,) = opened.run(["accept"], {"image": pixels.numpy()})
                 print(f"  {len(pixels)} of {name}: {accept.mean():.1%} accepted")
     for count, rounds in ((1, 30), (64, 5)):
         batch = np.resize(images, (count, *images.shape[1:]))
         contenders = {"decide": partial(model.decide, list(batch))}
-        contenders |= {n: partial(own.run, None, {"image": batch}) for n, own in sessions.items()}
+        contenders |= {n: partial(s.run, None, {"image": batch}) for n, s in sessions.items()}
         race(f"{count} images", contenders, rounds)
 
 
