@@ -6,6 +6,7 @@ from typing import Literal
 
 Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
 Uncertainty = Literal["entropy", "mutual_information"]
+DeferralScore = Literal["entropy", "min_entropy", "mutual_information"]
 Objective = Literal["paper", "counts", "balanced"]
 BatchNormMode = Literal["per_draw", "shared"]
 # Written into each binary result, by which a later command knows that it may replace the file.

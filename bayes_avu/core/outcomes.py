@@ -1,12 +1,24 @@
 """What is left of a prediction once its draw and class axes are reduced away."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
 
+from bayes_avu.core.choices import DeferralScore, check_choice
 from bayes_avu.core.uncertainty import check_uncertainty
+
+
+def check_score(name: str, num_draws: int) -> None:
+    check_choice("uncertainty", name, get_args(DeferralScore))
+    if name != "min_entropy":
+        check_uncertainty(name, num_draws)
+
+
+def min_entropy(confidence: Tensor) -> Tensor:
+    """−ln of the predicted class's probability, in nats."""
+    return confidence.log().abs()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +57,8 @@ class Outcomes:
         return self.predicted == require_labels(self.labels)
 
     def uncertainty(self, name: str) -> Tensor:
-        check_uncertainty(name, self.num_draws)
-        return self.entropy if name == "entropy" else self.mutual_information
+        check_score(name, self.num_draws)
+        return min_entropy(self.confidence) if name == "min_entropy" else getattr(self, name)
 
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_avu.core.choices import DEFAULT_GATE, Uncertainty
+from bayes_avu.core.choices import DEFAULT_CAUTIOUS, DEFAULT_GATE, DeferralScore
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.core.prediction import Prediction, Scored
 from bayes_avu.errors import DeferralWarning
@@ -26,7 +26,6 @@ from bayes_avu.posthoc.bounds import (
 OUTLIER_NOVELTY = 4.0
 """In standard deviations. A few cases beyond this do not set the gate."""
 _OUTLIERS, _OUTLIER_SHARE = 5, 0.03
-DEFAULT_CAUTIOUS = 0.75
 # Ties may move the share that is deferred by this much without a warning.
 _BUDGET_TOLERANCE = 0.01
 
@@ -70,7 +69,7 @@ class DeferralRule:
     """
 
     threshold: float
-    uncertainty: Uncertainty
+    uncertainty: DeferralScore
     coverage: float
     risk_bound: float | None
     confidence: float
@@ -281,7 +280,7 @@ def fit_deferral(
     max_risk: float | None = None,
     confidence: float = 0.95,
     review_budget: float | None = None,
-    uncertainty: Uncertainty = "entropy",
+    uncertainty: DeferralScore = "entropy",
     gate: float = DEFAULT_GATE,
     novelty_limit: float | None = None,
     per_class: bool | Iterable[int] = False,
@@ -301,7 +300,8 @@ def fit_deferral(
         confidence: The probability, over the draw of this data, that the risk bound holds.
         review_budget: In place of `max_risk`, the share of cases to defer, such as 0.1. It includes
             those that the gate stops. A warning says if tied uncertainties put it out of reach.
-        uncertainty: `entropy` or `mutual_information`.
+        uncertainty: `entropy`, `mutual_information`, or `min_entropy`: −ln of the predicted class's
+            probability, which suits a calibrated prediction best.
         gate: If `prediction` has novelty, this share of it, the strangest, sets the gate. That is
             at least one case, beside a few outliers whose novelty is above 4. 0 means no gate.
         novelty_limit: In place of `gate`, a limit that was chosen on other data.

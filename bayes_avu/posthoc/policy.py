@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bayes_avu.core.outcomes import min_entropy
 from bayes_avu.core.prediction import Scored
 from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities, log_probabilities
 from bayes_avu.core.views import entropy_within_views
@@ -64,6 +65,9 @@ class Verdict(NamedTuple):
     candidates: Tensor | None
     deferred_for_drift: Tensor | None = None
 
+    def uncertainty(self, name: str) -> Tensor:
+        return min_entropy(self.confidence) if name == "min_entropy" else getattr(self, name)
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -113,16 +117,17 @@ class Policy:
         probs, label, entropy = log_mean.exp(), log_mean.argmax(-1), entropy_of(log_mean)
         within_views = entropy if views == 1 else entropy_within_views(log_probs, views)
         information = (within_views - entropy_of(log_probs).mean(0)).clamp_min(0)
-        uncertainty = entropy if self.rule.uncertainty == "entropy" else information
-        accept = self.rule.is_sure(uncertainty, label)
         novelty = unfamiliar = None
+        familiar = torch.ones_like(label, dtype=torch.bool)
         if layer_novelty is not None:
             novelty = layer_novelty.mean(1)
             unfamiliar = self.rule.stops(novelty)
-            accept = torch.logical_and(accept, ~unfamiliar)
+            familiar = ~unfamiliar
         candidates = None if self.candidates is None else self.candidates.members(probs)
         figures = (probs.amax(-1).clamp_max(1), entropy, information)
-        verdict = Verdict(probs, accept, label, *figures, novelty, unfamiliar, candidates)
+        verdict = Verdict(probs, familiar, label, *figures, novelty, unfamiliar, candidates)
+        sure = self.rule.is_sure(verdict.uncertainty(self.rule.uncertainty), label)
+        verdict = verdict._replace(accept=torch.logical_and(sure, familiar))
         return verdict if drifted is None else self.with_drift(verdict, drifted)
 
     def with_drift(self, verdict: Verdict, drifted: Tensor) -> Verdict:
@@ -131,7 +136,7 @@ class Policy:
         Args:
             drifted: One boolean, or `[example]`: where the cautious thresholds apply.
         """
-        sure = self.rule.cautious.is_sure(getattr(verdict, self.rule.uncertainty), verdict.label)
+        sure = self.rule.cautious.is_sure(verdict.uncertainty(self.rule.uncertainty), verdict.label)
         deferred = torch.logical_and(verdict.accept, torch.logical_and(drifted, ~sure))
         accept = torch.logical_and(verdict.accept, ~deferred)
         return verdict._replace(accept=accept, deferred_for_drift=deferred)

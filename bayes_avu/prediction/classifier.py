@@ -10,10 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.core.outcomes import Outcomes, check_score
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.core.uncertainty import check_uncertainty
 from bayes_avu.data.decoding import Item, decode_many
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import as_tensor
@@ -150,7 +149,7 @@ def named_items(images: Any) -> Iterator[tuple[str, Item]]:
 
 
 def _verdict(policy: Policy, prediction: Prediction) -> Verdict:
-    check_uncertainty(policy.rule.uncertainty, prediction.num_draws // prediction.views)
+    check_score(policy.rule.uncertainty, prediction.num_draws // prediction.views)
     if prediction.novelty is None:
         policy.rule.unfamiliar(prediction)  # It warns if that leaves a gate open.
     return policy.decide(prediction.logits, prediction.novelty_by_layer, views=prediction.views)
@@ -188,7 +187,7 @@ def _adapted(
     """The figures are the truer prediction's. To be accepted, a case must pass in both."""
     predictions = predict_adapted(model, x, *_adapting_parts(model), **options)
     truer, stricter = (_verdict(model.policy, prediction) for prediction in predictions)
-    sure = model.policy.rule.is_sure(getattr(truer, model.policy.rule.uncertainty), truer.label)
+    sure = model.policy.rule.is_sure(truer.uncertainty(model.policy.rule.uncertainty), truer.label)
     verdict = truer._replace(
         accept=sure & stricter.accept, novelty=stricter.novelty, unfamiliar=stricter.unfamiliar
     )

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu.core.checks import check_logit_values
-from bayes_avu.core.choices import Uncertainty, check_choice
-from bayes_avu.core.uncertainty import check_uncertainty, log_mean_probabilities
+from bayes_avu.core.choices import DeferralScore, check_choice
+from bayes_avu.core.outcomes import check_score
+from bayes_avu.core.uncertainty import log_mean_probabilities
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
@@ -24,8 +25,7 @@ from bayes_avu.prediction.views import view_names
 
 DEFAULT_MOST_DRAWS = 128
 # Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
-DEFAULT_STANDARD_ERRORS = {"entropy": 2.25, "mutual_information": 3.0}
-_FIRST_CHECKS = {"entropy": [2, 3, 4, 6, 8], "mutual_information": [4, 8]}
+DEFAULT_STANDARD_ERRORS = {"entropy": 2.25, "min_entropy": 2.25, "mutual_information": 3.0}
 _PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
 # An antithetic pair cancels what is linear in the weights. This share of the variance stays.
 _LEFT_BY_PAIRING = 0.35
@@ -67,10 +67,12 @@ class SequentialPrediction:
 
 def _checkpoints(most: int, uncertainty: str, antithetic: bool, views: int) -> list[int]:
     """…, 8, 12, 16, 24, 32, 48, …, most: those at which all views have had as many draws."""
-    counts = [count for count in _FIRST_CHECKS[uncertainty] if not (antithetic and count % 2)]
+    first, fewest = [2, 3, 4, 6, 8], views
+    if uncertainty == "mutual_information":
+        first, fewest = [4, 8], 2 * views
+    counts = [count for count in first if not (antithetic and count % 2)]
     while counts[-1] < most:
         counts.append(counts[-1] + 2 ** (counts[-1].bit_length() - 2))
-    fewest = views if uncertainty == "entropy" else 2 * views
     return [*(count for count in counts if fewest <= count < most and not count % views), most]
 
 
@@ -124,8 +126,12 @@ def _assess(
     threshold = rule.thresholds_for(verdict.label)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
-    if rule.uncertainty == "entropy":
-        gap, spread = _entropy_gap(log_probs, -(probs * log_mean).sum(-1), threshold, views)
+    if rule.uncertainty != "mutual_information":
+        terms = -(probs * log_mean).sum(-1)
+        if rule.uncertainty == "min_entropy":  # It rises with the other classes' probability.
+            terms = probs.scatter(-1, verdict.label.expand(count, -1)[..., None], 0).sum(-1)
+            threshold = -torch.expm1(-threshold)
+        gap, spread = _entropy_gap(log_probs, terms, threshold, views)
         spread = spread * math.sqrt(_LEFT_BY_PAIRING if antithetic else 1)
         freedom = count - 1 + _PRIOR_DRAWS
     else:
@@ -155,7 +161,7 @@ def settle(
 ) -> tuple[Verdict, Tensor]:
     """The verdict on `[example, ...]` inputs, and the `[example]` draws that each needed."""
     uncertainty, most, views = policy.rule.uncertainty, source.num_draws, len(view_names(source))
-    check_uncertainty(uncertainty, most // views)
+    check_score(uncertainty, most // views)
     standard_errors = standard_errors or DEFAULT_STANDARD_ERRORS[uncertainty]
     # The two draws of a pair see different views, so they cancel less.
     antithetic = source.origin is not None and source.origin.antithetic and views == 1
@@ -193,7 +199,7 @@ def predict_sequential(
     *,
     threshold: float | DeferralRule,
     calibration: Calibration | None = None,
-    uncertainty: Uncertainty = "entropy",
+    uncertainty: DeferralScore = "entropy",
     max_samples: int = DEFAULT_MOST_DRAWS,
     standard_errors: float | None = None,
     seed: int | None = None,
@@ -211,10 +217,10 @@ def predict_sequential(
         data: As in `predict`. Labels are ignored.
         threshold: Accept up to this uncertainty, in nats; or a rule, with its uncertainty and gate.
         calibration: Applied to each draw, as it was when the threshold was fitted.
-        uncertainty: `entropy` or `mutual_information`.
+        uncertainty: As in `fit_deferral`.
         max_samples: The most draws for one input. Decisions aim to match those at this number.
         standard_errors: How clear is clear. More gives closer agreement, from more draws. By
-            default 2.25 for entropy, and 3 for mutual information.
+            default 3 for mutual information, and otherwise 2.25.
         seed: As in `predict`.
         novelty: As in `predict`.
         **options: `guide`, `batchnorm`, `max_memory_mb` and the other options of `predict`.

@@ -140,3 +140,12 @@ def test_only_the_batch_that_has_drifted_gets_the_cautious_threshold():
     expected = torch.where(drifted, rule.cautious.accept(stream), rule.accept(stream))
     verdict = Policy(deferral=rule).decide(stream.logits, stream.novelty_by_layer, drifted=drifted)
     assert rule.accept(stream, drifted).tolist() == verdict.accept.tolist() == expected.tolist()
+
+
+def test_a_rule_on_min_entropy_is_a_threshold_on_the_top_probability():
+    prediction = calibrated(1000)
+    rule = fit_deferral(prediction, review_budget=0.3, uncertainty="min_entropy")
+    surest = prediction.probs.amax(1) > prediction.probs.amax(1).sort().values[299]
+    assert rule.accept(prediction).tolist() == surest.tolist()
+    assert Policy(deferral=rule).decide(prediction.logits).accept.tolist() == surest.tolist()
+    assert np.exp(-rule.threshold) == pytest.approx(prediction.confidence[~surest].max().item())

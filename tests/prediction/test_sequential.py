@@ -13,7 +13,8 @@ def bnn():
 
 
 @pytest.mark.parametrize(
-    ("uncertainty", "most_draws"), [("entropy", 64), ("mutual_information", 96)]
+    ("uncertainty", "most_draws"),
+    [("entropy", 64), ("min_entropy", 64), ("mutual_information", 96)],
 )
 def test_it_matches_the_full_decisions_from_fewer_draws(bnn, uncertainty, most_draws):
     x, calibration = torch.randn(1500, 6), Calibration(1.5, 0.5)
@@ -26,7 +27,7 @@ def test_it_matches_the_full_decisions_from_fewer_draws(bnn, uncertainty, most_d
     assert answers.draws_used.max() == 128
 
 
-def test_mirrored_draws_settle_sooner_and_never_split_a_pair(bnn):
+def test_antithetic_draws_settle_sooner_and_never_split_a_pair(bnn):
     x = torch.randn(1500, 6)
     full = predict(bnn, x, num_samples=128, antithetic=True)
     rule = fit_deferral(full, review_budget=0.2)

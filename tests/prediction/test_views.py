@@ -80,7 +80,7 @@ def test_novelty_is_that_of_the_image_as_it_is():
     torch.testing.assert_close(viewed.layer_novelty, plain.layer_novelty)
 
 
-@pytest.mark.parametrize("uncertainty", ["entropy", "mutual_information"])
+@pytest.mark.parametrize("uncertainty", ["min_entropy", "mutual_information"])
 def test_sequential_stopping_sees_every_view_and_matches_the_full_decisions(uncertainty):
     net, x = nn.Sequential(nn.Flatten(), nn.Linear(9, 4)), torch.randn(800, 1, 3, 3)
     net[1].weight.data *= 8
