@@ -69,19 +69,24 @@ def enclosing_scale() -> Tensor | float:
     return math.prod(h.scale for h in _PYRO_STACK if isinstance(h, ScaleMessenger))
 
 
-def refuse_jit() -> None:
-    """Say why, before a Jit ELBO fails with a bare KeyError for the first parameter's name.
+def _is_jit_elbo_starting() -> bool:
+    """It is about to fail with a bare KeyError, for a parameter that is not in Pyro's store.
 
     Its handlers are also those of a blocked `SVI.step`, so only the callers tell the two apart.
-    They decide nothing but this message.
+    They decide nothing but an error's wording.
     """
-    if any(
-        isinstance(outer, BlockMessenger) and _collects_parameters(inner)
-        for outer, inner in pairwise(_PYRO_STACK)
-    ) and any(f.f_globals.get("__name__") == "pyro.ops.jit" for f, _ in traceback.walk_stack(None)):
+    pairs = pairwise(_PYRO_STACK)
+    if not any(isinstance(a, BlockMessenger) and _collects_parameters(b) for a, b in pairs):
+        return False
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") == "pyro.ops.jit" for frame, _ in frames)
+
+
+def refuse_jit() -> None:
+    if _PYRO_STACK and (torch.jit.is_tracing() or _is_jit_elbo_starting()):
         raise UnsupportedNetworkError(
-            "Pyro's Jit ELBOs are unsupported, since they need parameters in Pyro's global store. "
-            "Use AvUCElbo or Trace_ELBO, and torch.compile the network for speed"
+            "Pyro's Jit ELBOs and NUTS's jit_compile are unsupported, since they need parameters "
+            "in Pyro's global store. Use the plain ones, and torch.compile the network for speed"
         )
 
 

@@ -430,6 +430,7 @@ class BayesianClassifier(Classifier):
 
         Both may be tensors, arrays, tables or lists. A label of −100 counts for nothing.
         """
+        refuse_jit()
         x, first = self._as_batch(x), self.bayesian_names[0]
         tempering = Tempering(self, first, self.kl_weight)
         with tempering.of_prior():

@@ -64,6 +64,10 @@ def test_nuts_sees_the_prior_times_the_tempered_likelihood():
 
 
 def test_targets_that_cannot_be_sampled_are_named():
+    options = {"jit_compile": True, "skip_jit_warnings": True}
+    start, potential, *_ = initialize_model(linear().model, (X, Y), **options)
+    with pytest.raises(ValueError, match="jit_compile"):
+        potential(start)
     bnn = linear(kl_weight=0)
     with pytest.raises(ValueError, match="kl_weight=0"):
         initialize_model(bnn.model, (X, Y))
