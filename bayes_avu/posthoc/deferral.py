@@ -122,16 +122,17 @@ class DeferralRule:
             )
         return torch.zeros_like(outcomes.predicted, dtype=torch.bool)
 
-    def accept(self, prediction: Scored, drifted: Tensor | bool = False) -> Tensor:
+    def accept(self, prediction: Scored, drifted: Tensor | bool | None = None) -> Tensor:
         """`[example]` booleans. Apply the same calibration first as for the fitting data.
 
         Args:
-            drifted: Whether the cautious thresholds apply: to all, or to each `[example]`.
+            drifted: Whether the cautious thresholds apply: to all, or to each `[example]`. By
+                default they apply where `Outcomes.drifted` says so, and otherwise nowhere.
         """
         outcomes = prediction.outcomes
         scores = (outcomes.uncertainty(self.uncertainty), outcomes.predicted)
         sure = self.is_sure(*scores) & ~self.unfamiliar(outcomes)
-        if drifted is False:
+        if (drifted := outcomes.drifted if drifted is None else drifted) is None:
             return sure
         return sure & (self.cautious.is_sure(*scores) | ~torch.as_tensor(drifted, device="cpu"))
 

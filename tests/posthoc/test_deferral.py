@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -140,6 +142,7 @@ def test_only_the_batch_that_has_drifted_gets_the_cautious_threshold():
     expected = torch.where(drifted, rule.cautious.accept(stream), rule.accept(stream))
     verdict = Policy(deferral=rule).decide(stream.logits, stream.novelty_by_layer, drifted=drifted)
     assert rule.accept(stream, drifted).tolist() == verdict.accept.tolist() == expected.tolist()
+    assert rule.accept(replace(stream.outcomes, drifted=drifted)).tolist() == expected.tolist()
 
 
 def test_a_rule_on_min_entropy_is_a_threshold_on_the_top_probability():
