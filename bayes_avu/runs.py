@@ -265,7 +265,9 @@ def audit(file: Place, *, out: Place | None = None, set: Changes = None, **optio
         **options: `max_risk`, `review_budget`, `confidence`.
     """
     calibration, path = (
-        read_recipe(None, _overrides("audit", options, set)).calibration,
+        read_recipe(
+            None, {"calibration.min_entropy": False} | _overrides("audit", options, set)
+        ).calibration,
         existing(Path(file)),
     )
     page = check_output(Path(out or Path(path.name).with_suffix(".html")), [path])

@@ -131,7 +131,7 @@ def _by_folds(graph: _Graph, exact: _Graph, images: RunImages, stored: HeldOut) 
     if (cases := images.folder.read_cases(images.record)) is None:
         folds = torch.tensor(fold_numbers(train, recipe.data.folds, recipe.data.split_seed))
     else:
-        folds = held_out.folds_of(cases, held_out.copies_among(cases), recipe)
+        folds = cases.fold
     model.novelty, (layers,) = held_out.cross_fit_novelty(
         blank, 0 * folds, folds, [seen.descriptors]
     )

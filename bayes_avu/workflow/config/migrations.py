@@ -12,7 +12,12 @@ FORMAT_1_METHOD = "svi-avuc"
 # By the format that changed it, the default that a key had before.
 _EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
     2: {"calibration.gate": 0.0, "prediction.antithetic": False},
-    3: {"data.whole_picture": False, "prediction.views": False, "calibration.cautious": 1.0},
+    3: {
+        "data.whole_picture": False,
+        "prediction.views": False,
+        "calibration.cautious": 1.0,
+        "calibration.min_entropy": False,
+    },
 }
 # By the format that changed it, what an unchanged command now asks for, beside the new defaults.
 _NOW_IMPLIED: dict[int, dict[str, Any]] = {

@@ -18,6 +18,7 @@ from bayes_avu.core.choices import (
     DEFAULT_VARIANT,
     DEFAULT_WARMUP_PASSES,
     BatchNormMode,
+    DeferralScore,
     Objective,
     Uncertainty,
     Variant,
@@ -136,6 +137,7 @@ class PredictionSettings(Section):
 class CalibrationSettings(Section):
     objective: Objective = "balanced"
     uncertainty: Uncertainty = "entropy"
+    min_entropy: bool = True
     max_risk: Share = DEFAULT_MAX_RISK
     review_budget: Share | None = None
     fallback_budget: Share | None = None
@@ -144,6 +146,15 @@ class CalibrationSettings(Section):
     cautious: Annotated[float, Field(gt=0, le=1)] = DEFAULT_CAUTIOUS
     per_class: bool | list[str] = False
     candidates: Share | None = None
+
+    @property
+    def score(self) -> DeferralScore:
+        """What the rule's thresholds apply to."""
+        return (
+            "min_entropy"
+            if self.min_entropy and self.uncertainty == "entropy"
+            else self.uncertainty
+        )
 
     @model_validator(mode="after")
     def _check_rule(self) -> Self:

@@ -85,7 +85,7 @@ class _RuleFit:
         self.outcomes, self.held, self.settings = outcomes, held, settings
         self.vetoes = torch.zeros_like(held.certifies) if held.vetoes is None else held.vetoes
         self.per_class = class_indices(settings.per_class, class_names)
-        shared = settings.model_dump(include={"uncertainty", "gate", "cautious"})
+        shared = settings.model_dump(include={"gate", "cautious"}) | {"uncertainty": settings.score}
         self.fit: Any = partial(
             fit_deferral, novelty_limit=held.novelty_limit, class_names=class_names, **shared
         )
@@ -97,7 +97,7 @@ class _RuleFit:
     def deferring_all(self) -> DeferralRule:
         settings = self.settings
         asked = (settings.confidence, int(self.held.certifies.sum()), settings.max_risk)
-        return DeferralRule(DEFER_ALL, settings.uncertainty, 0.0, None, *asked)
+        return DeferralRule(DEFER_ALL, settings.score, 0.0, None, *asked)
 
     def for_risk(self, confidence: float) -> DeferralRule:
         asked = {"max_risk": self.settings.max_risk, "confidence": confidence}

@@ -29,12 +29,11 @@ from bayes_avu.workflow.pipeline.features import (
     predict_images,
     readable_thumbnails,
 )
-from bayes_avu.workflow.store.cases import Cases, Features, Learned
+from bayes_avu.workflow.store.cases import NO_FOLD, Cases, Features, Learned
 from bayes_avu.workflow.store.held_out import HeldOut
 
 FEWEST_CASES = 2 * FEWEST_EXAMPLES
 NOVELTY_IMAGES = 3000
-NO_FOLD = -1
 _PERTURBED_IMAGES, _MOST_PERTURBED_COPIES = 4000, 8
 _MOST_KEPT_BYTES = 2**29
 # In units of novelty. A sound image may pass the gate's limit, but not by this much.
@@ -121,16 +120,22 @@ def copies_among(cases: Cases) -> np.ndarray:
     return copy_groups(features.thumbnails, features.head_inputs[0], cases.labels)
 
 
-def folds_of(cases: Cases, copies: np.ndarray, recipe: ResolvedRecipe) -> Tensor:
-    """`[example]`. A case has `NO_FOLD` if neither it nor any of its group trains the head."""
-    names = cases.features.checksums
-    given = np.where(cases.groups == "", np.char.add("/", names), cases.groups)
-    groups = joined_groups(given, copies)
-    images = Images(names, names, cases.labels.numpy(), groups)
-    involved = np.isin(groups, groups[cases.learns.numpy()])
-    folds = np.full(len(cases), NO_FOLD)
-    folds[involved] = fold_numbers(images[involved], recipe.data.folds, recipe.data.split_seed)
-    return torch.from_numpy(folds)
+def in_folds(cases: Cases, copies: np.ndarray, recipe: ResolvedRecipe) -> Cases:
+    """Groups keep the fold that they have, so that an update changes only what it must."""
+    names, data, folds = cases.features.checksums, recipe.data, cases.fold.numpy()
+    groups = joined_groups(
+        np.where(cases.groups == "", np.char.add("/", names), cases.groups), copies
+    )
+    by_group = np.full(groups.max() + 1, NO_FOLD)
+    np.maximum.at(by_group, groups, folds)
+    folds = by_group[groups]
+    waiting = (folds == NO_FOLD) & np.isin(groups, groups[cases.learns.numpy()])
+    if len(set(groups[waiting])) == 1 and not waiting.all():
+        folds[waiting] = 0
+    elif waiting.any():
+        images = Images(names, names, cases.labels.numpy(), groups)
+        folds[waiting] = fold_numbers(images[waiting], data.folds, data.split_seed)
+    return replace(cases, fold=torch.from_numpy(folds))
 
 
 def _rounds(folds: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -142,7 +147,6 @@ def _rounds(folds: Tensor) -> list[tuple[Tensor, Tensor]]:
 def cross_fit_head(
     model: BayesianClassifier,
     cases: Cases,
-    folds: Tensor,
     recipe: ResolvedRecipe,
     sets: list[Features],
 ) -> tuple[list[Tensor], list[dict[str, Any]]]:
@@ -157,7 +161,7 @@ def cross_fit_head(
     heads.fit_standardisation(model, cases.features.head_inputs[0])  # It reads no label.
     inputs = [heads.standardised(model, features.head_inputs) for features in sets]
     shape = (model.sampling.num_samples, len(cases), head_of(model.net).out_features)
-    logits, rounds = [torch.empty(shape) for _ in sets], _rounds(folds)
+    logits, rounds = [torch.empty(shape) for _ in sets], _rounds(cases.fold)
     with progress_bar("Training the head", len(rounds), "fit") as bar:
         for allowed, answered in rounds:
             head, taught = heads.untrained_head(model, recipe), allowed & cases.learns
@@ -212,10 +216,10 @@ def by_folds(
     roles = {"learns": True, "calibrates": True, "certifies": True, "domain": 0}
     cases = Cases.of(features, images.labels, images.groups, **roles)
     copies = copies_among(cases)
-    cases, folds = replace(cases, certifies=first_of_each(copies)), folds_of(cases, copies, recipe)
-    logits, history = cross_fit_head(model, cases, folds, recipe, sets)
+    cases = in_folds(replace(cases, certifies=first_of_each(copies)), copies, recipe)
+    logits, history = cross_fit_head(model, cases, recipe, sets)
     blank, descriptors = Novelty(backbone.extractor.taps, ()), [own.descriptors for own in sets]
-    model.novelty, layers = cross_fit_novelty(blank, cases.domain, folds, descriptors)
+    model.novelty, layers = cross_fit_novelty(blank, cases.domain, cases.fold, descriptors)
     answers = [
         Prediction(found, cases.labels, layer_novelty=novelty, views=count_views(model))
         for found, novelty in zip(logits, layers, strict=True)

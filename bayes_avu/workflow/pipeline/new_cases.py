@@ -158,6 +158,16 @@ def _refuse_if_worse(before: Prediction, after: Prediction) -> None:
         )
 
 
+def _refuse_if_uncertified(parent: RunRecord, record: RunRecord) -> None:
+    same_request = record.recipe.calibration.max_risk == parent.own.deferral.max_risk
+    same_request &= record.recipe.calibration.per_class == parent.recipe.calibration.per_class
+    if same_request and parent.risk_bound is not None and not record.own.deferral.coverage:
+        raise ValueError(
+            "the updated model is worse on the run's held-out cases: they no longer certify its "
+            "rule. Nothing is written. Go on with the run, and update it when more are reviewed"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class _Update:
     """All cases, the old ones first, with the head's held-out logits. `record` is the new run's."""
@@ -167,7 +177,6 @@ class _Update:
     taps: tuple[Tap, ...]
     cases: Cases
     is_new: Tensor
-    folds: Tensor
     logits: Tensor
     vetoes: Tensor
 
@@ -185,7 +194,7 @@ class _Update:
         cases, earlier = self.cases, self.start.model.novelty
         fixed = Novelty(self.taps, earlier.domains[: cases.fixed_domains] if earlier else ())
         return held_out.cross_fit_novelty(
-            fixed, cases.domain, self.folds, [cases.features.descriptors]
+            fixed, cases.domain, cases.fold, [cases.features.descriptors]
         )
 
     @property
@@ -319,13 +328,14 @@ def learn(
     if parent.fitted and (old is None or not old.learns.any()):
         model = heads.with_posterior_as_prior(model)
     heads.add_classes(model, new.class_names)
-    folds = held_out.folds_of(cases, copies, recipe)
-    (logits,), history = held_out.cross_fit_head(model, cases, folds, recipe, [cases.features])
+    cases = held_out.in_folds(cases, copies, recipe)
+    (logits,), history = held_out.cross_fit_head(model, cases, recipe, [cases.features])
 
     record = replace(parent, recipe=recipe, class_names=new.class_names, reused=[])
+    record.scale_growth = None  # It told of the first training.
     record.versions, record.history = current_versions(), parent.history or history
     vetoes, taps = torch.zeros_like(is_new), backbone.extractor.taps
-    update = _Update(start, record, taps, cases, is_new, folds, logits, vetoes)
+    update = _Update(start, record, taps, cases, is_new, logits, vetoes)
     update = _heeding_new_sample(_admitted(update, unfamiliar, counts_once, new))
     cases, held, earlier_reference = update.cases, update.held, model.validation
     compared = {} if before is None else {"reviewed cases": (before, held.answers[is_new])}
@@ -340,6 +350,8 @@ def learn(
 
     model.novelty = update.novelty
     finalize(record, model, held)
+    if refuse_worse and not update.vetoes.any():
+        _refuse_if_uncertified(parent, record)
     model.validation = update.reference(
         record.own.calibration.apply(held.answers).outcomes, earlier_reference
     )

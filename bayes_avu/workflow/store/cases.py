@@ -14,7 +14,7 @@ from bayes_avu.data.copies import copy_groups
 
 CASES_FORMAT = ("cases", 3)
 LEARNED_FORMAT = ("learned images", 3)
-NO_DOMAIN = -1
+NO_DOMAIN = NO_FOLD = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +63,7 @@ class Cases:
         calibrates: It fits the temperature.
         certifies: It counts in the risk bound: it was chosen at random, and copies no other case.
         domain: The number of novelty's domain that it belongs to, or `NO_DOMAIN`.
+        fold: Its fold in cross-fitting, or `NO_FOLD` if none of its group trains the head.
         fixed_domains: How many of novelty's first domains were fitted on images that are not here.
     """
 
@@ -73,12 +74,13 @@ class Cases:
     calibrates: Tensor
     certifies: Tensor
     domain: Tensor
+    fold: Tensor
     fixed_domains: int = 0
 
     @classmethod
     def of(cls, features: Features, labels: Any, groups: np.ndarray | None, **roles: Any) -> Self:
         """Each of `roles` is one value for all, or one for each."""
-        count = len(features)
+        count, roles = len(features), {"fold": NO_FOLD} | roles
         columns: dict = {
             n: torch.as_tensor(role).expand(count).clone() for n, role in roles.items()
         }
@@ -121,7 +123,7 @@ class Cases:
             [layers[str(layer)] for layer in range(len(layers))],
             tensors["thumbnails"],
         )
-        names = ("labels", "learns", "calibrates", "certifies", "domain")
+        names = ("labels", "learns", "calibrates", "certifies", "domain", "fold")
         columns: dict = {name: tensors[name] for name in names} | {
             "groups": np.array(header["groups"])
         }

@@ -20,7 +20,8 @@ class TrainingBatches:
     def __init__(
         self, images: Images, recipe: Recipe, preprocessing: Preprocessing, device: torch.device
     ) -> None:
-        self.device = device
+        # A spawned worker belongs to no process group, so it could not ask for these.
+        self.device, self.rank, self.ranks = device, rank(), world_size()
         self.images, self.seed, self.preprocessing = images, recipe.seed, preprocessing
         changes = recipe.augmentation.model_dump(exclude={"consistency"})
         self.augmentation = Augmentation(preprocessing.size, **changes)
@@ -34,8 +35,8 @@ class TrainingBatches:
         return self.preprocessing(self.augmentation(pixels, generator))
 
     def _make(self, order: Tensor, *keys: int) -> tuple[Tensor, Tensor]:
-        batch = self.images[order[rank() :: world_size()].numpy()]
-        generator = seeded_generator(self.seed, *keys, rank(), "augment")
+        batch = self.images[order[self.rank :: self.ranks].numpy()]
+        generator = seeded_generator(self.seed, *keys, self.rank, "augment")
         labels = torch.tensor(batch.labels).repeat(self.augmentation.views)
         return self._inputs(batch, generator), labels
 
