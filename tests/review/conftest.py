@@ -3,6 +3,7 @@ import pytest
 from support import FROZEN, write_folder
 
 from bayes_avu import runs
+from bayes_avu.workflow.review import teacher
 
 COLOURS = ["red", "green", "blue"]
 
@@ -20,14 +21,20 @@ def colours(tmp_path_factory):
 
 
 @pytest.fixture
-def review(colours, backbone, tmp_path):
+def review(colours, backbone, tmp_path, monkeypatch):
     """Opens a job in `tmp_path / "job"`, or resumes it."""
     jobs = []
+    monkeypatch.setattr(teacher, "_COLD_STEPS", 40)
+    monkeypatch.setattr(teacher, "_WARM_STEPS", 8)
 
     def open_job(images=colours, **options):
         usual = {"out": tmp_path / "job", "max_error": 0.1, "seed": 0}
         if "run" not in options:
-            usual |= {"classes": COLOURS, "pretrained": backbone, "set": FROZEN}
+            usual |= {
+                "classes": COLOURS,
+                "pretrained": backbone,
+                "set": FROZEN | {"training.epochs": 40},
+            }
         jobs.append(runs.review(images, **usual | options))
         return jobs[-1]
 

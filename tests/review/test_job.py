@@ -16,6 +16,7 @@ from support import TINY
 
 from bayes_avu import runs
 from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
+from bayes_avu.workflow.pipeline import head
 from bayes_avu.workflow.review import preparation
 from bayes_avu.workflow.store.answers import AnswerLog
 
@@ -333,11 +334,14 @@ def test_bad_folders_and_answers_are_named_and_lose_nothing(review, colours, pho
 
 
 @pytest.mark.parametrize("name", ["vanilla", "svi"])
-def test_any_run_can_start_a_job_that_ends_as_a_run(review, shapes, photos, tmp_path, name):
+def test_any_run_can_start_a_job_that_ends_as_a_run(
+    review, shapes, photos, tmp_path, monkeypatch, name
+):
+    monkeypatch.setitem(head._FROM_POSTERIOR, "training.epochs", 5)
     recipe = {"data": shapes, "method": name, "set": TINY | {"training.epochs": 1}}
     parent = quietly(lambda: runs.train(out=tmp_path / "run", **recipe))
     classes, before = parent.model.class_names, (tmp_path / "run" / "run.json").read_bytes()
-    job = review(photos, run=parent, classes=["new"])
+    job = review(photos, run=parent, classes=["new"], set={"training.epochs": 5})
     assert job.classes == [*classes, "new"]
     job.rename_class(0, "renamed")
     paths = job.next(20)

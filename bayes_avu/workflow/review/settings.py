@@ -105,7 +105,7 @@ class Request:
         max_error = None if max_error is None else _share("max_error", max_error)
         bounds = _class_bounds(per_class) if per_class else None
         name, changes = asked or (None, {})
-        fixed = [key for key in changes if not key.startswith("calibration.")]
+        fixed = [key for key in changes if not key.startswith(("calibration.", "training."))]
         if run and (name or fixed):
             raise ValueError(f"--run brings its own model, so leave out {name or fixed[0]}")
         seed = None if seed is None else int(seed)
