@@ -1,10 +1,12 @@
 import arviz as az
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import pytest
+import torch
 from support import ROOT, write_folder
 
-from bayes_avu import load, metrics, predict, read_images, runs, save
+from bayes_avu import BayesianClassifier, load, metrics, models, predict, read_images, runs, save
 
 SCRIPTS = sorted(path.name for path in (ROOT / "experiments").glob("*.py"))
 QUICK = ["--size", 8, "--epochs", 3, "--draws", 2]
@@ -80,6 +82,27 @@ def test_analyze_posterior_matches_classes_by_name(script, all_runs, tmp_path, n
     write_folder(tmp_path / "images", {"d/1.png": image + 3})
     with pytest.raises(SystemExit, match="no class 'd'"):
         script(*command)
+
+
+def test_analyze_posterior_reads_any_network_without_images(script, tmp_path, monkeypatch):
+    (tmp_path / "my_network.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(2, 3)")
+    monkeypatch.chdir(tmp_path)
+    bnn = BayesianClassifier(torch.nn.Linear(2, 3), dataset_size=9, init_scale=0.5)
+    save("mine.safetensors", bnn)
+    script("analyze_posterior.py", "mine.safetensors", "--net", "my_network:build", "--draws", 400)
+    weights = exported(tmp_path / "posterior" / "mine").posterior["weight"]
+    assert weights.std("draw").mean() == pytest.approx(0.5, abs=0.05)
+    assert len(list(tmp_path.glob("posterior/mine/*.png"))) == 2
+
+
+def test_analyze_posterior_reads_stored_draws(script, tmp_path, no_plots):
+    prior = {"prior": dist.Laplace(0, 1), "prior_scale": dist.HalfNormal(1)}
+    bnn = BayesianClassifier(models.resnet8(3), dataset_size=9, select="linear.weight", **prior)
+    draws = {"linear.weight": torch.randn(5, 3, 64), "linear.weight_prior_scale": torch.rand(5)}
+    save(tmp_path / "draws.safetensors", bnn, samples=draws)
+    script("analyze_posterior.py", tmp_path / "draws.safetensors", "--out", tmp_path)
+    for name, values in draws.items():
+        assert np.allclose(exported(tmp_path).posterior[name].values[0], values)
 
 
 def test_the_papers_schedule_scales_with_the_epochs(script):
