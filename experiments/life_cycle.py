@@ -37,8 +37,8 @@ SETTINGS = {
 
 
 def picture(label: int, random: np.random.Generator) -> np.ndarray:
-    """Smooth blobs, with a tint that tells the class about six times in seven."""
-    blobs = 120 + 22 * np.eye(3)[label] + random.normal(0, 45, (4, 4, 3))
+    """Smooth blobs, with a tint that tells the class about four times in five."""
+    blobs = 120 + 30 * np.eye(3)[label] + random.normal(0, 45, (4, 4, 3))
     return np.asarray(Image.fromarray(blobs.clip(0, 255).astype(np.uint8)).resize((SIDE, SIDE)))
 
 

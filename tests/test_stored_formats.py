@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from support import CPU, FIXTURES
+from support import CPU, FIXTURES, write_folder
 from torch import nn
 
 from bayes_avu import load, predict, runs
@@ -129,3 +129,28 @@ def test_format_2_runs_are_reported_monitored_and_resumed(second, photos):
     resumed = runs.train(second / "interrupted" / "recipe.toml", out=second / "interrupted")
     undisturbed = runs.open(second / "finished").history[-1]
     assert resumed.history[-1]["nll"] == pytest.approx(undisturbed["nll"], rel=1e-3)
+
+
+def test_an_old_command_keeps_its_runs_settings_but_may_not_change_them(stored):
+    record = json.loads((file := stored / "interrupted" / "run.json").read_text())
+    record["recipe"]["training"]["scale_learning_rate"] = 0.02
+    file.write_text(json.dumps(record))
+    kept = meant_for(read_recipe(None), stored / "interrupted").settings()
+    assert kept["training.scale_learning_rate"] == 0.02
+    assert (kept["data.whole_picture"], kept["prediction.views"]) == (False, False)
+    other = read_recipe(None, {"training.scale_learning_rate": 0.5})
+    assert meant_for(other, stored / "interrupted").training.scale_learning_rate == 0.5
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+def test_a_run_without_its_cases_never_widens_its_rule_and_states_no_bound(second, tmp_path):
+    assert runs.open(second / "updated").risk_bound is None
+    digits, old = load_digits(), runs.open(second / "finished")
+    pictures = {f"{digits.target[i]}/{i}.png": digits.images[i] for i in range(60)}
+    reviewed = write_folder(
+        tmp_path / "reviewed", {n: (15 * p).astype(np.uint8) for n, p in pictures.items()}
+    )
+    new = runs.update(old, data=reviewed, out=tmp_path / "new", review_budget=0.01)
+    assert new.model.calibration == old.model.calibration
+    assert new.model.deferral.threshold <= old.model.deferral.threshold
+    assert new.risk_bound is None

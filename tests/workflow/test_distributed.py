@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CPU, TINY_FLAGS
+from support import CPU, FROZEN, TINY_FLAGS
 
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.store.run_folder import RunFolder
@@ -21,14 +21,17 @@ worker = runpy.run_path(str(WORKER))
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory, shapes):
+def two_ranks(tmp_path_factory, shapes, photos, backbone):
     out = tmp_path_factory.mktemp("ranks")
     settings = [*TINY_FLAGS, "--set=augmentation.crop=false", "--set=augmentation.flip=false"]
     settings += ["--set=training.batch_size=51", "--set=training.optimizer=sgd", "--device=cpu"]
     settings += ["--method=svi-avuc"]
+    frozen = [f"--set={key}={json.dumps(value)}" for key, value in FROZEN.items()]
+    frozen += ["--out", str(out / "frozen"), "--device=cpu"]
     commands = [
         ["train", "--data", str(shapes), "--out", str(out / "run"), *settings],
         ["evaluate", str(out / "run"), "--device=cpu"],
+        ["train", "photos", "--data", str(photos), "--pretrained", str(backbone), *frozen],
     ]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -37,7 +40,8 @@ def two_ranks(tmp_path_factory, shapes):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch, WORKER, out, json.dumps(commands)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        env=os.environ
+        | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "BAYES_AVU_CACHE": str(out)},
         check=True,
         timeout=240,
     )
@@ -63,3 +67,9 @@ def test_train_and_evaluate_under_torchrun_match_one_process(two_ranks, tmp_path
     )
     evaluate(copy, CPU)
     assert read_evaluation(RunFolder(copy)) == read_evaluation(RunFolder(two_ranks / "run"))
+
+
+def test_the_ranks_share_the_work_of_a_frozen_backbone(two_ranks, frozen_run):
+    assert [int((two_ranks / f"computed-{rank}").read_text()) for rank in range(2)] == [41, 40]
+    found = RunFolder(two_ranks / "frozen").read_validation().logits
+    torch.testing.assert_close(found, frozen_run.validation.logits, atol=1e-2, rtol=1e-2)

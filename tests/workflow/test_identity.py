@@ -21,6 +21,7 @@ FILES = [
     "model.safetensors",
     "reference.safetensors",
     "validation.safetensors",
+    "learned.safetensors",
     "evaluation.json",
     "thumbnails.safetensors",
     "outcomes",
@@ -71,7 +72,7 @@ def test_any_one_bad_file_is_repaired_or_refused_by_name(pair, photos, tmp_path,
         "foreign": other.read_bytes(),
     }
     file.write_bytes(content[damage]) if damage in content else file.unlink()
-    if name in ("run.json", "splits.json", "model.safetensors", "validation.safetensors"):
+    if name in (*FILES[:3], "validation.safetensors", "learned.safetensors"):
         with pytest.raises((ValueError, OSError), match=f"{name}|another recipe"):
             everything(run, photos)
     else:

@@ -23,7 +23,8 @@ def test_rows_use_the_runs_preprocessing_names_calibration_and_rule(
     rows = sorted(rows_of(tmp_path / "out.csv"), key=lambda row: row["path"][3:])
     assert (
         ",".join(rows[0])
-        == "path,label,confidence,entropy,mutual_information,decision,novelty,reason,candidates"
+        == "path,label,confidence,entropy,mutual_information,decision,novelty,reason,candidates,"
+        "checksum,answer"
     )
 
     model = load(tmp_path / "run" / "model.safetensors")

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -11,6 +12,7 @@ from bayes_avu._support.ranks import rank, sum_across_ranks, world_size
 from bayes_avu._support.runtime import running_on
 from bayes_avu.cli import main
 from bayes_avu.workflow.config.recipe_files import read_recipe
+from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.training.network import new_model
 from bayes_avu.workflow.training.objectives import new_objective
 from bayes_avu.workflow.training.trainer import distributed
@@ -53,4 +55,9 @@ if __name__ == "__main__":
         for index, case in enumerate(CASES):
             save_file(steps(*case), Path(sys.argv[1], f"{index}-{rank()}"))
         for command in json.loads(sys.argv[2]):
-            main(command, standalone_mode=False)
+            with patch.object(
+                Backbone, "compute", autospec=True, side_effect=Backbone.compute
+            ) as spy:
+                main(command, standalone_mode=False)
+        computed = sum(len(call.args[1]) for call in spy.call_args_list)
+        Path(sys.argv[1], f"computed-{rank()}").write_text(str(computed))

@@ -134,6 +134,7 @@ def train(
             folder.load_model(record)
             folder.read_membership(record)
             folder.read_held_out()
+            folder.read_learned(record)
             folder.begin(record, None)
             return record
         else:

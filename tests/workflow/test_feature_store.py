@@ -1,0 +1,140 @@
+"""No photo passes a frozen backbone twice, and nothing depends on the store."""
+
+import shutil
+import subprocess
+import sys
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FROZEN, write_folder
+
+from bayes_avu import predict, runs
+from bayes_avu._support.files import replacing, write_bytes
+from bayes_avu.workflow.pipeline import features
+from bayes_avu.workflow.pipeline.features import Backbone
+from bayes_avu.workflow.pipeline.head import answers_from
+from bayes_avu.workflow.pipeline.new_cases import random_sample
+from bayes_avu.workflow.store.features import FeatureStore
+from bayes_avu.workflow.store.run_folder import RunFolder
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("BAYES_AVU_CACHE", str(tmp_path / "store"))
+    return tmp_path / "store" / "features.sqlite"
+
+
+@pytest.fixture
+def passes(store):
+    """Gives the number of images that have passed a backbone."""
+    with patch.object(Backbone, "compute", autospec=True, side_effect=Backbone.compute) as spy:
+        yield lambda: sum(len(call.args[1]) for call in spy.call_args_list)
+
+
+@pytest.fixture
+def new(tmp_path):
+    pixels = (
+        np.random.default_rng(0).normal(110, 20, (12, 8, 8, 3))
+        + 30 * np.eye(3)[[0, 1, 2] * 4, None, None]
+    )
+    pictures = {f"c{i % 3}/{i}.png": own.astype(np.uint8) for i, own in enumerate(pixels)}
+    return write_folder(tmp_path / "new", pictures)
+
+
+def test_four_commands_pass_each_photo_once(frozen_run, new, passes, tmp_path):
+    run = shutil.copytree(frozen_run, tmp_path / "run")
+    runs.predict(run, new, out=tmp_path / "a.csv")
+    runs.monitor(run, new)
+    updated = runs.update(run, data=new, out=tmp_path / "updated")
+    runs.predict(updated, new, out=tmp_path / "b.csv")
+    assert passes() == 12
+
+
+def test_a_killed_run_keeps_its_batches(
+    frozen_run, photos, backbone, passes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(features, "_batch_size", lambda _: 20)
+    options = {"data": photos, "pretrained": backbone, "out": tmp_path / "run", "set": FROZEN}
+    write, written = FeatureStore.write, []
+
+    def dying(store, rows):
+        write(store, rows)
+        written.append(len(rows))
+        if len(written) == 2:
+            raise KeyboardInterrupt
+
+    with patch.object(FeatureStore, "write", dying), pytest.raises(KeyboardInterrupt):
+        runs.train("photos", **options)
+    assert passes() == 40
+    logits = runs.train("photos", **options).validation.logits
+    assert passes() == 81
+    torch.testing.assert_close(logits, frozen_run.validation.logits, atol=1e-2, rtol=1e-2)
+
+
+def test_stored_features_give_the_models_own_draws_and_moments(frozen_run):
+    model, (pixels, labels), folder = (
+        frozen_run.model,
+        frozen_run.images("train"),
+        RunFolder(frozen_run),
+    )
+    stored = answers_from(model, folder.read_cases(folder.read_record()).features)
+    drawn = predict(model, x := model.preprocessing(pixels))
+    torch.testing.assert_close(stored.logits, drawn.logits, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(stored.novelty, drawn.novelty, atol=1e-2, rtol=1e-3)
+    each = model.net.conv1(x).mean((2, 3))
+    expected = (each[labels == 1].sum(0) + each.mean(0)) / 28  # 27 photos, and the mean of all.
+    torch.testing.assert_close(model.class_moments.layers["bn1"][0, 1], expected)
+
+
+@pytest.mark.parametrize("state", ["deleted", "damaged", "unwritable", "off"])
+def test_answers_do_not_depend_on_the_store(frozen_run, new, store, tmp_path, monkeypatch, state):
+    run = shutil.copytree(frozen_run, tmp_path / "run")
+    first = runs.predict(run, new, out=tmp_path / "a.csv").path.read_text()
+    shutil.rmtree(store.parent)
+    if state == "damaged":
+        write_bytes(store, b"no database" * 100)
+    elif state == "unwritable":
+        store.parent.write_text("a file, where the folder should be")
+    elif state == "off":
+        monkeypatch.setenv("BAYES_AVU_CACHE_GB", "0")
+    for _ in range(2):
+        assert runs.predict(run, new, out=tmp_path / "b.csv").path.read_text() == first
+    assert store.exists() == (state in ("deleted", "damaged"))
+
+
+def test_the_oldest_rows_make_room_and_backbones_stay_apart(store, monkeypatch):
+    monkeypatch.setenv("BAYES_AVU_CACHE_GB", "0.0005")
+    one, names = FeatureStore("one"), list(map(str, range(300)))
+    for name in names[::20]:
+        one.write({n: {"head_inputs": np.full(1000, int(n))} for n in names[int(name) :][:20]})
+    kept = one.read(names, ["head_inputs"])
+    assert 80 < len(kept) < 125  # 4 kB each, in 500 kB.
+    assert set(kept) == set(names[-len(kept) :])
+    assert kept["299"]["head_inputs"].tolist() == [299] * 1000
+    assert not one.read(names, ["moments"])
+    assert not FeatureStore("other").read(names, ["head_inputs"])
+
+
+def test_a_killed_writers_scratch_file_is_cleared_and_a_live_one_is_not(tmp_path):
+    program = (
+        "import os, pathlib; from bayes_avu._support.files import replacing\n"
+        "with replacing(pathlib.Path('a.csv')): os._exit(9)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False)
+    assert len(list(tmp_path.glob(".a.csv.*.partial"))) == 1
+    with replacing(tmp_path / "b.csv") as scratch:
+        write_bytes(tmp_path / "c.csv", b"")
+        assert list(tmp_path.glob(".*")) == [scratch]
+
+
+@given(st.floats(0.05, 0.9))
+def test_thinning_gives_every_image_the_same_chance(least):
+    chances = np.repeat([0, least, 1], 1000)
+    kept = random_sample(np.arange(3000).astype(str), chances).view(3, -1).float().mean(1)
+    assert kept.tolist() == pytest.approx([0, 1, least], abs=0.06)
