@@ -1,7 +1,7 @@
 """Evaluating a run on clean, shifted and foreign data, one stored set at a time."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from bayes_avu._support.seeding import derive_seed
 from bayes_avu._support.spreadsheet import as_text
 from bayes_avu._support.versions import current_versions
 from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.posthoc.policy import find_drift
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.paths import with_locations
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed
@@ -51,6 +53,16 @@ def _take_from_reused_runs(folder: RunFolder, record: RunRecord, file: str) -> N
     for parent in record.reused:
         if not is_whole(folder.path / file) and is_whole(stored := Path(parent, file)):
             files.write_bytes(folder.path / file, stored.read_bytes())
+
+
+def _with_drift(
+    by_method: dict[str, Outcomes], model: Classifier, recipe: Recipe
+) -> dict[str, Outcomes]:
+    """Each set is judged as `predict` would judge it. All methods share its novelty."""
+    if model.validation is None or recipe.calibration.cautious == 1:
+        return by_method
+    drifted = find_drift(model.validation, by_method[recipe.method])
+    return {method: replace(outcomes, drifted=drifted) for method, outcomes in by_method.items()}
 
 
 def _write_results(
@@ -132,7 +144,7 @@ def evaluate(
                         parts[method].append(fit.calibration.apply(raw).outcomes)
                     bar.update(len(pixels))
                 joined = {method: Outcomes.concatenate(each) for method, each in parts.items()}
-                write_outcomes(folder.path / name, joined)
+                write_outcomes(folder.path / name, _with_drift(joined, model, recipe))
 
         wait_for_all_ranks()
         if rank() == 0:
