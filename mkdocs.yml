@@ -5,25 +5,37 @@ theme:
   font: false
   features: [content.code.copy]
 nav:
-  - Getting started: index.md
-  - Your own photos: photos.md
-  - Deciding and serving: serving.md
-  - Deferral and audits: deferral.md
-  - Staying safe under shift: safety.md
-  - Evaluating: shift.md
-  - Data, methods and runs: own-images.md
-  - Your own Pyro model: own-model.md
-  - ArviZ and plots: arviz.md
-  - The method: method.md
-  - Recipes: recipes.md
-  - The CIFAR-10 study: study.md
-  - Speed and memory: performance.md
-  - Gotchas: gotchas.md
-  - File formats and limits: formats.md
-  - API reference: api.md
-  - Architecture and development: architecture.md
+  - Tutorials:
+      - A Bayesian ResNet in Pyro: index.md
+      - Your own photos: photos.md
+  - Guides:
+      - Your own model, prior and guide: own-model.md
+      - ArviZ and plots: arviz.md
+      - Labelling a folder: review.md
+      - Deciding and serving: serving.md
+      - Deferral and audits: deferral.md
+      - Staying safe under shift: safety.md
+      - Evaluating: evaluating.md
+      - Training runs: runs.md
+      - Gotchas: gotchas.md
+  - Method and guarantees:
+      - The method: method.md
+      - What is guaranteed: guarantees.md
+      - The CIFAR-10 study: study.md
+      - Speed and memory: performance.md
+  - Reference:
+      - Commands: commands.md
+      - Python: api.md
+      - Recipes: recipes.md
+      - Images and tables: images.md
+      - Backbones: backbones.md
+      - The ONNX graph: onnx.md
+      - File formats and limits: formats.md
+      - Glossary: glossary.md
+      - Architecture and development: architecture.md
 markdown_extensions:
   - tables
+  - mkdocs-click
   - pymdownx.superfences
 plugins:
   - search

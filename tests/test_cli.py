@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 from support import cli
 
 from bayes_avu import runs
+from bayes_avu.cli import main
 
 
 def test_help_imports_nothing_heavy():
@@ -14,18 +16,25 @@ def test_help_imports_nothing_heavy():
     assert not any(name in done.stderr for name in ("torch", "numpy", "pydantic"))
 
 
-SHORT = ["training.epochs=1", "data.train_limit=256", "data.size=8", "data.validation=0.02"]
-SHORT += ["evaluation.limit=90", "evaluation.levels=[3]", "prediction.draws=2"]
+SHORT = ["training.epochs=1", "data.train_limit=1024", "data.size=12", "data.validation=0.03"]
+SHORT += ["evaluation.limit=150", "evaluation.levels=[3]", "prediction.draws=2"]
 SHORT_FLAGS = [f"--set={key}" for key in (*SHORT, "calibration.review_budget=0.5")]
 
 
-def test_a_shortened_demo_goes_round_the_loop_and_writes_its_report(tmp_path):
+def test_a_shortened_demo_trains_alarms_reviews_and_ends_with_a_command(tmp_path):
     result = cli("demo", "--out", tmp_path, *SHORT_FLAGS, "--set=data.folds=2")
-    assert result.stdout.count("Of 30 images in") == 3
-    assert runs.open(tmp_path / "updated").model.run_id != runs.open(tmp_path / "run").model.run_id
-    page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "digits (90 images)" in page
-    assert "mutual information is" in page
+    lines, (usual, shifted) = result.stdout.splitlines(), result.stdout.split("\n3. ")
+    assert 15 < len(lines) < 25
+    assert "\r" not in result.output  # No bar, since this is no terminal.
+    assert runs.open(tmp_path / "run").history[-1]["avuc"] > 0
+    assert ("stays quiet" in usual, "ALARM" in shifted) == (True, True)
+    assert "95% confidence" in shifted
+    assert len((tmp_path / "job" / "labels.csv").read_text().splitlines()) == 1 + 50
+    assert "digits (150 images)" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    _, name, *arguments = shlex.split(lines[-1])
+    options = main.commands[name].make_context(name, arguments).params
+    assert (name, len(list(options["images"].iterdir()))) == ("review", 50)
+    assert runs.open(options["run"]).model.class_names
 
 
 def test_a_demo_that_began_as_a_comparison_goes_on_as_one(tmp_path):

@@ -78,7 +78,7 @@ def test_train_evaluate_and_report_on_a_users_own_shift(shapes, photos, tmp_path
     assert "&lt;i&gt;later, 30 images" in run._repr_html_()
 
     report = runs.report(run)
-    assert report.sentences[0].startswith("vanilla-adaptive promises")
+    assert report.sentences[0].startswith("vanilla-adaptive")
     assert all(name in report.sentences[1] for name in ("<i>later", "gaussian_noise", "fog"))
     assert "<i>later" not in report.path.read_text(encoding="utf-8")
 

@@ -26,7 +26,7 @@ def _compare(recipe: str | None, out: Path, **options: Any) -> None:
 @flags.device
 @flags.set_keys
 def demo(**options: Any) -> None:
-    """Train, decide, meet a shift, raise the alarm and learn from it. It runs offline."""
+    """Train, decide, meet a shift, raise the alarm and review it. It runs offline."""
     if (begun := options["out"].expanduser() / "svi" / "recipe.toml").exists():
         # An earlier release's demo compared two methods, and its folder goes on as it began.
         _compare(str(begun), methods=["svi", "svi-avuc"], **options)

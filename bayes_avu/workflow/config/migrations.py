@@ -28,7 +28,10 @@ _NOW_IMPLIED: dict[int, dict[str, Any]] = {
     },
     3: {"calibration.fallback_budget": None},
 }
-_NOW_IN_DEMO: dict[int, dict[str, Any]] = {2: {"training.epochs": 4, "prediction.draws": 4}}
+_NOW_IN_DEMO: dict[int, dict[str, Any]] = {
+    2: {"training.epochs": 4, "prediction.draws": 4},
+    3: {"method": "svi-avuc"},
+}
 
 
 def _since(version: object, table: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
@@ -57,6 +60,8 @@ def kept_on_resuming(asked: Recipe, record_file: Path) -> dict[str, Any]:
         for name, section in content.items():
             if isinstance(section, dict):
                 stored |= {f"{name}.{key}": value for key, value in section.items()}
+            else:
+                stored[name] = section
         implied = {key: usual[key] for key in _since(version, _EARLIER_DEFAULTS)}
         implied |= _since(version, _NOW_IMPLIED)
         if stored["data.path"] == "fashion-mnist-sample":
