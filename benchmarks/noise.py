@@ -22,8 +22,8 @@ from bayes_avu.inference.weights import raw_from_scale
 from bayes_avu.models import bayesian_resnet8
 
 BATCH = 64
-PAIRS = 12
-TRAINING_STEPS = 150
+PAIRS = 16
+TRAINING_STEPS = 200
 # The default at the start of training, and about what the study's runs end with.
 SCALES = (0.01, 0.07)
 

@@ -1,6 +1,8 @@
 import arviz as az
+import pytest
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # R-hat of chains too short to move.
 def test_the_script_compares_a_run_with_each_guide_and_nuts(
     script, frozen_run, tmp_path, capsys, monkeypatch
 ):

@@ -63,6 +63,7 @@ def test_nuts_sees_the_prior_times_the_tempered_likelihood():
     torch.testing.assert_close(potential(start), nll / 0.25 - log_prior)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_targets_that_cannot_be_sampled_are_named():
     options = {"jit_compile": True, "skip_jit_warnings": True}
     start, potential, *_ = initialize_model(linear().model, (X, Y), **options)
