@@ -2,6 +2,7 @@
 
 A batch of one class has unusual statistics with no shift at all, and removing those removes the
 class. So each layer's input is mapped to the statistics of training images *of the same mix*.
+Under a strong shift that mix is misjudged, so a batch whose classes look uneven is left alone.
 """
 
 from functools import partial
@@ -18,7 +19,8 @@ from bayes_avu.prediction.draws import Drawable, draws_of
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.prediction.predictive import predict
 
-FEWEST_IMAGES = 8
+# Fewer cannot show whether their classes are mixed.
+FEWEST_IMAGES = 32
 # The early layers say little about the class, so they can adapt before the mix is known.
 EARLY_SHARE = 0.37
 # The batch's statistics are blended with the stored ones, which count as this many images.
@@ -26,6 +28,8 @@ STORED_IMAGES = 1
 # The adapted draws count this many times beside the plain ones.
 ADAPTED_WEIGHT = 2
 _STANDARD_ERRORS = 3.0
+# How far the adapted mix may lie from the usual one, as a share of the way to a single class.
+_MOST_IMBALANCE = 1 / 6
 
 Corrections = dict[str, tuple[Tensor, Tensor]]
 """By layer, the gain and the offset for its input."""
@@ -41,6 +45,16 @@ def _has_drifted(batch: Outcomes, reference: Outcomes) -> bool:
     mix = torch.bincount(batch.predicted, minlength=batch.num_classes) / len(batch)
     error = reference.novelty.std() * (1 / len(batch) + (mix.square() / counts).sum()).sqrt()
     return bool((batch.novelty - usual[batch.predicted]).mean() > _STANDARD_ERRORS * error)
+
+
+def _is_mixed(probs: Tensor, usual_mix: Tensor, references: int) -> bool:
+    """Whether `[example, class]` probabilities have about the `[class]` shares of the reference."""
+    gaps, count = probs.cpu() - usual_mix, len(probs)
+    # The squared distance between the two mixes, less what chance adds to it on either side.
+    distance = (gaps.sum(0).square().sum() - gaps.square().sum()) / (count * (count - 1))
+    distance -= (usual_mix * (1 - usual_mix)).sum() / references
+    to_one_class = usual_mix.square().sum() + 1 - 2 * usual_mix.max()
+    return bool(distance < _MOST_IMBALANCE**2 * to_one_class)
 
 
 def _correct(corrections: Corrections, name: str, _layer: nn.Module, args: tuple) -> Tensor:
@@ -73,7 +87,7 @@ def _estimate(net: nn.Module, layers: list[str], moments: ClassMoments, mix: Ten
 def predict_adapted(
     model: Drawable, x: Tensor, moments: ClassMoments, reference: Outcomes, **options: Any
 ) -> tuple[Prediction, Prediction]:
-    """`predict`'s draws for one `[example, ...]` batch and, if it has drifted, adapted ones too.
+    """`predict`'s draws for one `[example, ...]` batch and, if mixed and drifted, adapted ones.
 
     Returns:
         The same draws twice. The first has the `layer_novelty` that adapting leaves, whose adaptive
@@ -91,7 +105,9 @@ def predict_adapted(
     mix = net(x).float().softmax(-1).mean(0)
     corrections = _estimate(net := source.mean_network(), layers, moments, mix)
     assert model.novelty is not None
-    (describer := Describer(model.novelty.taps))(net, x)
+    describer = Describer(model.novelty.taps)
+    if not _is_mixed(describer(net, x).float().softmax(-1), usual_mix, len(reference)):
+        return plain, plain
     adapted = []
     for net in map(source.network, range(source.num_draws)):
         for name in corrections:
@@ -99,5 +115,5 @@ def predict_adapted(
         adapted.append(net(x).float().cpu())
     logits = torch.cat([plain.logits, *[torch.stack(adapted)] * ADAPTED_WEIGHT])
     remaining = model.novelty.score(describer.descriptors())
-    truer = Prediction(logits, novelty=plain.novelty, layer_novelty=remaining)
+    truer = Prediction(logits, novelty=plain.novelty, layer_novelty=remaining, views=plain.views)
     return truer, plain.with_logits(logits)
