@@ -4,8 +4,8 @@
 has the same colour in every plot.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +15,6 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from bayes_avu import metrics
-from bayes_avu.analysis.palette import line_styles
 from bayes_avu.core.checks import check_choice
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.prediction import Scored
@@ -38,6 +37,41 @@ _AXIS_NAMES = {
     "val_accuracy": "Validation accuracy",
     "val_ece": "Validation ECE",
 }
+# Paul Tol's colour-blind-safe "muted" and "vibrant" schemes.
+_COLOURS = {
+    "vanilla": "#555555",
+    "temp-scaling": "#DDCC77",
+    "ensemble": "#117733",
+    "dropout": "#44AA99",
+    "svi": "#332288",
+    "svi-ts": "#88CCEE",
+    "svi-avuts": "#AA4499",
+    "svi-avuc": "#CC6677",
+    "vanilla-avuc": "#882255",
+    "vanilla-avuts": "#999933",
+    "svi-adaptive": "#EE7733",
+    "vanilla-adaptive": "#0077BB",
+}
+_COLOURS |= {"uncalibrated": _COLOURS["vanilla"], "avuts": _COLOURS["svi-avuts"]}
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+
+
+def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """A label's first word names its method. Runs of one method differ in their dashes.
+
+    Other labels take the colours that are left, in order.
+    """
+    methods = {label: label.partition(" ")[0].lower() for label in labels}
+    taken = {_COLOURS.get(method) for method in methods.values()}
+    spare = sorted(dict.fromkeys(_COLOURS.values()), key=taken.__contains__)
+    styles, uses = {}, Counter[str]()
+    for label, method in methods.items():
+        if method not in _COLOURS:
+            spare.append(spare.pop(0))
+        colour = _COLOURS.get(method, spare[-1])
+        styles[label] = {"color": colour, "linestyle": _DASHES[uses[colour] % len(_DASHES)]}
+        uses[colour] += 1
+    return styles
 
 
 def _axes(ax: Axes | None, x_name: str, y_name: str) -> Axes:
@@ -62,10 +96,10 @@ def _legend(ax: Axes, handles: Mapping[str, Any]) -> Axes:
 def _lines(ax: Axes, sources: Any, points: Callable[[Any], tuple[Any, Any]], **style: Any) -> Axes:
     sources = sources if isinstance(sources, Mapping) else {"": sources}
     handles = {}
-    for label, own_style in line_styles(sources).items():
+    for label, method_style in line_styles(sources).items():
         x, y = (np.array(torch.as_tensor(values).numpy()) for values in points(sources[label]))
         shown = np.unique(np.linspace(0, len(x) - 1, min(len(x), _MOST_POINTS)).astype(int))
-        (handles[label],) = ax.plot(x[shown], y[shown], label=label, **own_style, **style)
+        (handles[label],) = ax.plot(x[shown], y[shown], label=label, **method_style, **style)
     return _legend(ax, handles)
 
 
@@ -189,7 +223,7 @@ def shift_boxes(
     ax.set_xticks(levels, [str(level or "clean") for level in levels])
     ax.set(xlim=(levels[0] - 0.5, levels[-1] + 0.5), ylim=(0, None))
     ax.xaxis.grid(False)
-    shares = all(max(own) <= 1 for by_level in scores.values() for own in by_level.values())
+    shares = all(max(each) <= 1 for by_level in scores.values() for each in by_level.values())
     return _legend(_as_share(ax) if shares else ax, handles)
 
 
@@ -202,15 +236,15 @@ def uncertainty_histogram(
     method: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """One method's uncertainty on clean, shifted and foreign data, in that method's colour."""
-    given = {"clean": clean, "shifted": shifted, "foreign": foreign}
+    """One method's uncertainty on clean, shifted and out-of-distribution data, in its colour."""
+    given = {"clean": clean, "shifted": shifted, "OOD": foreign}
     values = {n: p.outcomes.uncertainty(uncertainty).numpy() for n, p in given.items() if p}
     edges = np.linspace(0, max(1e-6, *(each.max() for each in values.values())), 26)
     colour = line_styles([method])[method]["color"]
     styles: dict[str, dict[str, Any]] = {
         "clean": {"fill": True, "alpha": 0.4, "color": colour},
         "shifted": {"linewidth": 1.8, "color": colour},
-        "foreign": {"linewidth": 1.5, "color": "black", "linestyle": "dotted"},
+        "OOD": {"linewidth": 1.5, "color": "black", "linestyle": "dotted"},
     }
     ax = _axes(ax, _AXIS_NAMES[uncertainty], "Share of examples")
     handles = {

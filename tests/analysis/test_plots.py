@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from support import calibrated
 
 from bayes_avu import metrics, plots
-from bayes_avu.analysis.palette import line_styles
+from bayes_avu.analysis.plots import line_styles
 from bayes_avu.workflow.config.methods import METHODS
 
 

@@ -32,19 +32,46 @@ def test_each_layout_finds_the_temperature(tmp_path, arrays):
     assert clean["scores"]["temp-scaling"]["ece"] < clean["scores"]["uncalibrated"]["ece"] / 2
 
 
+def top(probs, count):
+    return probs * (probs >= np.sort(probs)[:, -count, None])
+
+
+STORED = {
+    "two decimals": lambda probs: probs.round(2),
+    "four decimals": lambda probs: probs.round(4),
+    "percentages": lambda probs: (100 * probs).round().astype(int),
+    "half precision": lambda probs: probs.astype(np.float16),
+    "top three": lambda probs: top(probs, 3),
+    "top three, rounded": lambda probs: top(probs, 3).round(3),
+    "top three, summing to 1": lambda probs: top(probs, 3) / top(probs, 3).sum(1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("store", STORED.values(), ids=STORED)
+def test_stored_probabilities_give_the_audit_of_exact_ones(tmp_path, store):
+    exact, found = (2 * SOURCE.logits[0]).softmax(-1).numpy(), []
+    for probs in (exact, store(exact)):
+        np.savez(tmp_path / "a.npz", probs=probs, labels=LABELS)
+        results, (clean,) = audit(tmp_path / "a.npz", CalibrationSettings())
+        before, after = (clean["scores"][name] for name in ("uncalibrated", "temp-scaling"))
+        found.append((results[1].fitted.calibration.temperature, before["ece"], after["ece"]))
+    assert found[1][0] == pytest.approx(found[0][0], rel=0.25)
+    assert found[1][1:] == pytest.approx(found[0][1:], abs=0.015)
+
+
 def test_the_command_prints_the_rule_and_writes_the_report(tmp_path):
-    foreign = calibrated(100, spread=1).logits[0].numpy()
+    ood = calibrated(100, spread=1).logits[0].numpy()
     np.savez(
         tmp_path / "own.npz",
         logits=LOGITS,
         labels=LABELS,
         shifted_logits=LOGITS / 2,
-        ood_logits=foreign,
+        ood_logits=ood,
     )
     result = cli("audit", tmp_path / "own.npz", "--max-risk", 0.1, "--out", tmp_path / "audit.html")
     assert "avuts: temperature" in result.output
     assert "OOD AUROC" in result.output
-    assert "at most 10.0% of the cases it accepts are wrong" in (tmp_path / "audit.html").read_text(
+    assert "at most 10.0% of the accepted ones are wrong" in (tmp_path / "audit.html").read_text(
         encoding="utf-8"
     )
 

@@ -9,11 +9,11 @@ from support import CPU, calibrated
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
 from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import evaluate
-from bayes_avu.workflow.report import bootstrap, verdict
+from bayes_avu.workflow.report import estimates, verdict
+from bayes_avu.workflow.report.estimates import row_of
 from bayes_avu.workflow.report.page import write_report
 from bayes_avu.workflow.report.results import MethodResults, Origin, gather
-from bayes_avu.workflow.report.rows import row_of
-from bayes_avu.workflow.store.fitted import Fitted
+from bayes_avu.workflow.store.record import Fitted
 
 
 class Page(HTMLParser):
@@ -33,8 +33,8 @@ def test_one_self_contained_page_for_all_methods_keeps_class_names_as_text(all_r
     results = gather(list(all_runs.values()))
     sentences = write_report(results, tmp_path / "report.html").sentences
     page = Page(tmp_path / "report.html")
-    assert [own.label for own in results] == list(PAPER_METHODS)
-    assert {*PAPER_METHODS, *sentences, "<b>dög</b>"} <= set(page.text)
+    assert [method.label for method in results] == list(PAPER_METHODS)
+    assert {*PAPER_METHODS, *sentences[-2:], "<b>dög</b>"} <= set(page.text)
     assert f"{100 * metrics.ece(results[4].clean):.1f}" in page.text
     assert len(page.links) > 40
     assert all(link.startswith("data:image/png") for link in page.links)
@@ -44,10 +44,10 @@ def test_one_self_contained_page_for_all_methods_keeps_class_names_as_text(all_r
 def test_runs_of_one_method_are_told_apart_and_copies_are_not_repeated(all_runs, tmp_path):
     run = all_runs["dropout"]
     other = shutil.copytree(run, tmp_path / "fewer")
-    assert [own.label for own in gather([run, other])] == ["dropout"]
+    assert [method.label for method in gather([run, other])] == ["dropout"]
     evaluate(other, CPU, {"evaluation.corruptions": []})
     results = gather([run, other])
-    assert [own.label for own in results] == ["dropout (dropout)", "dropout (fewer)"]
+    assert [method.label for method in results] == ["dropout (dropout)", "dropout (fewer)"]
     assert "different data" in write_report(results, tmp_path / "report.html").sentences[0]
 
 
@@ -64,24 +64,24 @@ def test_a_low_ece_does_not_make_up_for_lost_accuracy():
         fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.25), [])
         rows.append(row_of(MethodResults(label, origin, fitted, outcomes, {("fog", 1): outcomes})))
     assert min(rows, key=lambda row: row.shift["ece"].value).label == "guessing"
-    text = " ".join(verdict.sentences(rows))
+    text = " ".join(verdict.sentences(rows).values())
     assert "Use slightly-off here" in text
     assert f"at {metrics.accuracy(honest):.1%} accuracy" in text
     assert "it accepted 1,500 of 2,000" in text
 
 
 def test_intervals_surround_the_metrics_and_have_the_binomial_width():
-    clean, foreign = calibrated(2000).outcomes, calibrated(500, spread=2).outcomes
-    estimates = bootstrap.score_estimates([clean, clean]) | {
-        "error_auroc": bootstrap.error_auroc(clean)
+    clean, ood = calibrated(2000).outcomes, calibrated(500, spread=2).outcomes
+    found = estimates.score_estimates([clean, clean]) | {
+        "error_auroc": estimates.error_auroc(clean)
     }
-    for name, (value, low, high) in estimates.items():
+    for name, (value, low, high) in found.items():
         assert value == pytest.approx(getattr(metrics, name)(clean), abs=1e-5)
         assert low < value < high
-    value, low, high = estimates["accuracy"]
+    value, low, high = found["accuracy"]
     assert high - low == pytest.approx(2 * 1.96 * (value * (1 - value) / 2000) ** 0.5, rel=0.15)
-    expected = metrics.detection_scores(clean, foreign).auroc
-    assert bootstrap.detection_auroc(clean, foreign).value == pytest.approx(expected, abs=1e-5)
+    expected = metrics.detection_scores(clean, ood).auroc
+    assert estimates.detection_auroc(clean, ood).value == pytest.approx(expected, abs=1e-5)
 
 
 def test_small_data_gets_exact_intervals_and_no_false_winner():
@@ -94,10 +94,37 @@ def test_small_data_gets_exact_intervals_and_no_false_winner():
         fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.1), [])
         wrong = replace(outcomes, labels=labels.roll(1))
         results = MethodResults(
-            label, Origin("", [], {}), fitted, outcomes, own_shifts={"night": wrong}
+            label, Origin("", [], {}), fitted, outcomes, natural_shifts={"night": wrong}
         )
         rows.append(row_of(results))
     assert rows[0].clean["accuracy"] == pytest.approx((1, 0.025 ** (1 / 60), 1))
-    text = " ".join(verdict.sentences(rows))
-    assert "On night the promise was broken: it accepted 54 of 60, and 54 of those" in text
+    text = " ".join(verdict.sentences(rows).values())
+    assert "accepted 54 of 60, and 54 of those were wrong (100.0%). The bound was exceeded." in text
     assert "Use " not in text
+
+
+@pytest.mark.parametrize(
+    ("accepted", "errors", "wanted"),
+    [
+        (0, 0, verdict.NOTHING_ACCEPTED),
+        (1, 0, verdict.UNCLEAR),
+        (71, 0, verdict.UNCLEAR),  # 0.95 ** 71 is still above 2.5%.
+        (72, 0, verdict.HELD),
+        (1000, 49, verdict.UNCLEAR),
+        (1000, 70, verdict.EXCEEDED),
+    ],
+)
+def test_a_verdict_needs_counts_that_support_it(accepted, errors, wanted):
+    assert verdict.Check("set", 1000, accepted, errors, 0.05).verdict == wanted
+
+
+def test_repeated_images_earn_no_verdict_and_an_unearned_bound_is_not_stated():
+    outcomes = calibrated(200, spread=8).outcomes
+    fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.25), [])
+    levels = {("fog", level): outcomes for level in range(1, 6)}
+    results = MethodResults("a", Origin("", [], {}), fitted, outcomes, levels)
+    found = verdict.checks(results)
+    assert found["corrupted"][0].risk == pytest.approx(found["clean"][0].risk)
+    results.origin.earns_bounds = False
+    assert verdict.checks(results)["clean"][0].verdict == verdict.NO_VERDICT
+    assert "no bound" in verdict.on_bound(results)

@@ -1,15 +1,18 @@
 """Metrics, AvUTS and deferral for predictions that another framework made."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu._support.tensor_files import describe, read_npz
 from bayes_avu._support.versions import current_versions
 from bayes_avu.core.prediction import Prediction
+from bayes_avu.metrics import nll
 from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation.scoring import scores_of
@@ -25,6 +28,11 @@ _POSTHOC: dict[str, Posthoc | None] = {
 _SCORE_KEYS = ("logits", "probs", "probabilities")
 _PREFIXES = ("", "test_", "val_", "shifted_", "ood_")
 _FEWEST_EXAMPLES = 8
+# How far, in nats, a stored 0 may have been below the smallest probability that was kept.
+_DEPTHS = (1, 2, 3, 4.5, 6, 8, 11)
+# What zeros may take from a row that sums to 1, so that its confidence stays as it was stored.
+_MOST_TAKEN = 0.004
+_SLACK = 0.02
 
 
 def _labels(array: np.ndarray) -> np.ndarray:
@@ -39,7 +47,32 @@ def _labels(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _prediction(arrays: dict[str, np.ndarray], prefix: str) -> Prediction | None:
+def _restored(stored: np.ndarray, depth: float) -> np.ndarray:
+    """`[draw?, example, class]` probabilities that were rounded, cut to the top few, or scaled.
+
+    A 0 there means "too small to keep". Read as impossible, one mistake would set the temperature.
+    Zeros share what their row lacks, and get at least `depth` nats less than what was kept.
+    """
+    if stored.ndim < 2 or not stored.size or not (stored >= 0).all():
+        return stored  # `Prediction` says what is wrong with it.
+    total = np.quantile(stored.sum(-1), 0.9)
+    scale = next((full for full in (100, 255) if 0.6 < total / full < 1.1), 1)
+    probs, kept = stored / np.float32(scale), stored > 0
+    counts, lacking = kept.sum(-1, keepdims=True), 1 - probs.sum(-1, keepdims=True)
+    zeros = probs.shape[-1] - counts
+    smallest = probs.min(-1, keepdims=True, initial=1, where=kept)
+    step = smallest.min()
+    slack = _SLACK + counts * min(step, 0.1) / 2
+    if (lacking < -slack).any() or (lacking > zeros * smallest + slack).any():
+        return stored
+    is_cut = (counts == counts.max()).mean() > 0.5
+    ceiling = np.where(is_cut & (counts == counts.max()), smallest, step)
+    least = np.minimum(ceiling * math.exp(-depth), _MOST_TAKEN / zeros.clip(1))
+    probs = np.where(kept, probs, np.maximum(lacking / zeros.clip(1), least).astype(np.float32))
+    return probs / probs.sum(-1, keepdims=True)
+
+
+def _prediction(arrays: dict[str, np.ndarray], prefix: str, depth: float) -> Prediction | None:
     keys = [prefix + key for key in _SCORE_KEYS if prefix + key in arrays]
     if not keys:
         return None
@@ -47,12 +80,14 @@ def _prediction(arrays: dict[str, np.ndarray], prefix: str) -> Prediction | None
     labels = [arrays[f"{owner}labels"] for owner in owners if f"{owner}labels" in arrays]
     if not labels and prefix != "ood_":
         raise ValueError(f"{keys[0]} needs {prefix}labels")
-    make = Prediction if keys[0].endswith("logits") else Prediction.from_probs
     try:
         if arrays[keys[0]].dtype.kind not in "biuf":
             raise ValueError("the values must be numbers")
         scores = arrays[keys[0]].astype(np.float32, copy=False)
-        return make(scores, None if prefix == "ood_" else _labels(labels[0]))
+        known = None if prefix == "ood_" else _labels(labels[0])
+        if keys[0].endswith("logits"):
+            return Prediction(scores, known)
+        return Prediction.from_probs(_restored(scores, depth), known)
     except ValueError as error:
         raise ValueError(f"in {keys[0]}, {error}") from error
 
@@ -64,9 +99,11 @@ def _shuffled_halves(prediction: Prediction) -> tuple[torch.Tensor, torch.Tensor
     return order[: len(order) // 2].sort().values, order[len(order) // 2 :].sort().values
 
 
-def _splits(arrays: dict[str, np.ndarray]) -> tuple[dict[str, Prediction], torch.Tensor]:
+def _splits(
+    arrays: dict[str, np.ndarray], depth: float
+) -> tuple[dict[str, Prediction], torch.Tensor]:
     """The sets by role, and each test example's place in the file."""
-    whole, test, validation, shifted, foreign = (_prediction(arrays, p) for p in _PREFIXES)
+    whole, test, validation, shifted, ood = (_prediction(arrays, p, depth) for p in _PREFIXES)
     test = test or whole
     if test is None:
         raise ValueError(
@@ -81,7 +118,7 @@ def _splits(arrays: dict[str, np.ndarray]) -> tuple[dict[str, Prediction], torch
         validation, test = test[fitting], test[places]
     first, second = _shuffled_halves(validation)
     found = {"calibration": validation[first], "deferral": validation[second], "clean": test}
-    found |= {kind: p for kind, p in (("shift", shifted), ("ood", foreign)) if p is not None}
+    found |= {kind: p for kind, p in (("shift", shifted), ("ood", ood)) if p is not None}
     if len({(p.num_draws, p.num_classes) for p in found.values()}) > 1:
         raise ValueError("all sets need the same numbers of draws and classes")
     if len(arrays.get("class_names", range(test.num_classes))) != test.num_classes:
@@ -89,11 +126,32 @@ def _splits(arrays: dict[str, np.ndarray]) -> tuple[dict[str, Prediction], torch
     return found, places
 
 
+def _least_nll(prediction: Prediction) -> float:
+    """At the best temperature."""
+    fit = minimize_scalar(
+        lambda log: nll(prediction.with_logits(prediction.logits / math.exp(log))),
+        bounds=(-3, 3),
+        options={"xatol": 0.02},
+    )
+    return fit.fun
+
+
+def _has_zeros(arrays: dict[str, np.ndarray]) -> bool:
+    keys = [p + k for p in _PREFIXES for k in _SCORE_KEYS[1:] if f"{p}logits" not in arrays]
+    return any((arrays[key] == 0).any() for key in keys if key in arrays)
+
+
+def _depth_of_zeros(arrays: dict[str, np.ndarray]) -> float:
+    """The file cannot tell how small its zeros were, but the temperature's examples can."""
+    return min(_DEPTHS, key=lambda depth: _least_nll(_splits(arrays, depth)[0]["calibration"]))
+
+
 def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults], list[dict]]:
     """The results for the report, and the scores in the shape of `evaluation.json`'s sets."""
     arrays = read_npz(path)
     try:
-        sets, places = _splits(arrays)
+        has_zeros = _has_zeros(arrays)
+        sets, places = _splits(arrays, _depth_of_zeros(arrays) if has_zeros else 0)
     except ValueError as error:
         raise ValueError(f"{error}. {path} holds {describe(arrays)}") from error
     fitting, test = (sets.pop("calibration"), sets.pop("deferral")), sets["clean"]
@@ -104,17 +162,22 @@ def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults
         f"deferral rules, {len(test):,} to test; split at random",
         "Versions": ", ".join(f"{name} {number}" for name, number in current_versions().items()),
     }
+    if has_zeros:
+        facts["Zeros"] = (
+            "Some probabilities are 0, as after rounding or a cut to the top few. They were given "
+            "small values, so the NLL and the temperatures are estimates. Logits give exact ones."
+        )
     origin = Origin(path.name, names, facts)
     origin.thumbnails = {i: (f"example {place}", None) for i, place in enumerate(places.tolist())}
 
     results, scores = [], [dict[str, Any](kind=kind, scores={}) for kind in sets]
     for method, posthoc in _POSTHOC.items():
         fitted = fit_method(HeldOut.split(*fitting), posthoc, settings, names)
-        outcomes = {kind: fitted.calibration.apply(own).outcomes for kind, own in sets.items()}
+        outcomes = {kind: fitted.calibration.apply(found).outcomes for kind, found in sets.items()}
         for entry in scores:
             clean = None if entry["kind"] == "clean" else outcomes["clean"]
             entry["scores"][method] = scores_of(outcomes[entry["kind"]], fitted, clean)
         shifted = {("shifted", 1): outcomes["shift"]} if "shift" in sets else {}
-        foreign = {"ood": outcomes["ood"]} if "ood" in sets else {}
-        results.append(MethodResults(method, origin, fitted, outcomes["clean"], shifted, foreign))
+        ood = {"ood": outcomes["ood"]} if "ood" in sets else {}
+        results.append(MethodResults(method, origin, fitted, outcomes["clean"], shifted, ood))
     return results, scores

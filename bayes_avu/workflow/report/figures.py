@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
 from bayes_avu import metrics
@@ -16,9 +17,12 @@ from bayes_avu.analysis import plots
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.workflow.evaluation.scoring import decisions
 from bayes_avu.workflow.report.results import MethodResults
+from bayes_avu.workflow.report.verdict import check
 
 _DOTS_PER_INCH = 150
 _FEWEST_ACCEPTED = 10
+_SET_COLOURS = ("#332288", "#EE7733", "#44AA99", "#AA4499", "#999933")
+_MOST_NATURAL_SHIFTS = len(_SET_COLOURS) - 2
 _MEASURES: tuple = ("avu", "p_accurate_given_certain", "p_uncertain_given_inaccurate")
 _TRAINING_CAPTIONS = {
     "nll": "Likelihood term",
@@ -47,35 +51,72 @@ def _picture(
 ) -> Picture:
     """The page shows one legend for the methods, so plots go without their own."""
     figure = Figure((10.5, 3) if wide else (3.6, 3), _DOTS_PER_INCH, layout="constrained")
-    if (own_legend := draw(ax=figure.subplots()).get_legend()) and not legend:
-        own_legend.remove()
+    if (drawn := draw(ax=figure.subplots()).get_legend()) and not legend:
+        drawn.remove()
     content = io.BytesIO()
     figure.savefig(content, format="tiff")
     palette = Image.open(content).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
     return Picture(caption, data_uri(palette), wide)
 
 
+def overview(results: MethodResults) -> Picture:
+    """Risk against coverage on each kind of set, with where the rule stands on it."""
+    sets = {"clean": [results.clean]}
+    natural = list(results.natural_shifts.items())[:_MOST_NATURAL_SHIFTS]
+    sets |= {f"shifted: {name}": [outcomes] for name, outcomes in natural}
+    if results.shifted:
+        sets["corrupted"] = list(results.shifted.values())
+
+    def draw(ax: Axes) -> Axes:
+        curves = {name: Outcomes.concatenate(versions) for name, versions in sets.items()}
+        plots.risk_coverage(curves, uncertainty=results.fitted.deferral.uncertainty, ax=ax)
+        for line, colour, (name, versions) in zip(
+            ax.lines[:], _SET_COLOURS, sets.items(), strict=False
+        ):
+            line.set(color=colour, linewidth=2)
+            found = check(name, results, *versions)
+            if found.risk and found.accepted >= _FEWEST_ACCEPTED:
+                share, (risk, low, high) = found.accepted / found.examples, found.risk
+                ax.errorbar(
+                    share, risk, [[risk - low], [high - risk]], fmt="o", color=colour, clip_on=False
+                )
+        if bound := results.risk_bound:
+            ax.axhline(bound, color="black", linestyle="dashed", linewidth=1, label="risk bound")
+        ax.set(xlabel="Share accepted, surest first", ylabel="Wrong among accepted")
+        ax.set_ylim(0, min(1, 1.1 * max(ax.dataLim.y1, bound or 0, 0.01)))
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        for text in ax.legend(
+            frameon=False, loc="upper left", bbox_to_anchor=(1.02, 1)
+        ).get_texts():
+            text.set_parse_math(False)
+        return ax
+
+    caption = "The more it accepts, the more errors pass. A dot is its rule, with a 95% interval"
+    return _picture(caption, draw, wide=True, legend=True)
+
+
 def _by_level(
     results: list[MethodResults], score: Callable[[MethodResults, Outcomes], float | None]
 ) -> dict[str, dict[int, list[float]]]:
     scores = {}
-    for own in results:
+    for method in results:
         by_level = defaultdict(list)
-        for (_, level), outcomes in {("", 0): own.clean, **own.shifted}.items():
-            if (value := score(own, outcomes)) is not None:
+        for (_, level), outcomes in {("", 0): method.clean, **method.shifted}.items():
+            if (value := score(method, outcomes)) is not None:
                 by_level[level].append(value)
-        scores[own.label] = dict(by_level)
+        scores[method.label] = dict(by_level)
     return scores
 
 
-def _accepted_risk(own: MethodResults, outcomes: Outcomes) -> float | None:
-    if own.fitted.deferral.accept(outcomes).sum() < _FEWEST_ACCEPTED:
+def _accepted_risk(method: MethodResults, outcomes: Outcomes) -> float | None:
+    if method.fitted.deferral.accept(outcomes).sum() < _FEWEST_ACCEPTED:
         return None
-    return decisions(own.fitted.deferral, outcomes).risk
+    return decisions(method.fitted.deferral, outcomes).risk
 
 
 def _has_levels(results: list[MethodResults]) -> bool:
-    return any(len(own.shifted) > 1 for own in results)
+    return any(len(method.shifted) > 1 for method in results)
 
 
 def _boxes(results: list[MethodResults], name: str, metric: Callable[[Outcomes], float]) -> Picture:
@@ -90,8 +131,8 @@ def under_shift(results: list[MethodResults]) -> list[Picture]:
 
 def _clean_and_shifted(results: list[MethodResults], draws: dict[str, Callable]) -> list[Picture]:
     sets = {
-        "clean": {own.label: own.clean for own in results},
-        "shifted": {own.label: own.all_shifted for own in results if own.all_shifted},
+        "clean": {method.label: method.clean for method in results},
+        "shifted": {method.label: method.all_shifted for method in results if method.all_shifted},
     }
     return [
         _picture(f"{caption}, {kind} data", partial(draw, predictions))
@@ -118,18 +159,18 @@ def thresholds(results: list[MethodResults]) -> list[Picture]:
 
 def deferral(results: list[MethodResults]) -> list[Picture]:
     pictures = _clean_and_shifted(results, {"Risk against coverage": plots.risk_coverage})
-    risks = {label: own for label, own in _by_level(results, _accepted_risk).items() if own}
+    risks = {label: found for label, found in _by_level(results, _accepted_risk).items() if found}
 
     def draw(ax: Axes) -> Axes:
         plots.shift_boxes(risks, name="Error rate among accepted", ax=ax)
-        for promised in {own.fitted.deferral.max_risk or 0 for own in results} - {0}:
-            ax.axhline(promised, color="black", linestyle="dashed", linewidth=1)
+        for bound in {method.risk_bound or 0 for method in results} - {0}:
+            ax.axhline(bound, color="black", linestyle="dashed", linewidth=1)
         return ax
 
     if risks and _has_levels(results):
         caption = (
             f"Errors let through, in sets with at least {_FEWEST_ACCEPTED} accepted cases. "
-            "A dashed line marks a risk that was asked for"
+            "A dashed line marks a risk bound"
         )
         pictures.append(_picture(caption, draw, wide=True))
     return pictures
@@ -138,23 +179,25 @@ def deferral(results: list[MethodResults]) -> list[Picture]:
 def histograms(results: list[MethodResults]) -> list[Picture]:
     return [
         _picture(
-            f"Entropy of {own.label}",
+            f"Entropy of {method.label}",
             partial(
                 plots.uncertainty_histogram,
-                own.clean,
-                own.all_shifted,
-                own.all_foreign,
-                method=own.label,
+                method.clean,
+                method.all_shifted,
+                method.all_ood,
+                method=method.label,
             ),
             legend=True,
         )
-        for own in results
+        for method in results
     ]
 
 
 def training(results: list[MethodResults]) -> list[Picture]:
     """Methods that share a run share its curves, drawn in the colour of the first."""
-    histories = {own.origin: (own.label, own.origin.history) for own in reversed(results)}
+    histories = {
+        method.origin: (method.label, method.origin.history) for method in reversed(results)
+    }
     pictures = []
     for column, caption in _TRAINING_CAPTIONS.items():
         shown = {

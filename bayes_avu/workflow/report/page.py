@@ -10,12 +10,11 @@ import jinja2
 from PIL import Image
 
 from bayes_avu._support.files import write_bytes
-from bayes_avu.analysis.palette import line_styles
+from bayes_avu.analysis.plots import line_styles
 from bayes_avu.core.outcomes import require_labels
-from bayes_avu.workflow.report import figures, promise, verdict
-from bayes_avu.workflow.report.bootstrap import RESAMPLES
+from bayes_avu.workflow.report import figures, verdict
+from bayes_avu.workflow.report.estimates import RESAMPLES, row_of
 from bayes_avu.workflow.report.results import MethodResults
-from bayes_avu.workflow.report.rows import row_of
 from bayes_avu.workflow.store.gallery import least_certain, most_confident_mistakes
 
 # Lossless pictures of 20 examples for every one of many methods would make the page too large.
@@ -28,7 +27,7 @@ _FLOORED = (
 
 @dataclass(frozen=True, repr=False)
 class Report(os.PathLike):
-    """A written page, and its opening sentences. A notebook shows the page itself."""
+    """A written page, and its conclusions. A notebook shows the page itself."""
 
     path: Path
     sentences: list[str]
@@ -62,32 +61,35 @@ def _example(results: MethodResults, index: int) -> dict[str, Any]:
 def _galleries(results: list[MethodResults], pick: MethodResults) -> dict[str, dict[str, list]]:
     """For the recommended method, then for one method of each of the first other runs."""
     chosen = {pick.origin: pick}
-    for own in results:
-        chosen.setdefault(own.origin, own)
+    for method in results:
+        chosen.setdefault(method.origin, method)
     picks = {"Most confident mistakes": most_confident_mistakes, "Least certain": least_certain}
     return {
-        own.label: {
-            heading: [_example(own, index) for index in choose(own.clean)]
+        method.label: {
+            heading: [_example(method, index) for index in choose(method.clean)]
             for heading, choose in picks.items()
         }
-        for own in list(chosen.values())[:_MOST_GALLERIES]
+        for method in list(chosen.values())[:_MOST_GALLERIES]
     }
 
 
 def _notes(results: list[MethodResults]) -> dict[str, list[str]]:
     """Each note once, with the methods that it concerns."""
     notes: dict[str, list[str]] = {}
-    for own in results:
-        floored = (
-            "avuts" in own.label.partition(" ")[0] and own.fitted.calibration.objective == "nll"
-        )
-        for note in own.fitted.notes + [_FLOORED] * floored:
-            notes.setdefault(note, []).append(own.label)
+    for method in results:
+        said = list(method.fitted.notes)
+        if (
+            "avuts" in method.label.partition(" ")[0]
+            and method.fitted.calibration.objective == "nll"
+        ):
+            said.append(_FLOORED)
+        for note in said:
+            notes.setdefault(note, []).append(method.label)
     return notes
 
 
 def write_report(results: list[MethodResults], out: Path) -> Report:
-    rows = [row_of(own) for own in results]
+    rows = [row_of(method) for method in results]
     pick, sentences = verdict.recommended(rows), verdict.sentences(rows)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
@@ -109,14 +111,17 @@ def write_report(results: list[MethodResults], out: Path) -> Report:
         rows=rows,
         notes=_notes(results),
         pick=pick,
-        promising=(promising := verdict.promising(rows)),
-        checks=promise.checks(promising),
-        classes=promise.class_rows(promising),
-        styles=line_styles(own.label for own in results),
+        featured=(featured := verdict.featured(rows)),
+        accuracy=next(row.clean["accuracy"] for row in rows if row.results is featured),
+        bound_in_words=verdict.on_bound(featured),
+        overview=figures.overview(featured),
+        checks=verdict.checks(featured),
+        classes=verdict.class_rows(featured),
+        styles=line_styles(method.label for method in results),
         pictures={section.__name__: section(results) for section in sections},
         galleries=_galleries(results, pick.results),
-        origins=list(dict.fromkeys(own.origin for own in results)),
+        origins=list(dict.fromkeys(method.origin for method in results)),
         resamples=RESAMPLES,
     )
     write_bytes(out, page.encode(errors="backslashreplace"), share=True)
-    return Report(out, sentences)
+    return Report(out, list(sentences.values()))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.posthoc.deferral import stated_risk
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import as_toml
 from bayes_avu.workflow.evaluation.summary import is_own_shift
@@ -25,6 +26,7 @@ class Origin:
 
     Attributes:
         facts: How they were made, as headings and sentences.
+        earns_bounds: Whether cases that were chosen at random fitted its rules.
         thumbnails: For some clean examples, by index, the name and `[channel, side, side]`.
     """
 
@@ -34,6 +36,7 @@ class Origin:
     recipe: str = ""
     history: list[dict[str, Any]] = field(default_factory=list)
     thumbnails: Mapping[int, tuple[str, Tensor | None]] = field(default_factory=dict)
+    earns_bounds: bool = True
 
 
 @dataclass(eq=False)
@@ -42,8 +45,10 @@ class MethodResults:
     Attributes:
         label: The method's name, and in brackets its run if several have this method.
         shifted: By corruption and level.
-        own_shifts: The user's labelled shifted sets, by name.
+        natural_shifts: The user's labelled shifted sets, by name.
+        ood: Out-of-distribution sets, by name.
         in_use: Whether it is the method of its run's model file.
+        bound_in_words: What its run says of its risk bound, if it is in use.
     """
 
     label: str
@@ -51,17 +56,23 @@ class MethodResults:
     fitted: Fitted
     clean: Outcomes
     shifted: dict[tuple[str, int], Outcomes] = field(default_factory=dict)
-    foreign: dict[str, Outcomes] = field(default_factory=dict)
-    own_shifts: dict[str, Outcomes] = field(default_factory=dict)
+    ood: dict[str, Outcomes] = field(default_factory=dict)
+    natural_shifts: dict[str, Outcomes] = field(default_factory=dict)
     in_use: bool = False
+    bound_in_words: str = ""
+
+    @property
+    def risk_bound(self) -> float | None:
+        rule = self.fitted.deferral
+        return stated_risk(rule) if rule.coverage and self.origin.earns_bounds else None
 
     @cached_property
     def all_shifted(self) -> Outcomes | None:
         return Outcomes.concatenate(list(self.shifted.values())) if self.shifted else None
 
     @cached_property
-    def all_foreign(self) -> Outcomes | None:
-        return Outcomes.concatenate(list(self.foreign.values())) if self.foreign else None
+    def all_ood(self) -> Outcomes | None:
+        return Outcomes.concatenate(list(self.ood.values())) if self.ood else None
 
 
 def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
@@ -70,10 +81,11 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
     start = "pretrained" if recipe.model.has_weights else "from scratch"
     if recipe.model.pretrained:
         start = f"from {Path(recipe.model.pretrained).name}"
-    name = Path(recipe.model.name).name + ", frozen," * recipe.model.frozen
+    name = Path(recipe.model.name).name
     fitting = f", {sizes['calibration']:,} to fit temperatures, "
     fitting += f"{sizes['deferral']:,} to fit deferral rules"
     if recipe.model.frozen:
+        name += ", frozen,"
         fitting = f" and, held out in {recipe.data.folds} folds, to calibrate"
     seconds = sum(row["seconds"] for row in record.history)
     facts = {
@@ -84,7 +96,7 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
     }
     if record.updates:
         learned = (f"{u['reviewed']:,} cases of {Path(u['data']).name}" for u in record.updates)
-        facts["Updated on"] = ", then ".join(learned) + "; the last also fitted the rule"
+        facts["Updated on"] = ", then ".join(learned)
     if METHODS[recipe.method].network in ("bayesian", "dropout"):
         facts["Draws"] = str(evaluation["prediction"]["draws"])
     if posterior := record.describe_posterior():
@@ -98,8 +110,8 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
             f"{len(shifted)} corrupted sets of {shifted[0]['examples']:,} images, "
             f"{made[evaluation['corruptions']]}"
         )
-    if foreign := [f"{e['set']} ({e['examples']:,} images)" for e in sets if e["kind"] == "ood"]:
-        facts["Foreign data"] = ", ".join(foreign)
+    if ood := [f"{e['set']} ({e['examples']:,} images)" for e in sets if e["kind"] == "ood"]:
+        facts["OOD data"] = ", ".join(ood)
     facts["Versions"] = ", ".join(f"{name} {number}" for name, number in record.versions.items())
     return facts
 
@@ -114,19 +126,21 @@ def _read_run(folder: RunFolder, evaluation: dict[str, Any]) -> dict[str, Method
         as_toml(record.recipe),
         record.history,
         read_thumbnails(folder.thumbnails_file, clean.values(), sets[0]["outcomes"]),
+        not record.updated_on_hard_cases,
     )
     results = {
         name: MethodResults(name, origin, fit, clean[name]) for name, fit in record.fitted.items()
     }
     results[record.recipe.method].in_use = True
+    results[record.recipe.method].bound_in_words = record.describe_bound()
     for entry in sets[1:]:
         for name, outcomes in read_outcomes(folder.path / entry["outcomes"]).items():
             if is_own_shift(entry):
-                results[name].own_shifts[entry["set"]] = outcomes
+                results[name].natural_shifts[entry["set"]] = outcomes
             elif entry["kind"] == "shift":
                 results[name].shifted[entry["set"], entry["level"]] = outcomes
             else:
-                results[name].foreign[entry["set"]] = outcomes
+                results[name].ood[entry["set"]] = outcomes
     return results
 
 
@@ -137,9 +151,9 @@ def gather(runs: Sequence[str | Path]) -> list[MethodResults]:
         evaluation = folder.read_evaluation()
         stored = tuple(entry["outcomes"] for entry in evaluation["sets"])
         for name, results in _read_run(folder, evaluation).items():
-            found.setdefault(
-                (name, stored, results.fitted.deferral), results
-            ).in_use |= results.in_use
+            kept = found.setdefault((name, stored, results.fitted.deferral), results)
+            kept.in_use |= results.in_use
+            kept.bound_in_words = kept.bound_in_words or results.bound_in_words
     order = {name: place for place, name in enumerate(METHODS)}
     gathered = sorted(found.values(), key=lambda results: order.get(results.label, len(order)))
     repeats, numbers = Counter(results.label for results in gathered), Counter[str]()

@@ -1,6 +1,7 @@
-"""95% intervals from resampling the test examples. They leave out variation between seeds."""
+"""Each method's figures, with 95% intervals over the test examples and not over seeds."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.metrics.calibration import assign_bins, normalised_entropy
 from bayes_avu.metrics.scores import accuracy
 from bayes_avu.posthoc.bounds import exact_interval
+from bayes_avu.workflow.evaluation.scoring import RuleEffect, decisions
+from bayes_avu.workflow.report.results import MethodResults
 
 RESAMPLES = 400
 _BINS = 15
@@ -64,7 +67,7 @@ def score_estimates(sets: Sequence[Outcomes]) -> dict[str, Estimate]:
     """Accuracy, NLL, ECE and UCE, each as the mean over `sets`."""
     means = torch.stack([_resampled_scores(outcomes) for outcomes in sets]).mean(0).double()
     estimates = dict(zip(("accuracy", "nll", "ece", "uce"), map(_estimate, means.T), strict=True))
-    # Resampling 60 right answers of 60 gives no spread at all. Corrupted sets repeat the same
+    # Resampling 60 right answers of 60 gives an interval of no width. Corrupted sets repeat the same
     # images, so together they count as one set.
     value, count = fmean(map(accuracy, sets)), len(sets[0])
     low, high = exact_interval(round(value * count), count)
@@ -96,3 +99,36 @@ def error_auroc(outcomes: Outcomes) -> Estimate | None:
 def detection_auroc(inside: Outcomes, outside: Outcomes) -> Estimate:
     inside_weights, outside_weights = _weights(len(inside), "test"), _weights(len(outside), "ood")
     return _auroc(inside.entropy, inside_weights, outside.entropy, outside_weights)
+
+
+@dataclass(eq=False)
+class Row:
+    """One method's figures, for the tables and the sentences."""
+
+    results: MethodResults
+    clean: dict[str, Estimate]
+    shift: dict[str, Estimate]
+    error_auroc: Estimate | None
+    ood_auroc: Estimate | None
+    decisions: dict[str, RuleEffect | None]
+
+    @property
+    def label(self) -> str:
+        return self.results.label
+
+
+def row_of(results: MethodResults) -> Row:
+    clean, ood = results.clean, results.all_ood
+    sets = {"clean": clean, "shift": results.all_shifted, "ood": ood}
+    rule = results.fitted.deferral
+    return Row(
+        results,
+        score_estimates([clean]),
+        score_estimates(list(results.shifted.values())) if results.shifted else {},
+        error_auroc(clean),
+        None if ood is None else detection_auroc(clean, ood),
+        {
+            kind: None if outcomes is None else decisions(rule, outcomes)
+            for kind, outcomes in sets.items()
+        },
+    )
