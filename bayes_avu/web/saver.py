@@ -38,7 +38,7 @@ class Saver:
     def _save(self) -> str:
         try:
             statement = self._job.finish().text
-        except (ValueError, OSError) as error:
+        except Exception as error:  # The page must still give the statement and the labels.
             self._report(outcome := f"The result could not be written: {error}")
         else:
             outcome = f"Everything is saved in {self._job.path}."

@@ -16,7 +16,7 @@ from bayes_avu.web.server import serve
 
 KEYS = {"red": "1", "green": "2", "blue": "3"}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -95,6 +95,9 @@ def tiles_of(page):
     return [tuple(title.split(" · ")) for title in titles]
 
 
+# The images are so plain that there is no error to calibrate on, and too few to bound a risk.
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.DeferralWarning")
 def test_a_whole_job_by_keyboard(job, page):
     checks = 0
     while page.wait_for_selector("#viewer img:visible, #result:visible").get_attribute("alt"):
@@ -149,22 +152,22 @@ def test_a_held_key_answers_once_and_any_answer_can_be_undone(job, page):
     expect_answers(page, job, {first: "green"})
 
 
-def test_the_grid_confirms_suggestions_with_their_corrections(open_job, colours, open_tab):
-    job = open_job(colours(60), max_error=0.01)  # Too strict for spot checks to help.
-    taught = {name: colour_of(name) for name in map(job.name, range(0, 60, 3))}
-    job.answer(taught)
+def test_the_grid_confirms_suggestions_with_their_corrections(
+    open_job, colours, frozen_run, open_tab
+):
+    job = open_job(colours(60), run=frozen_run, classes=None, pretrained=None, set=None)
     job.next(1)
     with serve(job) as address:
         page = open_tab(address)
         page.keyboard.press("g")
         expect(page.locator(".tile")).to_have_count(18)
         suggested = {name: label for label, name in tiles_of(page)}
-        assert list(suggested.values()) == sorted(suggested.values(), key=KEYS.get)
+        assert list(suggested.values()) == sorted(suggested.values(), key=job.classes.index)
         for key in ("Shift+ArrowRight", "x", "ArrowRight", "x", "u", "Enter"):
             page.keyboard.press(key)
-        expect_answers(page, job, taught | suggested | dict.fromkeys(list(suggested)[:2]))
+        expect_answers(page, job, suggested | dict.fromkeys(list(suggested)[:2]))
         page.keyboard.press("u")
-        expect_answers(page, job, taught)
+        expect_answers(page, job, {})
 
 
 def test_two_tabs_get_different_pictures_and_undo_only_their_own(job, page, open_tab):
@@ -225,7 +228,7 @@ def test_names_stay_text_from_no_classes_to_the_result(open_job, open_tab, tmp_p
         assert tiles_of(page) == [(f"{renamed}, by you", name)]
         page.keyboard.press("r")
         expect(page.locator("#counts span").first).to_have_text(renamed)
-        expect(page.locator("#verdict")).to_have_text("Not done yet")
+        expect(page.locator("#verdict")).to_have_text("Unfinished")
         assert page.locator("b, [onerror]").count() == 0
 
 

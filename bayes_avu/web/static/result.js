@@ -44,9 +44,9 @@ export class ResultView extends View {
 
   /** @param {Result} result */
   #fill({ text, counts, unlabelled, saved }) {
-    const [, verdict = "Not done yet", statement = text] = /^(Done)\. (.*)/s.exec(text) ?? [];
+    const [verdict, ...sentences] = text.split(". ");
     setText(byId("verdict"), verdict);
-    setText(byId("statement"), statement);
+    setText(byId("statement"), sentences.join(". "));
     setText(byId("saved"), saved);
 
     const table = JSON.stringify([counts, unlabelled, this.session.classes]);
