@@ -18,7 +18,7 @@ def main() -> None:
     variants = ("balanced", "soft", "paper", "stop_gradient", "area")
     print("variant, beta:", *columns)
     for variant, beta in [("soft", 0), *itertools.product(variants, (1, 3))]:
-        fit = fit_held_out(answers, beta, variant)
+        fit = fit_held_out(answers.halves[0], answers.perturbed, beta, variant)
         row = Calibrated.of(answers, fit).figures()
         print(f"{variant}, {beta}:", *(f"{100 * row[name]:.2f}" for name in columns))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from study.answers import Answers
-from study.figures import CALIBRATIONS, Calibrated, posterior_figures, rounded, rule_for
+from study.figures import CALIBRATIONS, Calibrated, posterior_figures, rounded
 from study.held_out import HELD_OUT_FITS
 from study.protocol import (
     SEEDS,
@@ -64,28 +64,24 @@ class Study:
         settings = track_settings(self.options, self.track, changes)
         return train_sharing_warmup(settings, folder, device, self.options.work / "warm-ups")
 
-    def add(self, label: str, seed: int, final: Calibrated, facts: Row, by_set: bool) -> None:
+    def add(self, label: str, seed: int, final: Calibrated, facts: Row) -> None:
         identity: Row = {"track": self.track, "method": label, "seed": seed}
         work, row = self.options.work, final.figures()
         # Only corruptions that tuned nothing are scored, so the two kinds of column agree.
         row |= {f"untuned_shift_{n}": row[f"shift_{n}"] for n in ("accuracy", "ece", "uce")}
         row["set_size"] = len(next(iter(final.shifted.values())))
-        if by_set:
-            each = [identity | rounded(own) for own in final.by_set()]
-            table = self.options.results / "cifar10_sets.csv"
-            add_rows(table, each, (*identity, "corruption", "level"), work)
         add_rows(self.table(label), [identity | rounded(row | facts)], tuple(identity), work)
 
     def score(self, answers: Answers, name: str, seed: int, kind: str | None, cost: Row) -> None:
-        label, fit = label_of(name, kind), (CALIBRATIONS | HELD_OUT_FITS)[kind](answers)
+        label = label_of(name, kind)
+        fit = (CALIBRATIONS | HELD_OUT_FITS)[kind](answers.halves[0], answers.perturbed)
         final, facts = Calibrated.of(answers, fit), posterior_figures(answers) | cost
         facts["temperature"] = fit.temperature
         if label in ADAPTED:
-            sets, accepted = answers.adapted(fit, rule_for(fit.apply(answers.halves[1])))
-            self.add(f"{label}+adapt", seed, Calibrated(sets, {"": accepted}), facts, by_set=True)
-        foreign = fit.apply(answers.foreign(self.options.ood))
-        facts["ood_auroc"] = metrics.detection_scores(final.clean, foreign).auroc
-        self.add(label, seed, final, facts, by_set=label in runs.METHODS or label in ADAPTED)
+            self.add(f"{label}+adapt", seed, Calibrated(answers.adapted(fit)), facts)
+        outside = fit.apply(answers.out_of_distribution(self.options.ood))
+        facts["ood_auroc"] = metrics.detection_scores(final.clean, outside).auroc
+        self.add(label, seed, final, facts)
 
     def run(self, name: str, seed: int) -> None:
         # The run's own row comes last, since it holds the time of all.

@@ -5,21 +5,39 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from study.comparisons import Track, with_interval
-from study.picture import promise_figure
+from study.picture import risk_figure
 from study.protocol import RESULTS, read_rows
 
 from bayes_avu import runs
 
-PART_COLUMNS = {
-    "accuracy": "Accuracy",
-    "ece": "ECE",
+RULE_COLUMNS = {
     "accepted": "Accepted",
-    "shift_accuracy": "Shift accuracy",
+    "risk": "Risk",
+    "shift_accepted": "Shift accepted",
+    "shift_risk": "Shift risk",
+    "other_accepted": "Other accepted",
+    "other_risk": "Other risk",
+}
+STEP_COLUMNS = {
+    "accuracy": "Accuracy",
+    "accepted": "Accepted",
     "shift_ece": "Shift ECE",
     "shift_accepted": "Shift accepted",
     "shift_risk": "Shift risk",
 }
-METHOD_COLUMNS = PART_COLUMNS | {"ungated_shift_risk": "Without the gate", "ood_auroc": "OOD AUROC"}
+SCORE_COLUMNS = {
+    "accepted": "Accepted",
+    "error_auroc": "Error AUROC",
+    "shift_coverage": "Shift coverage",
+    "shift_error_auroc": "Shift error AUROC",
+}
+PART_COLUMNS = {
+    "accuracy": "Accuracy",
+    "ece": "ECE",
+    "shift_accuracy": "Shift accuracy",
+    "shift_ece": "Shift ECE",
+}
+METHOD_COLUMNS = PART_COLUMNS | {"ood_auroc": "OOD AUROC"}
 SCRATCH_COLUMNS = {
     "accuracy": "Accuracy",
     "ece": "ECE",
@@ -34,13 +52,24 @@ GAP_COLUMNS = {
     "shift_avu_area": "AvU area",
     "shift_coverage": "Coverage",
 }
-# Each step's row, and whether its rule has the gate.
+STEPS = {
+    "sequence": "A fixed sequence, on entropy",
+    "views": "+ views",
+    "min-entropy": "+ min-entropy",
+    "default": "+ the cautious threshold",
+    "cautious-entropy": "The same, on entropy",
+}
+SCORES = {
+    "entropy": "Entropy",
+    "confidence": "Min-entropy",
+    "cross-entropy": "Learned by cross-entropy",
+    "avuc": "Learned by AvUC",
+}
 PARTS = {
-    "Crops and flips, one temperature": ("no-augmix+nll", False),
-    "+ AugMix": ("augmix+nll", False),
-    "+ the adaptive temperature": ("augmix+adaptive", False),
-    "+ the gate": ("augmix+adaptive", True),
-    "+ `--adapt`": ("augmix+adaptive+adapt", True),
+    "Crops and flips, one temperature": "no-augmix+nll",
+    "+ AugMix": "augmix+nll",
+    "+ the adaptive temperature": "augmix+adaptive",
+    "+ `--adapt`": "augmix+adaptive+adapt",
 }
 # Each comparison's track, row and rival.
 POSTERIOR = {
@@ -67,34 +96,44 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines).replace(" ± ", "±")
 
 
+def cells(track: Track, method: str, columns: Iterable[str]) -> list[str]:
+    return [with_interval(track.percent(method, column)) for column in columns]
+
+
 def method_table(track: Track, columns: dict[str, str]) -> str:
-    present = {row["method"] for row in track.rows if row["track"] == track.name}
-    rows = [
-        [f"`{method}`", *(with_interval(track.percent(method, column)) for column in columns)]
-        for method in runs.METHODS
-        if method in present
-    ]
+    present = {row["method"] for row in track.rows if row[track.key] == track.name}
+    rows = [[f"`{name}`", *cells(track, name, columns)] for name in runs.METHODS if name in present]
     return table(["Method", *columns.values()], rows)
 
 
-def parts_table(track: Track) -> str:
-    def cell(method: str, gated: bool, column: str) -> str:
-        ungated = not gated and column.endswith(("accepted", "risk"))
-        return with_interval(track.percent(method, "ungated_" * ungated + column))
+def variants_table(key: str, names: dict[str, str], rows: list, columns: dict[str, str]) -> str:
+    """Each cell has the Bayesian network's mean over seeds, and then the plain one's."""
 
-    rows = [[name, *(cell(*part, c) for c in PART_COLUMNS)] for name, part in PARTS.items()]
+    def cell(name: str, column: str) -> str:
+        methods = ("svi-adaptive", "vanilla-adaptive")
+        return ", ".join(f"{Track(name, rows, key).percent(m, column).mean():.1f}" for m in methods)
+
+    lines = [[label, *(cell(name, c) for c in columns)] for name, label in names.items()]
+    return table([key.capitalize(), *columns.values()], lines)
+
+
+def parts_table(track: Track) -> str:
+    rows = [[name, *cells(track, method, PART_COLUMNS)] for name, method in PARTS.items()]
     return table(["Added in turn", *PART_COLUMNS.values()], rows)
 
 
 def gap_table(heading: str, pairs: dict[str, tuple[str, str, str]], rows: list) -> str:
-    cells = [
+    lines = [
         [name, *(Track(track, rows).gap(method, rival, column) for column in GAP_COLUMNS)]
         for name, (track, method, rival) in pairs.items()
     ]
-    return table([heading, *GAP_COLUMNS.values()], cells)
+    return table([heading, *GAP_COLUMNS.values()], lines)
 
 
-def tables(rows: list) -> Iterator[str]:
+def tables(rows: list, rules: list, scores: list) -> Iterator[str]:
+    yield method_table(Track("default", rules, "rule"), RULE_COLUMNS)
+    yield variants_table("rule", STEPS, rules, STEP_COLUMNS)
+    yield variants_table("score", SCORES, scores, SCORE_COLUMNS)
     yield parts_table(pretrained := Track("pretrained", rows))
     yield method_table(pretrained, METHOD_COLUMNS)
     yield gap_table("Both sides have", POSTERIOR, rows)
@@ -107,14 +146,15 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--plots", type=Path, default=Path(__file__).parents[1] / "docs")
     arguments = parser.parse_args()
-    rows, ablations, sets = (
-        read_rows(arguments.results / f"cifar10{part}.csv") for part in ("", "_ablations", "_sets")
+    parts = ("", "_ablations", "_deferral", "_scores", "_sets")
+    rows, ablations, rules, scores, sets = (
+        read_rows(arguments.results / f"cifar10{part}.csv") for part in parts
     )
     try:
-        print(*tables(rows + ablations), sep="\n\n")
+        print(*tables(rows + ablations, rules, scores), sep="\n\n")
     except LookupError as error:
         parser.error(str(error))
-    promise_figure(sets).savefig(arguments.plots / "promise.png", dpi=130)
+    risk_figure(sets).savefig(arguments.plots / "promise.png", dpi=130)
 
 
 if __name__ == "__main__":

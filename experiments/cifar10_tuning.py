@@ -2,7 +2,7 @@
 
 Each trial is one argument, such as "method=svi-avuc avuc.beta=3", and adds a row to
 cifar10_tuning.csv. Its figures are those after the adaptive temperature. No test image and no
-foreign image is predicted.
+out-of-distribution image is predicted.
 """
 
 import argparse
@@ -32,9 +32,8 @@ def run_trial(options: argparse.Namespace, trial: str) -> None:
     settings = track_settings(options, options.track, CHEAPER, *trial.split())
     run = train_sharing_warmup(settings, folder, device, options.work / "warm-ups")
     answers = ValidationAnswers(run, device)
-    raw, row = (
-        Calibrated.of(answers, CALIBRATIONS[name](answers)).figures() for name in (None, "adaptive")
-    )
+    fits = (CALIBRATIONS[name](answers.halves[0], answers.perturbed) for name in (None, "adaptive"))
+    raw, row = (Calibrated.of(answers, fit).figures() for fit in fits)
     row |= {f"uncalibrated_{name}": raw[name] for name in ("ece", "shift_ece")}
     row |= posterior_figures(answers) | {"minutes": round((time.process_time() - started) / 60, 1)}
     named = {"track": options.track, "trial": trial}

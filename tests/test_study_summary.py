@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -36,6 +37,34 @@ def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tm
     script(*command, "--work", tmp_path / "work", "--methods", "svi")
     assert stored
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("work/**/study/*")} == stored
+
+
+def test_the_deferral_study_scores_what_a_run_decides(script, shapes, tmp_path):
+    flags = [*TINY_FLAGS, "--set=prediction.draws=4", "--set=calibration.review_budget=none"]
+    flags += ["--track", "scratch", "--seeds", 0, "--set=training.epochs=2"]
+    script(
+        "cifar10_deferral.py", "--data", shapes, "--results", tmp_path, "--work", tmp_path, *flags
+    )
+    with (tmp_path / "cifar10_deferral.csv").open() as file:
+        rows = {(row["method"], row["rule"]): row for row in csv.DictReader(file)}
+    run = runs.train(from_=tmp_path / "deferral/svi-0", method="svi-ts", out=tmp_path / "run")
+    pixels, labels = run.images("test")
+    answers, row = run.model.decide(pixels), rows["svi-ts", "default"]
+    right = answers.probs.argmax(1) == labels.numpy()
+    assert float(row["accuracy"]) == pytest.approx(right.mean(), abs=1e-4)
+    assert float(row["accepted"]) == pytest.approx(answers.accept.mean(), abs=1e-4)
+
+
+def test_stored_logits_are_never_those_of_other_images_or_weights(script, all_runs, tmp_path):
+    from study.answers import Answers
+
+    folder = shutil.copytree(all_runs["vanilla"], tmp_path / "run")
+    answers = Answers(runs.open(folder), "cpu")
+    pixels, labels = answers.originals
+    first = answers.predicted(pixels, labels).logits
+    assert not answers.predicted(255 - pixels, labels).logits.equal(first)
+    shutil.copytree(all_runs["svi"], folder, dirs_exist_ok=True)
+    assert Answers(runs.open(folder), "cpu").predicted(pixels, labels).num_draws == 3 != len(first)
 
 
 def test_tuning_adds_a_row_for_each_trial_and_never_reads_the_test_images(script, shapes, tmp_path):
@@ -81,7 +110,7 @@ def test_the_study_page_holds_the_tables_of_the_committed_results(script, tmp_pa
     script("cifar10_summary.py", "--plots", tmp_path)
     page = (ROOT / "docs" / "study.md").read_text(encoding="utf-8")
     tables = capsys.readouterr().out.strip().split("\n\n")
-    assert len(tables) == 5
+    assert len(tables) == 8
     assert all(table in page for table in tables)
     assert (tmp_path / "promise.png").exists()
 

@@ -1,33 +1,26 @@
 """A run's uncalibrated answers on the study's sets, kept on disk so that each is predicted once."""
 
+import hashlib
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from bayes_avu import Calibration, DeferralRule, Prediction, corrupt, perturb, predict, runs
+from bayes_avu import Calibration, Prediction, corrupt, perturb, predict, runs
+from study import other_shifts
 from study.protocol import TUNING_CORRUPTIONS
 
 Place = tuple[str, int]
 """A corruption and its level."""
 
-PERTURBED_COPIES = 4
+PERTURBED_IMAGES, MOST_COPIES = 4000, 8  # As in a run.
 IMAGES_PER_BATCH = 250
 CLEAN: Place = ("test", 0)
-
-
-def stored(path: Path, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        tensors = {name: tensor.contiguous() for name, tensor in make().items()}
-        save_file(tensors, scratch := path.with_suffix(".partial"))
-        scratch.replace(path)
-    return load_file(path)
 
 
 @dataclass
@@ -43,32 +36,56 @@ class Answers:
         return self.run.model.to(usual if self.device == "auto" else self.device)
 
     @cached_property
+    def validation(self) -> Prediction:
+        return self.run.validation
+
+    @cached_property
+    def for_temperature(self) -> tuple[Tensor, Tensor]:
+        return self.run.images("calibration")
+
+    @cached_property
     def halves(self) -> tuple[Prediction, Prediction]:
         """The validation images that fit a temperature, and those that fit a rule."""
-        whole, first = self.run.validation, len(self.run.images("calibration")[1])
-        return whole[:first], whole[first:]
+        first = len(self.for_temperature[1])
+        return self.validation[:first], self.validation[first:]
 
-    def kept(self, name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        return stored(self.run.path / "study" / f"{name}.safetensors", make)
+    def kept(
+        self, make: Callable[[], dict[str, Tensor]], images: tuple[Tensor, Tensor], how: str = ""
+    ) -> dict[str, Tensor]:
+        """What `make` gives, in a file named after all that it depends on, so none goes stale.
 
-    def predicted(self, name: str, images: Callable[[], tuple[Tensor, Tensor]]) -> Prediction:
+        Args:
+            images: Pixels and labels.
+            how: Whatever else it depends on, beside the model's file.
+        """
+        key = hashlib.sha256((self.run.path / "model.safetensors").read_bytes() + how.encode())
+        for tensor in images:
+            key.update(tensor.numpy().tobytes())
+        path = self.run.path / "study" / f"{key.hexdigest()[:24]}.safetensors"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            tensors = {name: tensor.contiguous() for name, tensor in make().items()}
+            save_file(tensors, scratch := path.with_suffix(".partial"))
+            scratch.replace(path)
+        return load_file(path)
+
+    def predicted(self, pixels: Tensor, labels: Tensor) -> Prediction:
         def make() -> dict[str, Tensor]:
-            parts = zip(*(part.split(IMAGES_PER_BATCH) for part in images()), strict=True)
-            found = predict(self.model, ((self.model.preprocessing(x), y) for x, y in parts))
-            return {own: getattr(found, own) for own in ("logits", "labels", "layer_novelty")}
+            found = predict(
+                self.model, map(self.model.preprocessing, pixels.split(IMAGES_PER_BATCH))
+            )
+            return {"logits": found.logits, "layer_novelty": found.layer_novelty}
 
-        return Prediction(**self.kept(name, make))
+        columns = self.kept(make, (pixels, labels))
+        return Prediction(labels=labels, views=self.validation.views, **columns)
 
     @cached_property
     def perturbed(self) -> Prediction:
         """On copies of the images that fit a temperature."""
-
-        def copies() -> tuple[Tensor, Tensor]:
-            pixels, labels = self.run.images("calibration")
-            each = [perturb(pixels, seed=copy) for copy in range(PERTURBED_COPIES)]
-            return torch.cat(each), labels.repeat(PERTURBED_COPIES)
-
-        return self.predicted("perturbed", copies)
+        pixels, labels = self.for_temperature
+        copies = min(MOST_COPIES, math.ceil(PERTURBED_IMAGES / len(labels)))
+        each = [perturb(pixels, seed=copy) for copy in range(copies)]
+        return self.predicted(torch.cat(each), labels.repeat(copies))
 
     @cached_property
     def originals(self) -> tuple[Tensor, Tensor]:
@@ -76,60 +93,58 @@ class Answers:
 
     @cached_property
     def clean(self) -> Prediction:
-        return self.predicted("clean", lambda: self.originals)
+        return self.predicted(*self.originals)
 
     def places(self) -> Iterator[Place]:
         settings = self.run.settings
         names = [n for n in settings["evaluation.corruptions"] if n not in TUNING_CORRUPTIONS]
         return itertools.product(names, settings["evaluation.levels"])
 
+    def shift(self, pixels: Tensor, place: Place) -> Tensor:
+        return corrupt(pixels, *place)
+
     def corrupted(self, place: Place) -> tuple[Tensor, Tensor]:
         """Each set has its own sample, so that all together cover the images. Runs share them."""
         (pixels, labels), size = self.originals, self.run.settings["evaluation.shift_limit"]
         shuffler = torch.Generator().manual_seed(list(self.places()).index(place))
         chosen = torch.randperm(len(labels), generator=shuffler)[:size]
-        return corrupt(pixels[chosen], *place), labels[chosen]
-
-    def name_of(self, place: Place) -> str:
-        return "{}-{}".format(*place)
+        return self.shift(pixels[chosen], place), labels[chosen]
 
     @cached_property
     def shifted(self) -> dict[Place, Prediction]:
-        return {
-            place: self.predicted(self.name_of(place), partial(self.corrupted, place))
-            for place in self.places()
-        }
+        return {place: self.predicted(*self.corrupted(place)) for place in self.places()}
 
-    def foreign(self, source: str) -> Prediction:
-        def images() -> tuple[Tensor, Tensor]:
-            pixels = self.run.foreign_images(source, self.run.settings["evaluation.limit"])
-            return pixels, torch.zeros(len(pixels), dtype=torch.long)
+    def out_of_distribution(self, source: str) -> Prediction:
+        pixels = self.run.foreign_images(source, self.run.settings["evaluation.limit"])
+        return self.predicted(pixels, torch.zeros(len(pixels), dtype=torch.long)).with_labels(None)
 
-        return self.predicted("foreign", images).with_labels(None)
-
-    def adapted(
-        self, calibration: Calibration, rule: DeferralRule
-    ) -> tuple[dict[Place, Prediction], dict[Place, Tensor]]:
-        """For the clean and the shifted sets: what `decide(adapt=True)` answers, and accepts."""
+    def adapted(self, calibration: Calibration) -> dict[Place, Prediction]:
+        """For the clean and the shifted sets: what `decide(adapt=True)` answers."""
         model = self.model
-        model.calibration, model.deferral = calibration, rule
+        model.calibration = calibration
 
-        def decided(place: Place) -> dict[str, Tensor]:
-            pixels, labels = self.originals if place == CLEAN else self.corrupted(place)
+        def decided(pixels: Tensor, labels: Tensor) -> Prediction:
             # The clean images are stored class by class, and the other sets are mixed.
             order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-            found = model.decide(list(pixels[order]), adapt=True)
-            columns = {name: torch.tensor(getattr(found, name)) for name in ("probs", "accept")}
-            return columns | {"labels": labels[order]}
 
-        sets = {
-            place: self.kept(f"adapted-{self.name_of(place)}", partial(decided, place))
-            for place in (CLEAN, *self.places())
-        }
-        answers = {
-            at: Prediction.from_probs(own["probs"], own["labels"]) for at, own in sets.items()
-        }
-        return answers, {at: own["accept"] for at, own in sets.items()}
+            def make() -> dict[str, Tensor]:
+                return {"probs": torch.tensor(model.decide(list(pixels[order]), adapt=True).probs)}
+
+            found = self.kept(make, (pixels, labels), f"adapted, {calibration!r}")
+            return Prediction.from_probs(found["probs"], labels[order])
+
+        shifted = {place: decided(*self.corrupted(place)) for place in self.places()}
+        return {CLEAN: decided(*self.originals)} | shifted
+
+
+class OtherShifts(Answers):
+    """On test images, under shifts that are no corruption."""
+
+    def places(self) -> Iterator[Place]:
+        return itertools.product(other_shifts.OTHER_SHIFTS, other_shifts.LEVELS)
+
+    def shift(self, pixels: Tensor, place: Place) -> Tensor:
+        return other_shifts.shift(pixels, *place)
 
 
 class ValidationAnswers(Answers):
@@ -143,10 +158,7 @@ class ValidationAnswers(Answers):
 
     @cached_property
     def clean(self) -> Prediction:
-        return self.run.validation
+        return self.validation
 
     def places(self) -> Iterator[Place]:
         return itertools.product(TUNING_CORRUPTIONS, self.LEVELS)
-
-    def name_of(self, place: Place) -> str:
-        return f"validation-{super().name_of(place)}"

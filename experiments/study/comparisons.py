@@ -22,14 +22,17 @@ def with_interval(values: np.ndarray, form: str = ".1f") -> str:
 
 @dataclass
 class Track:
+    """The rows whose column `key` holds `name`."""
+
     name: str
     rows: list[Row]
+    key: str = "track"
 
     def percent(self, method: str, column: str) -> np.ndarray:
         """`[seed]`, in the order of the seeds. NaN where the figure is undefined."""
-        rows = [r for r in self.rows if (r["track"], r["method"]) == (self.name, method)]
+        rows = [r for r in self.rows if (r[self.key], r["method"]) == (self.name, method)]
         if not rows:
-            raise LookupError(f"the study lacks rows for {method} on the track {self.name}")
+            raise LookupError(f"the study lacks rows for {method} with the {self.key} {self.name}")
         rows.sort(key=lambda row: row["seed"])
         return np.array([100 * float(row[column] or "nan") for row in rows])
 

@@ -25,12 +25,13 @@ RELABELLINGS = 20
 SCORES = {name: getattr(metrics, name) for name in ("accuracy", "ece", "uce", "nll")}
 
 # Under the names of `Method.posthoc`. The last is the adaptive temperature without the AvUC term.
-CALIBRATIONS: dict[str | None, Callable[[Answers], Any]] = {
-    None: lambda _: Calibration(1.0, 0.0),
-    "nll": lambda own: fit_temperature(own.halves[0]),
-    "avuts": lambda own: fit_avuts(own.halves[0]),
-    "adaptive": lambda own: fit_avuts(own.halves[0], shifted=own.perturbed),
-    "adaptive-nll": lambda own: fit_temperature(own.halves[0], shifted=own.perturbed),
+# Each is fitted on a prediction for clean images, and one for perturbed copies of them.
+CALIBRATIONS: dict[str | None, Callable[[Prediction, Prediction], Any]] = {
+    None: lambda *_: Calibration(1.0, 0.0),
+    "nll": lambda clean, _: fit_temperature(clean),
+    "avuts": lambda clean, _: fit_avuts(clean),
+    "adaptive": lambda clean, perturbed: fit_avuts(clean, shifted=perturbed),
+    "adaptive-nll": lambda clean, perturbed: fit_temperature(clean, shifted=perturbed),
 }
 
 
@@ -47,7 +48,7 @@ def best_coverage(outcomes: Any) -> float:
     return (curve.coverage * (curve.risk <= MAX_RISK)).max().item()
 
 
-def rule_for(held_out: Prediction, **options: Any) -> DeferralRule:
+def rule_for(held_out: Any, **options: Any) -> DeferralRule:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeferralWarning)  # Its row shows that it accepts nothing.
         return fit_deferral(held_out, max_risk=MAX_RISK, **options)
@@ -64,24 +65,14 @@ def rounded(row: Row) -> Row:
 
 @dataclass
 class Calibrated:
-    """One method's final answers on the clean and the shifted sets.
-
-    Attributes:
-        accepted: By the prefix of a rule's columns, the cases of each set that it accepts.
-    """
+    """One method's final answers on the clean and the shifted sets."""
 
     sets: Mapping[Place, Prediction]
-    accepted: Mapping[str, Mapping[Place, torch.Tensor]]
 
     @classmethod
     def of(cls, answers: Answers, calibration: Any) -> "Calibrated":
-        held_out, raw = (
-            calibration.apply(answers.halves[1]),
-            {CLEAN: answers.clean} | answers.shifted,
-        )
-        sets = {place: calibration.apply(own) for place, own in raw.items()}
-        rules = {"": rule_for(held_out), "ungated_": rule_for(held_out, gate=0)}
-        return cls(sets, {n: {p: rule.accept(sets[p]) for p in sets} for n, rule in rules.items()})
+        raw = {CLEAN: answers.clean} | answers.shifted
+        return cls({place: calibration.apply(found) for place, found in raw.items()})
 
     @property
     def clean(self) -> Prediction:
@@ -89,18 +80,11 @@ class Calibrated:
 
     @property
     def shifted(self) -> dict[Place, Prediction]:
-        return {place: own for place, own in self.sets.items() if place != CLEAN}
-
-    def effects(self, clean: Any, pooled: Any) -> Row:
-        row: Row = {}
-        for prefix, accepted in self.accepted.items():
-            row |= effect(accepted[CLEAN], clean, prefix)
-            row |= effect(torch.cat([accepted[p] for p in self.shifted]), pooled, f"{prefix}shift_")
-        return row
+        return {place: found for place, found in self.sets.items() if place != CLEAN}
 
     def figures(self) -> Row:
-        """Shift figures are means over the sets; those of a rule or of coverage pool the sets."""
-        clean, sets = self.clean.outcomes, [own.outcomes for own in self.shifted.values()]
+        """Shift figures are means over the sets; the coverage pools the sets."""
+        clean, sets = self.clean.outcomes, [found.outcomes for found in self.shifted.values()]
         pooled = clean.concatenate(sets)
         return {
             **{name: score(clean) for name, score in SCORES.items()},
@@ -111,21 +95,10 @@ class Calibrated:
             "chance_shift_ece": fmean(map(ece_if_calibrated, sets)),
             "shift_avu_area": fmean(map(metrics.avu_area, sets)),
             "shift_coverage": best_coverage(pooled),
-            **self.effects(clean, pooled),
         }
-
-    def by_set(self) -> list[Row]:
-        rows = []
-        for (name, level), own in self.sets.items():
-            row = {"corruption": name, "level": level}
-            row |= {figure: SCORES[figure](own) for figure in ("accuracy", "ece", "uce")}
-            for prefix, accepted in self.accepted.items():
-                row |= effect(accepted[name, level], own.outcomes, prefix)
-            rows.append(row)
-        return rows
 
 
 def posterior_figures(answers: Answers) -> Row:
-    validation = answers.run.validation
+    validation = answers.validation.outcomes
     information = validation.mutual_information.mean().item() if validation.num_draws > 1 else None
     return {"mutual_information": information, "scale_growth": answers.run.scale_growth}

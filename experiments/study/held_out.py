@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from bayes_avu import Calibration, Prediction, avuc_loss, fit_temperature
-from study.answers import Answers
 
 # The ridge suits the fit without the term. Under a stronger one, any added loss looks like a gain.
 STEPS, RATE, RIDGE, THRESHOLD = 200, 0.005, 0.03, 1.0
@@ -38,8 +37,7 @@ class HeldOutFit:
         return prediction.with_logits(self.logits(self.start.apply(prediction)))
 
 
-def fit_held_out(answers: Answers, beta: float, variant: str) -> HeldOutFit:
-    clean, perturbed = answers.halves[0], answers.perturbed
+def fit_held_out(clean: Prediction, perturbed: Prediction, beta: float, variant: str) -> HeldOutFit:
     start = fit_temperature(clean, shifted=perturbed)
     mixing = torch.zeros(clean.num_classes, clean.num_classes, requires_grad=True)
     slopes = torch.zeros(1 + clean.layer_novelty.shape[1], requires_grad=True)

@@ -43,7 +43,7 @@ OVERFIT = {
     "prediction.antithetic": True,
     "prediction.batchnorm": "per_draw",
 }
-# Mirrored draws of so narrow a posterior settle quickly, and draws are most of the study's cost.
+# Antithetic draws of so narrow a posterior settle quickly, and draws are most of the study's cost.
 CHANGES = {"pretrained": {"prediction.draws": 4}, "scratch": {}, "overfit": OVERFIT}
 SET_SIZE = 1000
 
@@ -77,6 +77,9 @@ def track_settings(
     options: argparse.Namespace, track: str, changes: dict[str, Any], *assignments: str
 ) -> dict[str, Any]:
     keys = {"data.path": options.data, "evaluation.shift_limit": SET_SIZE, "evaluation.ood": []}
+    keys["prediction.views"] = (
+        False  # A plain network would get a second pass, and the others none.
+    )
     keys |= CHANGES[track] | changes
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
