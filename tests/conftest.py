@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import sys
@@ -16,6 +17,7 @@ os.environ["PYTHONPATH"] = str(ROOT)
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
+gc.set_threshold(200_000)  # Each full collection walks all of torch and transformers.
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -25,7 +25,14 @@ TINY = {
     "evaluation.corruptions": ["gaussian_noise", "fog"],
     "evaluation.levels": [1, 5],
 }
-FROZEN = {"model.name": "resnet8", "data.size": 8, "training.epochs": 150, "prediction.draws": 8}
+FROZEN = {
+    "model.name": "resnet8",
+    "data.size": 8,
+    "data.folds": 3,
+    "training.epochs": 70,
+    "training.learning_rate": 0.25,
+    "prediction.draws": 8,
+}
 TINY_FLAGS = [f"--set={key}={json.dumps(value)}" for key, value in TINY.items()]
 
 

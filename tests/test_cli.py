@@ -7,6 +7,7 @@ from support import cli
 
 from bayes_avu import runs
 from bayes_avu.cli import main
+from bayes_avu.workflow.pipeline import head
 
 
 def test_help_imports_nothing_heavy():
@@ -21,7 +22,8 @@ SHORT += ["evaluation.limit=150", "evaluation.levels=[3]", "prediction.draws=2"]
 SHORT_FLAGS = [f"--set={key}" for key in (*SHORT, "calibration.review_budget=0.5")]
 
 
-def test_a_shortened_demo_trains_alarms_reviews_and_ends_with_a_command(tmp_path):
+def test_a_shortened_demo_trains_alarms_reviews_and_ends_with_a_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(head._FROM_POSTERIOR, "training.epochs", 20)
     result = cli("demo", "--out", tmp_path, *SHORT_FLAGS, "--set=data.folds=2")
     lines, (usual, shifted) = result.stdout.splitlines(), result.stdout.split("\n3. ")
     assert 15 < len(lines) < 25
@@ -38,7 +40,8 @@ def test_a_shortened_demo_trains_alarms_reviews_and_ends_with_a_command(tmp_path
 
 
 def test_a_demo_that_began_as_a_comparison_goes_on_as_one(tmp_path):
-    runs.train("demo", method="svi", out=tmp_path / "svi", set=SHORT, pause_after=0)
+    least = [*SHORT, "data.train_limit=64", "evaluation.limit=30", "evaluation.ood=[]"]
+    runs.train("demo", method="svi", out=tmp_path / "svi", set=least, pause_after=0)
     result = cli("demo", "--out", tmp_path, "--set=evaluation.corruptions=[]")
     table = [line.split()[0] for line in result.stdout.splitlines()[1:5]]
     assert table == ["svi", "svi-ts", "svi-avuts", "svi-avuc"]

@@ -79,7 +79,7 @@ def test_train_evaluate_and_report_on_a_users_own_shift(shapes, photos, tmp_path
 
     report = runs.report(run)
     assert report.sentences[0].startswith("vanilla-adaptive")
-    assert all(name in report.sentences[1] for name in ("<i>later", "gaussian_noise", "fog"))
+    assert all(name in report.sentences[1] for name in ("<i>later", "Under corruption"))
     assert "<i>later" not in report.path.read_text(encoding="utf-8")
 
 

@@ -15,6 +15,7 @@ from bayes_avu import load, predict, runs
 from bayes_avu.workflow.config.paths import meant_for
 from bayes_avu.workflow.config.recipe_files import read_recipe, validated
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
+from bayes_avu.workflow.pipeline import head
 from bayes_avu.workflow.report.results import gather
 from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.training.job import train
@@ -143,7 +144,10 @@ def test_an_old_command_keeps_its_runs_settings_but_may_not_change_them(stored):
 
 
 @pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
-def test_a_run_without_its_cases_never_widens_its_rule_and_states_no_bound(second, tmp_path):
+def test_a_run_without_its_cases_never_widens_its_rule_and_states_no_bound(
+    second, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(head._FROM_POSTERIOR, "training.epochs", 20)
     assert runs.open(second / "updated").risk_bound is None
     digits, old = load_digits(), runs.open(second / "finished")
     pictures = {f"{digits.target[i]}/{i}.png": digits.images[i] for i in range(60)}

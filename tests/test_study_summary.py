@@ -11,10 +11,17 @@ from bayes_avu.workflow.evaluation.job import weights_digest
 from bayes_avu.workflow.training.job import train
 
 
-def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tmp_path):
+def test_the_study_writes_every_method_and_does_nothing_twice(
+    script, shapes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("study.held_out.STEPS", 2)
     command = ["cifar10_study.py", "--data", shapes, "--ood", shapes, "--results", tmp_path]
     command += ["--tracks", "scratch", "--seeds", 0, *TINY_FLAGS, "--set=training.epochs=2"]
-    command += ["--set=avuc.warmup_epochs=1", "--set=avuc.threshold=0.9"]
+    command += [
+        "--set=avuc.warmup_epochs=1",
+        "--set=avuc.threshold=0.9",
+        "--set=prediction.draws=2",
+    ]
     command += ["--methods", "svi", "svi-avuc", "vanilla", "vanilla-avuc", "dropout", "ensemble"]
     command += ["augmix"]
     script(*command, "--work", tmp_path / "work")
@@ -39,6 +46,7 @@ def test_the_study_writes_every_method_and_does_nothing_twice(script, shapes, tm
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("work/**/study/*")} == stored
 
 
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
 def test_the_deferral_study_scores_what_a_run_decides(script, shapes, tmp_path):
     flags = [*TINY_FLAGS, "--set=prediction.draws=4", "--set=calibration.review_budget=none"]
     flags += ["--track", "scratch", "--seeds", 0, "--set=training.epochs=2"]

@@ -56,7 +56,8 @@ class Gaussian:
         # The smaller of the two Gram matrices has the same eigenvalues above zero.
         wide = count < size
         gram = points @ points.T if wide else points.T @ points
-        values, vectors = torch.linalg.eigh(gram / count)
+        # In single precision it can fail to converge where many channels are dead.
+        values, vectors = (part.float() for part in torch.linalg.eigh(gram.double() / count))
         kept = min(MOST_AXES, int((values > (1e-5 * values[-1]).clamp_min(1e-9)).sum()))
         values, axes = values.flip(0).clamp_min(0), vectors.flip(1)[:, :kept]
         if wide:

@@ -30,6 +30,8 @@ ADAPTED_WEIGHT = 2
 _STANDARD_ERRORS = 3.0
 # How far the adapted mix may lie from the usual one, as a share of the way to a single class.
 _MOST_IMBALANCE = 1 / 6
+# Adapting can spread one class over all, so a batch that begins as nearly one is left alone too.
+_MOST_PLAIN_IMBALANCE = 3 / 4
 
 Corrections = dict[str, tuple[Tensor, Tensor]]
 """By layer, the gain and the offset for its input."""
@@ -47,14 +49,16 @@ def _has_drifted(batch: Outcomes, reference: Outcomes) -> bool:
     return bool((batch.novelty - usual[batch.predicted]).mean() > _STANDARD_ERRORS * error)
 
 
-def _is_mixed(probs: Tensor, usual_mix: Tensor, references: int) -> bool:
+def _is_mixed(
+    probs: Tensor, usual_mix: Tensor, references: int, imbalance: float = _MOST_IMBALANCE
+) -> bool:
     """Whether `[example, class]` probabilities have about the `[class]` shares of the reference."""
     gaps, count = probs.cpu() - usual_mix, len(probs)
     # The squared distance between the two mixes, less what chance adds to it on either side.
     distance = (gaps.sum(0).square().sum() - gaps.square().sum()) / (count * (count - 1))
     distance -= (usual_mix * (1 - usual_mix)).sum() / references
     to_one_class = usual_mix.square().sum() + 1 - 2 * usual_mix.max()
-    return bool(distance < _MOST_IMBALANCE**2 * to_one_class)
+    return bool(distance < imbalance**2 * to_one_class)
 
 
 def _correct(corrections: Corrections, name: str, _layer: nn.Module, args: tuple) -> Tensor:
@@ -97,9 +101,12 @@ def predict_adapted(
     plain = predict(model, x, **options)
     if len(x) < FEWEST_IMAGES or not _has_drifted(plain.outcomes, reference):
         return plain, plain
+    usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
+    votes = nn.functional.one_hot(plain.predicted, plain.num_classes)
+    if not _is_mixed(votes, usual_mix, len(reference), _MOST_PLAIN_IMBALANCE):
+        return plain, plain
     source, layers = draws_of(model, **options), moments.order
     x = matched_to(source.mean_network(), x)
-    usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
     early = layers[: max(1, round(EARLY_SHARE * len(layers)))]
     _estimate(net := source.mean_network(), early, moments, usual_mix)
     mix = net(x).float().softmax(-1).mean(0)

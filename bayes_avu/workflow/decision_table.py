@@ -114,6 +114,11 @@ def predicted_folders(folder: RunFolder) -> list[Path]:
     return list(map(Path, _remembered(folder)["folders"]))
 
 
+def inherit_predicted(folder: RunFolder, parent: RunFolder) -> None:
+    """So that an updated run knows the tables that its parent wrote, and their images."""
+    write_json(folder.path / "predicted.json", *PREDICTED_FORMAT, _remembered(parent))
+
+
 def _remember(folder: RunFolder, **latest: str) -> None:
     known = _remembered(folder)
     content = {n: list(dict.fromkeys([new, *known[n]]))[:_REMEMBERED] for n, new in latest.items()}

@@ -11,6 +11,7 @@ import torch
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.workflow.config.recipe import DEFAULT_MAX_RISK, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
+from bayes_avu.workflow.decision_table import inherit_predicted
 from bayes_avu.workflow.pipeline.finalize import class_indices, write_run
 from bayes_avu.workflow.pipeline.new_cases import NewCases, Start, learn
 from bayes_avu.workflow.reviewed import Reviewed, read_reviewed
@@ -112,6 +113,7 @@ def update(
         record.updates[-1] |= {"key": key, "data": source}
         folder.begin(replace(record, fitted={}), parent.read_membership(start.record))
         folder.copy_answers(parent)
+        inherit_predicted(folder, parent)
         folder.answers.append(_answers(reviewed, new))
         write_run(folder, record, model, evidence)
     return record

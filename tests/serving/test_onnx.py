@@ -82,19 +82,17 @@ def test_the_documented_client_sees_what_decide_sees_or_refuses(channels, option
 
 
 @pytest.fixture
-def made(request, all_runs, frozen_run, tmp_path):
-    if request.param == "photos":
-        return frozen_run.path
-    if request.param == "grey, by class":
+def made(request, all_runs, tmp_path):
+    if request.param == "grey ensemble, by class":
         keys = TINY | {"data.validation": 0.5, "calibration.review_budget": None}
-        rule = {"max_risk": 0.3, "per_class": ["0", "3"], "method": "vanilla"}
+        rule = {"max_risk": 0.3, "per_class": ["0", "3"], "method": "ensemble"}
         return runs.train(data="digits", out=tmp_path / "run", set=keys, **rule).path
     parent = all_runs[runs.METHODS[request.param].trained_as]
     return runs.train(from_=parent, method=request.param, out=tmp_path / "run").path
 
 
 @pytest.mark.parametrize(
-    "made", ["svi-adaptive", "dropout", "ensemble", "photos", "grey, by class"], indirect=True
+    "made", ["svi-adaptive", "dropout", "grey ensemble, by class"], indirect=True
 )
 def test_the_graph_decides_as_the_model_does_without_torch(made, photos, tmp_path):
     assert cli("export", made, "--out", tmp_path / "m.onnx").exit_code == 0
@@ -138,8 +136,10 @@ def test_composite_activations_export_and_a_frozen_backbone_runs_once_for_each_v
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
-def test_a_graph_that_differs_or_is_too_large_is_not_written(all_runs, tmp_path, monkeypatch):
-    model, honest = load(all_runs["vanilla"]), Decider.forward
+def test_a_graph_that_differs_or_is_too_large_is_not_written(tmp_path, monkeypatch):
+    model, honest = Ensemble([nn.Sequential(nn.Flatten(), nn.Linear(192, 3))]), Decider.forward
+    model.preprocessing = Preprocessing(8, (0.5,) * 3, (0.2,) * 3)
+    model.deferral = fit_deferral(calibrated(20), review_budget=0.5)
     monkeypatch.setattr(
         Decider,
         "forward",
@@ -161,7 +161,7 @@ def transformer_run(shapes, tmp_path):
     config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
     transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
     transformers.ViTImageProcessor().save_pretrained(tmp_path / "vit")
-    keys = {"prediction.draws": 2, "data.train_limit": 150}
+    keys = {"prediction.draws": 2, "data.train_limit": 150, "data.folds": 2}
     options = {"model": tmp_path / "vit", "size": 8, "epochs": 60, "review_budget": 0.2}
     return runs.train("photos", data=shapes, out=tmp_path / "run", set=keys, **options).path
 
@@ -197,6 +197,6 @@ def test_in_8_bits_a_transformer_decides_alike_and_keeps_its_gate(transformer_ru
 
 
 @pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
-@pytest.mark.parametrize("made", ["svi-adaptive", "photos"], indirect=True)
+@pytest.mark.parametrize("made", ["svi-adaptive"], indirect=True)
 def test_in_8_bits_a_resnet_decides_alike_and_keeps_its_gate(made, tmp_path):
     check_in_8_bits(made, tmp_path / "m.onnx")

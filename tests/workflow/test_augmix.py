@@ -38,7 +38,7 @@ def test_a_batch_is_followed_by_two_other_views_that_the_seed_decides(channels):
 def test_the_consistency_loss_shapes_the_weights_and_a_run_resumes_exactly(tiny, tmp_path, method):
     def weights(name, consistency, *pauses):
         keys = {"augmentation__augmix": True, "augmentation__consistency": consistency}
-        recipe = tiny(method=method, training__epochs=2, **keys)
+        recipe = tiny(method=method, training__epochs=2, data__train_limit=60, **keys)
         for pause in (*pauses, None):
             train(recipe, tmp_path / name, CPU, pause_after=pause)
         return weights_digest(load(tmp_path / name))

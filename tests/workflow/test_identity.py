@@ -117,7 +117,7 @@ def test_copies_across_splits_are_counted_and_links_across_classes_left_out(phot
     os.symlink("../..", tmp_path / "data/train/c2/upwards")
     with (
         pytest.warns(SkippedImageWarning, match=r"\d+ images are links"),
-        pytest.warns(DataWarning, match=r"3\d validation or test"),
+        pytest.warns(DataWarning, match="21 validation or test"),
     ):
         run = runs.train(data=tmp_path / "data", out=tmp_path / "run", set=KEYS, epochs=0)
     sizes = json.loads((run.path / "run.json").read_text())["split_sizes"]

@@ -51,7 +51,7 @@ def test_sequential_stopping_reports_the_draws(all_runs, photos, tmp_path):
         16,
     )
     draws = [int(row["draws"]) for row in rows_of(tmp_path / "out.csv")]
-    assert 2 == min(draws) < max(draws) <= 16
+    assert 4 == min(draws) < max(draws) <= 16  # One for each view.
 
 
 def test_odd_names_stay_text_and_an_unreadable_file_loses_nothing(

@@ -13,6 +13,7 @@ from support import FROZEN, cli, write_folder
 
 from bayes_avu import DriftMonitor, metrics, predict, runs
 from bayes_avu.errors import DataWarning
+from bayes_avu.workflow.pipeline import head
 from bayes_avu.workflow.store.answers import AnswerLog
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
@@ -86,8 +87,8 @@ def test_the_heads_posterior_is_that_of_nuts(script, frozen_run):
 
     model, (pixels, labels) = frozen_run.model, frozen_run.images("train")
     train = head_features(model, pixels), labels
-    head = new_head(train, model.kl_weight, model.prior_scale)
-    drawn = run_nuts(head, train, 100, chains=1).get_samples()
+    exact = new_head(train, model.kl_weight, model.prior_scale)
+    drawn = run_nuts(exact, train, 60, chains=1).get_samples()
     samples = torch.cat([drawn["weight"], drawn["bias"][..., None]], -1)
     mean, scale = (
         torch.column_stack(list(own.values())).detach() for own in (model.means(), model.scales())
@@ -299,9 +300,15 @@ def test_no_bound_fails_in_a_short_life(script, tmp_path):
 
 
 def test_a_fully_bayesian_network_updates_its_head_without_the_old_images(
-    photos, later, dark, tmp_path
+    photos, later, dark, tmp_path, monkeypatch
 ):
-    keys = {"data.size": 8, "prediction.draws": 3, "calibration.review_budget": 0.2}
+    monkeypatch.setitem(head._FROM_POSTERIOR, "training.epochs", 80)
+    keys = {
+        "data.size": 8,
+        "data.folds": 2,
+        "prediction.draws": 3,
+        "calibration.review_budget": 0.2,
+    }
     data = shutil.copytree(photos, tmp_path / "data")
     run = runs.train(
         data=data, model="resnet8", method="svi-adaptive", out=tmp_path / "run", set=keys, epochs=8

@@ -14,9 +14,10 @@ from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
 from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import weights_digest
+from bayes_avu.workflow.pipeline import held_out
+from bayes_avu.workflow.pipeline.finalize import fit_method
+from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training import finishing
-from bayes_avu.workflow.training.calibrating import HeldOut, fit_method
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
 
@@ -49,7 +50,7 @@ def test_a_run_records_how_it_was_made(all_runs):
     assert float(history[0]["avuc"]) == 0 < float(history[2]["threshold"])
 
 
-@pytest.mark.filterwarnings("ignore:.*duplicate in another split")
+@pytest.mark.filterwarnings("ignore:.*duplicates or near copies")
 def test_test_data_changes_nothing_that_is_fitted(tiny, tmp_path, photos):
     fitted = []
     for test_class in ("c0", "c1"):
@@ -136,7 +137,7 @@ def test_bf16_trains(tiny, tmp_path, all_runs):
 
 
 def test_posthoc_methods_reuse_the_weights_and_the_stored_logits(all_runs, tmp_path, monkeypatch):
-    monkeypatch.delattr(finishing, "answer_held_out")
+    monkeypatch.delattr(held_out, "by_split")
     reuse([all_runs["svi"]], {"method": "svi-avuts"}, tmp_path, CPU)
     expected = RunFolder(all_runs["svi"]).read_record().fitted["svi-avuts"]
     model = load(tmp_path / "model.safetensors")
@@ -180,13 +181,18 @@ def test_nothing_is_overwritten_silently(all_runs, tiny, tmp_path, photos):
         train(recipe, tmp_path / "other", CPU)
 
 
+def halves(answers):
+    first = torch.arange(len(answers)) < 54
+    return HeldOut(answers, first, ~first)
+
+
 def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monkeypatch):
     def flawless(*_):
         labels = torch.arange(108) % 3
         answers = Prediction(torch.eye(3)[labels] * (1 + torch.rand(108, 1)), labels)
-        return HeldOut(answers[:54], answers[54:])
+        return held_out.Evidence(halves(answers))
 
-    monkeypatch.setattr(finishing, "answer_held_out", flawless)
+    monkeypatch.setattr(held_out, "by_split", flawless)
     with pytest.warns(CalibrationWarning, match="contain no errors"):
         train(tiny(method="temp-scaling", training__epochs=0), tmp_path, CPU)
     assert load(tmp_path / "model.safetensors").calibration.temperature == 1
@@ -195,7 +201,7 @@ def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monk
 def test_the_deferral_rule_comes_from_the_half_that_fitted_no_temperature(all_runs):
     folder = RunFolder(all_runs["svi"])
     record, logits = folder.read_record(), folder.read_validation()
-    other = fit_method(HeldOut(logits[:54], logits[54:100]), "nll", record.recipe.calibration, [])
+    other = fit_method(halves(logits[:100]), "nll", record.recipe.calibration, [])
     assert other.calibration == record.fitted["svi-ts"].calibration
     assert (other.deferral.examples, record.fitted["svi-ts"].deferral.examples) == (46, 54)
 

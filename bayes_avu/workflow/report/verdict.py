@@ -150,11 +150,11 @@ def class_rows(results: MethodResults) -> list[dict]:
         name: torch.bincount(chosen, minlength=outcomes.num_classes)
         for name, chosen in members.items()
     }
-    shchosen = counts["missed"].argsort(descending=True, stable=True)[:_MOST_CLASSES].sort().values
+    shown = counts["missed"].argsort(descending=True, stable=True)[:_MOST_CLASSES].sort().values
     return [
         {"name": results.origin.class_names[label], "bounded": label in rule.per_class}
         | {name: int(chosen[label]) for name, chosen in counts.items()}
-        for label in shchosen.tolist()
+        for label in shown.tolist()
     ]
 
 
