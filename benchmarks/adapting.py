@@ -86,8 +86,8 @@ def main(data: str, weights: str) -> None:
     for kind, counts in gains.items():
         plain, adapted = 100 * np.array(counts).T / BATCH
         print(
-            f"{kind}: {len(plain)} batches, {plain.mean():.1f}% right, adapted {adapted.mean():.1f}%"
-            f"; worst change {(adapted - plain).min():+.0f} points"
+            f"{kind}: {len(plain)} batches, {plain.mean():.1f}% right, "
+            f"adapted {adapted.mean():.1f}%; worst change {(adapted - plain).min():+.0f} points"
         )
 
 

@@ -132,7 +132,7 @@ def _preprocessing(processor: Any, channels: int) -> tuple[Preprocessing, str | 
         return replace(plain, squash=True), "takes images that are not square"
     edge = sides.get("shortest_edge") or sides.get("height") or size
     resized = {max(size, int(edge / share)) for share in (1, 0.875, settings.get("crop_pct") or 1)}
-    given = torch.tensor(np.atleast_3d(probe)).permute(2, 0, 1)[None]
+    given = torch.tensor(np.atleast_3d(np.asarray(probe))).permute(2, 0, 1)[None]
     gaps = {}
     for side, squash in product(sorted(resized), (True, False)):
         rounding = None if squash else "down"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,3 +159,40 @@ def test_a_run_without_its_cases_never_widens_its_rule_and_states_no_bound(
     assert new.model.calibration == old.model.calibration
     assert new.model.deferral.threshold <= old.model.deferral.threshold
     assert new.risk_bound is None
+
+
+@pytest.fixture
+def third(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpacked(3, tmp_path))
+    for file in (*tmp_path.glob("*/*.json"), *tmp_path.glob("*/recipe.toml")):
+        file.write_text(file.read_text().replace("ROOT", tmp_path.as_posix()))
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_format_3_models_decide_as_they_did(third):
+    for name, expected in third["runs"].items():
+        answers = load(name).decide(sorted(Path("new").glob("*/*"))[:4])
+        np.testing.assert_allclose(answers.probs, expected["probs"], atol=1e-4)
+        np.testing.assert_allclose(answers.novelty, expected["novelty"], atol=1e-2)
+        assert answers.reason.tolist() == expected["reason"]
+    drawn = load("draws.safetensors", net=nn.Linear(2, 3))
+    torch.testing.assert_close(predict(drawn, torch.eye(2)).logits, torch.tensor(third["draws"]))
+    assert "Laplace" in repr(drawn.priors()["weight"])
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
+def test_format_3_runs_are_reported_monitored_updated_and_resumed(third):
+    assert list(gather([Path("finished")])[0].shifted) == [("fog", 3)]
+    assert "0 new images of 40, 40 in all" in runs.monitor("finished", "new").sentences[0]
+    resumed = runs.train("interrupted/recipe.toml", out="interrupted").history[-1]
+    assert resumed["nll"] == pytest.approx(runs.open("finished").history[-1]["nll"], rel=1e-3)
+    assert len(RunFolder(Path("updated")).answers.lines()) == 40
+    with pytest.raises(ValueError, match="already learned from"):
+        runs.update("updated", data="new", out="twice")
+    assert runs.update("frozen", data="new", out="again").updates[-1]["reviewed"] == 40
+
+
+def test_a_format_3_review_goes_on_with_its_answers_and_coins(third):
+    with runs.review("new", out="job") as job:
+        assert (job.progress().stage, job.progress().answered) == ("checking", third["answered"])
+        assert [path.name for path in job.next(40)] == third["checks"]

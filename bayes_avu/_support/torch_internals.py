@@ -99,7 +99,7 @@ def is_transformed() -> bool:
 
 def is_checkpointing() -> bool:
     """Whether activation checkpointing decides what this operation saves for the backward pass."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bayes_avu import metrics
 from bayes_avu.core.checks import check_choice
-from bayes_avu.core.choices import Uncertainty
+from bayes_avu.core.choices import DeferralScore, Uncertainty
 from bayes_avu.core.prediction import Scored
 
 Predictions = Scored | Mapping[str, Scored]
@@ -172,7 +172,7 @@ def accuracy_vs_confidence(predictions: Predictions, *, ax: Axes | None = None) 
 
 
 def risk_coverage(
-    predictions: Predictions, *, uncertainty: Uncertainty = "entropy", ax: Axes | None = None
+    predictions: Predictions, *, uncertainty: DeferralScore = "entropy", ax: Axes | None = None
 ) -> Axes:
     """The error rate among the most certain cases, against the share of cases kept."""
 

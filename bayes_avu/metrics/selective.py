@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from bayes_avu.core.choices import Uncertainty
+from bayes_avu.core.choices import DeferralScore
 from bayes_avu.core.prediction import Scored
 
 
@@ -18,7 +18,7 @@ class RiskCoverage(NamedTuple):
     risk: Tensor
 
 
-def error_auroc(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -> float:
+def error_auroc(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -> float:
     """The chance that a wrong prediction is more uncertain than a right one."""
     values, correct = prediction.outcomes.uncertainty(uncertainty), prediction.outcomes.correct
     if correct.all() or not correct.any():
@@ -26,7 +26,7 @@ def error_auroc(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -> 
     return float(roc_auc_score((~correct).numpy(), values.numpy()))
 
 
-def risk_coverage(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -> RiskCoverage:
+def risk_coverage(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -> RiskCoverage:
     """One point for each distinct uncertainty, so tied examples are accepted together."""
     values, order = prediction.outcomes.uncertainty(uncertainty).sort()
     thresholds, ties = values.unique_consecutive(return_counts=True)
@@ -35,7 +35,7 @@ def risk_coverage(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -
     return RiskCoverage(thresholds, accepted.double() / len(values), errors.double() / accepted)
 
 
-def aurc(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -> float:
+def aurc(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -> float:
     """Area under the risk-coverage steps. Lower is better."""
     _, coverage, risk = risk_coverage(prediction, uncertainty=uncertainty)
     return (risk * coverage.diff(prepend=coverage.new_zeros(1))).sum().item()

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,7 +20,7 @@ from bayes_avu._support.seeding import seeded_globally
 from bayes_avu.core.conversion import as_inputs
 from bayes_avu.core.samples import Samples
 
-GivenSamples = Mapping[str, Any] | MCMC
+GivenSamples: TypeAlias = Mapping[str, Any] | MCMC
 
 # The most that a prediction keeps of a guide's draws, for ArviZ.
 RECORDED_BYTES = 256 * 2**20

@@ -66,8 +66,8 @@ def describe(distribution: Distribution, tensors: dict[str, Tensor]) -> dict | N
         description = _described(distribution, found)
         with seeded_globally(next(reversed(found.values())).device, "priors"):
             points = distribution.sample((4,))
-        densities = (d.log_prob(points) for d in (distribution, rebuilt(description, found)))
-        same = torch.allclose(*densities, rtol=1e-4, atol=1e-5)
+        given, again = (d.log_prob(points) for d in (distribution, rebuilt(description, found)))
+        same = torch.allclose(given, again, rtol=1e-4, atol=1e-5)
     except (AttributeError, NotImplementedError, TypeError, ValueError):
         return None
     if same:

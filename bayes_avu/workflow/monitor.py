@@ -125,9 +125,9 @@ class Watch:
             )
         if self.drifted_at:
             return (
-                f"ALARM after {self.drifted_at:,} images ({counts}): the inputs no longer look like "
-                "the validation data, so the risk guarantee is void. Label them with review, or "
-                "teach the model with update. The alarm stays on until --reset."
+                f"ALARM after {self.drifted_at:,} images ({counts}): the inputs no longer look "
+                "like the validation data, so the risk guarantee is void. Label them with review, "
+                "or teach the model with update. The alarm stays on until --reset."
             )
         quiet = f"no clear sign that the inputs differ from the validation data ({counts})."
         quiet = f"There is {quiet}" if self.risk_exceeded else f"No alarm: {quiet}"

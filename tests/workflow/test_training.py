@@ -189,7 +189,8 @@ def halves(answers):
 def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monkeypatch):
     def flawless(*_):
         labels = torch.arange(108) % 3
-        answers = Prediction(torch.eye(3)[labels] * (1 + torch.rand(108, 1)), labels)
+        logits = torch.eye(3)[labels] * (1 + torch.rand(108, 1))
+        answers = Prediction(logits, labels, novelty=torch.randn(108))
         return held_out.Evidence(halves(answers))
 
     monkeypatch.setattr(held_out, "by_split", flawless)

@@ -85,9 +85,13 @@ class _RuleFit:
         self.outcomes, self.held, self.settings = outcomes, held, settings
         self.vetoes = torch.zeros_like(held.certifies) if held.vetoes is None else held.vetoes
         self.per_class = class_indices(settings.per_class, class_names)
-        shared = settings.model_dump(include={"gate", "cautious"}) | {"uncertainty": settings.score}
         self.fit: Any = partial(
-            fit_deferral, novelty_limit=held.novelty_limit, class_names=class_names, **shared
+            fit_deferral,
+            uncertainty=settings.score,
+            gate=settings.gate,
+            cautious=settings.cautious,
+            novelty_limit=held.novelty_limit,
+            class_names=class_names,
         )
 
     def _unproven(self, rule: DeferralRule) -> DeferralRule:

@@ -67,8 +67,8 @@ def score_estimates(sets: Sequence[Outcomes]) -> dict[str, Estimate]:
     """Accuracy, NLL, ECE and UCE, each as the mean over `sets`."""
     means = torch.stack([_resampled_scores(outcomes) for outcomes in sets]).mean(0).double()
     estimates = dict(zip(("accuracy", "nll", "ece", "uce"), map(_estimate, means.T), strict=True))
-    # Resampling 60 right answers of 60 gives an interval of no width. Corrupted sets repeat the same
-    # images, so together they count as one set.
+    # Resampling 60 right answers of 60 gives an interval of no width. Corrupted sets repeat the
+    # same images, so together they count as one set.
     value, count = fmean(map(accuracy, sets)), len(sets[0])
     low, high = exact_interval(round(value * count), count)
     if len(sets) > 1 and 0 < value < 1:

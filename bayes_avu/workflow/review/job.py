@@ -246,6 +246,7 @@ class Job:
             teaching, standing, plan = self._teaching, state.standing, state.plan
             total, answered = int(standing.usable.sum()), int(standing.by_person.sum())
             stage: Stage
+            left: int | None
             if standing.done:
                 stage, left = "done", 0
             elif plan is not None:
@@ -258,7 +259,8 @@ class Job:
                     teaching.nudge()
                 left = teaching.advice.total and max(1, teaching.advice.total - answered)
             prepared = total if plan else min(total, len(teaching.prepared))
-            error = teaching.error and f"{type(teaching.error).__name__}: {teaching.error}"
+            failure = teaching.error
+            error = f"{type(failure).__name__}: {failure}" if failure else None
             problems = len(state.pictures.problems)
             return Progress(stage, total, answered, left, prepared, problems, self.classes, error)
 

@@ -86,7 +86,7 @@ class Origin:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._folder = RunFolder(settings.run) if settings.run else None
-        self._parent = parent = self._folder and self._folder.read_finished_record()
+        self._parent = parent = self._folder.read_finished_record() if self._folder else None
         self._device, self._changes = device, settings.asked[1] if settings.asked else {}
         self.recipe = _recipe_of(settings, parent)
         self.earlier: Callable[[Tensor], Tensor] | None = None

@@ -46,7 +46,7 @@ class Preparation:
     def fill(self, batch: list[int]) -> dict[int, str]:
         """The features of verified pictures. Returns why any of them cannot be decoded."""
         checksums = {picture: str(self._pictures.checksum(picture)) for picture in batch}
-        store, problems = self._backbone.store, {}
+        store, problems = self._backbone.store, dict[int, str]()
         rows = {} if store is None else store.read(list(checksums.values()), ["head_inputs"])
         while lacking := [p for p in batch if checksums[p] not in rows and p not in problems]:
             try:

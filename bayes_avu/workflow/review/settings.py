@@ -47,7 +47,7 @@ def _class_bounds(given: Bounds) -> dict[str, float]:
         texts = [given] if isinstance(given, str) else list(given)
         if lacking := [text for text in texts if "=" not in text]:
             raise ValueError(f"per_class needs a class and its bound, such as {lacking[0]}=0.01")
-        given = dict(text.rsplit("=", 1) for text in texts)  # type: ignore[misc]
+        given = dict(text.rsplit("=", 1) for text in texts)
     return {
         class_name(name): _share(f"the bound of {name}", share) for name, share in given.items()
     }

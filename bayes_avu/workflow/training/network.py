@@ -81,7 +81,8 @@ def _confusion(
     for start in range(0, len(sample), _IMAGES_AT_ONCE):
         batch = sample[start : start + _IMAGES_AT_ONCE]
         logits = net(preprocessing(batch.pixels(**preprocessing.decoding).to(device)))
-        np.add.at(counts, (batch.labels, logits.argmax(1).cpu().numpy()), 1)
+        pairs = np.asarray(batch.labels) * len(counts) + logits.argmax(1).cpu().numpy()
+        counts += np.bincount(pairs, minlength=counts.size).reshape(counts.shape)
     net.cpu().train()
     return counts
 
