@@ -132,10 +132,12 @@ def _is_same(row: Row, file: Path) -> bool:
     return not written or written.lower() == file_checksum(file)
 
 
-def find_files(rows: Sequence[Row], root: Path, table_name: str = "") -> list[Path | None]:
+def find_files(
+    rows: Sequence[Row], root: Path, table_name: str = "", search: bool = True
+) -> list[Path | None]:
     """Each row's file, or `None` if it is missing or is not the one that the row's checksum names.
 
-    Paths start at `root`. If none of them does, they may start in a folder below it.
+    Paths start at `root`. If none of them does, they may with `search` start in a folder below.
 
     Args:
         table_name: Chooses among folders with the same file names: `train` means `train_images`.
@@ -144,7 +146,7 @@ def find_files(rows: Sequence[Row], root: Path, table_name: str = "") -> list[Pa
     found = [[f for f in _from_root(row, root, tree) if _is_same(row, f)] for row in rows]
     checked = all(is_predicted(row) and row.get("checksum") for row in rows)
     # Without checksums, nothing tells one day's predictions from the next day's photos.
-    if not all(found) and (checked or not (any(found) or is_predicted(rows[0]))):
+    if search and not all(found) and (checked or not (any(found) or is_predicted(rows[0]))):
         searched = _search(rows, root, tree, table_name)
         found = [near or far for near, far in zip(found, searched, strict=True)]
     owners = dict[Path, Row]()

@@ -39,6 +39,8 @@ def fit_threshold(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -
 
 # The weight of the squared slopes, each for a unit of its layer's spread, beside the summed NLL.
 RIDGE = 10.0
+# That of the variance of ln T among clean inputs, where it is noise in the ranking of errors.
+STEADINESS = 0.3
 # Chosen on validation images, leaving out one perturbation at a time: more raised the risk.
 AVUC_WEIGHT = 0.1
 # A familiar input may be made this much surer than one temperature would make it.
@@ -101,6 +103,7 @@ def fit_adaptive(
         raise ValueError("the two predictions need the same classes and the same novelty")
     centre = parts[0].layers.mean(0)
     spread = torch.cat([part.layers for part in parts]).std(0).clamp_min(1e-3)
+    clean_layers = (parts[0].layers - centre) / spread
     low, high = max(bounds[0], plain.temperature / _MOST_SHARPENING), bounds[1]
 
     def cost(values: Tensor, threshold: float | None = None) -> Tensor:
@@ -111,6 +114,7 @@ def fit_adaptive(
             return AVUC_WEIGHT * avuc_from_scores(scores, threshold, variant)
 
         total = RIDGE * values[1:].square().sum() / len(clean)
+        total = total + STEADINESS * (clean_layers @ values[1:]).square().mean()
         for part in parts:
             linear = values[0] + (part.layers - centre) / spread @ values[1:]
             total = total + part.cost(linear.clamp(math.log(low), math.log(high)), term) / 2

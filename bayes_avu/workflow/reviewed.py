@@ -68,7 +68,8 @@ def _root(table: Path, rows: list[Row], places: list[Path], model: Classifier, a
     """The first of `places` where the table's paths start, or else the nearest to that."""
     found, namesakes = {}, None
     for place in dict.fromkeys(places):
-        found[place] = sum(file is not None for file in find_files(rows, place, table.stem))
+        files = find_files(rows, place, table.stem, search=not is_predicted(rows[0]))
+        found[place] = sum(file is not None for file in files)
         if found[place] == len(rows):
             if not is_predicted(rows[0]) or _has_written_novelty(rows, place, model):
                 return place

@@ -249,7 +249,7 @@ def test_labels_never_go_on_another_days_photos(run, later, tmp_path, columns):
         dict(list(row.items())[:columns]) for row in predicted(run, monday, tmp_path / "a.csv")[0]
     ]
     table, options = corrected(tmp_path / "a.csv", rows, "label"), {"out": tmp_path / "new"}
-    monday.rename(archive := tmp_path.with_name(f"{tmp_path.name}-archive"))
+    monday.rename(archive := tmp_path / "archive")
     with pytest.raises(ValueError, match="are not in .* --images"):
         runs.update(run, data=table, **options)
     assert runs.update(run, data=table, images=archive, **options).updates[-1]["reviewed"] == 90
