@@ -36,6 +36,12 @@ def without_views(prediction: Prediction) -> Prediction:
     return Prediction(logits, prediction.labels, layer_novelty=layers)
 
 
+def drift_when_mixed(reference: Prediction, outcomes: Any) -> Tensor:
+    """The clean images are stored class by class. They are judged mixed, as the other sets are."""
+    order = torch.randperm(len(outcomes), generator=torch.Generator().manual_seed(0))
+    return find_drift(reference, outcomes[order])[order.argsort()]
+
+
 def pooled(sets: dict[Place, Any], accepted: dict[Place, Tensor], prefix: str) -> Row:
     each = list(sets.values())
     whole, taken = each[0].concatenate(each), torch.cat([accepted[place] for place in sets])
@@ -54,7 +60,7 @@ def score_rules(
         fit = CALIBRATIONS[posthoc](seen(answers.halves[0]), seen(answers.perturbed))
         held_out, reference = (fit.apply(seen(p)) for p in (answers.halves[1], answers.validation))
         sets = {at: fit.apply(seen(p)).outcomes for g in groups.values() for at, p in g.items()}
-        drifted = {place: find_drift(reference, outcomes) for place, outcomes in sets.items()}
+        drifted = {place: drift_when_mixed(reference, outcomes) for place, outcomes in sets.items()}
         for name in (name for name in RULES if RULES[name][0] == views):
             rule, row = rule_for(held_out, **RULES[name][1]), {}
             accepted = {place: rule.accept(sets[place], drifted[place]) for place in sets}
