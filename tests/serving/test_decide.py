@@ -72,7 +72,7 @@ def test_adapting_mends_a_shift_and_leaves_clean_and_tiny_batches_alone(all_runs
     def accuracy(images, adapt):
         return (model.decide(images, adapt=adapt).probs.argmax(1) == labels.numpy()).mean()
 
-    tinted = (pixels + torch.tensor([40, 0, 0])[:, None, None]).clamp(0, 255).byte()
+    tinted = (pixels + torch.tensor([25, 0, 0])[:, None, None]).clamp(0, 255).byte()
     assert accuracy(tinted, True) > accuracy(tinted, False) + 0.1
     for batch in (pixels[labels == 1], corrupt(pixels[:3], "fog", 5)):
         np.testing.assert_array_equal(
@@ -85,7 +85,7 @@ def test_an_adapted_batch_is_tempered_by_the_novelty_left_but_accepted_by_that_o
 ):
     run = runs.open(all_runs["vanilla"])
     model, (pixels, _) = run.model, run.images("test")
-    tinted = (pixels + torch.tensor([60, 0, 0])[:, None, None]).clamp(0, 255).byte()
+    tinted = (pixels + torch.tensor([70, 50, 50])[:, None, None]).clamp(0, 255).byte()
     x = model.preprocessing(tinted)
     plain, (adapted, cautious) = (
         predict(model, x),

@@ -85,7 +85,7 @@ def test_the_documented_client_sees_what_decide_sees_or_refuses(channels, option
 def made(request, all_runs, tmp_path):
     if request.param == "grey ensemble, by class":
         keys = TINY | {"data.validation": 0.5, "calibration.review_budget": None}
-        rule = {"max_risk": 0.3, "per_class": ["0", "3"], "method": "ensemble"}
+        rule = {"max_risk": 0.4, "per_class": ["0", "3"], "method": "ensemble"}
         return runs.train(data="digits", out=tmp_path / "run", set=keys, **rule).path
     parent = all_runs[runs.METHODS[request.param].trained_as]
     return runs.train(from_=parent, method=request.param, out=tmp_path / "run").path
@@ -143,9 +143,7 @@ def test_a_graph_that_differs_or_is_too_large_is_not_written(tmp_path, monkeypat
     monkeypatch.setattr(
         Decider,
         "forward",
-        lambda self, logits, descriptors, drifted=None: honest(
-            self, logits / 2, descriptors, drifted
-        ),
+        lambda self, logits, drifted=None: honest(self, logits / 2, None, drifted),
     )
     with pytest.raises(ValueError, match="differs from the model in its probabilities"):
         export_onnx(model, tmp_path / "m.onnx")
