@@ -37,7 +37,7 @@ def _decided(run: "runs.Run", truth: Truth) -> str:
     wrong, accept = decisions.label != list(truth.values()), decisions.accept
     return (
         f"   Of {len(decisions):,} images it gets {wrong.sum():,} wrong. It accepts "
-        f"{accept.sum():,}, of which {wrong[accept].sum():,} are wrong."
+        f"{accept.sum():,}, and gets {wrong[accept].sum():,} of those wrong."
     )
 
 

@@ -1,5 +1,6 @@
 """The commands. Each hands its options to `runs`, and prints the record that comes back."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import bayes_avu
 from bayes_avu.cli import flags
 from bayes_avu.cli.flags import PATH
 from bayes_avu.cli.group import is_first_process, main, say, show_warning
+from bayes_avu.errors import DataWarning
 
 
 def _compare(recipe: str | None, out: Path, **options: Any) -> None:
@@ -33,6 +35,8 @@ def demo(**options: Any) -> None:
         return
     from bayes_avu.demo import run_demo
 
+    # The sample's few near copies are left out of the scores, and are nothing for a user to mend.
+    warnings.simplefilter("ignore", DataWarning)
     for text in run_demo(**options):
         say(text)
 
