@@ -100,15 +100,16 @@ def certify(ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rat
 
 
 def times_more_needed(wrong: np.ndarray, max_risk: float, failure_rate: float) -> float:
-    """The factor on the data at which `certify`'s last start would pass, at these error rates.
+    """The factor on the data at which one of `certify`'s starts would pass, at these error rates.
 
     Args:
         wrong: `[case]`, from the surest to the least sure.
     """
     if not len(wrong):
         return math.inf
-    start, share = max(_STARTS.items())
-    count = math.ceil(start * len(wrong))
-    errors, factors = wrong[:count].sum(), np.geomspace(1.05, 1000, 142)
-    p_values = betainc(factors * (count - errors), factors * errors + 1, 1 - max_risk)
-    return float(factors[p_values <= share * failure_rate].min(initial=math.inf))
+    # The first start holds too few cases to show an error rate.
+    starts, shares = np.array(list(_STARTS.items())[1:]).T[..., None]
+    counts = np.ceil(starts * len(wrong)).astype(int)
+    errors, factors = wrong.cumsum()[counts - 1], np.geomspace(1.05, 1000, 142)
+    p_values = betainc(factors * (counts - errors), factors * errors + 1, 1 - max_risk)
+    return float(factors[(p_values <= shares * failure_rate).any(0)].min(initial=math.inf))

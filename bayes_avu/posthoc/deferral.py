@@ -231,7 +231,7 @@ def _warn_uncertified(
     if more is not None:
         remedy = f"about {more:,} more labelled examples would do"
     message = (
-        f"{rule.examples} examples are too little, or hold too many confident errors, to certify a "
+        f"{rule.examples} examples are too few, or hold too many confident errors, to certify a "
         f"risk of {rule.max_risk:.1%} with {100 * rule.confidence:g}% confidence, so the rule "
         f"defers {', '.join(deferred)}. It takes about {fewest} accepted cases with no error among "
         f"them. At these error rates, {remedy}. Or use a higher max_risk, or a review_budget."

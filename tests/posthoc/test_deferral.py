@@ -104,7 +104,7 @@ def test_the_cautious_rule_keeps_the_surest_share_of_each_group():
 
 def test_too_little_data_says_so_and_defers_everything():
     prediction = calibrated(40, spread=20)
-    with pytest.warns(DeferralWarning, match="40 examples are too little"):
+    with pytest.warns(DeferralWarning, match="40 examples are too few"):
         rule = fit_deferral(prediction, max_risk=0.03)
     assert rule.risk_bound is None
     assert not rule.accept(prediction).any()

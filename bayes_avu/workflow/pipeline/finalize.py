@@ -251,5 +251,6 @@ def write_run(folder: RunFolder, record: RunRecord, model: Classifier, evidence:
     folder.checkpoint_file.unlink(missing_ok=True)
     for note in record.own.notes:
         warnings.warn(f"{record.recipe.method}: {note}", CalibrationWarning, stacklevel=3)
-    if isinstance(model, BayesianClassifier):
+    # A head alone trains until it has settled, so a narrow posterior is then the right one.
+    if isinstance(model, BayesianClassifier) and not (record.recipe.model.frozen or record.updates):
         _warn_if_one_network(evidence.held.answers)

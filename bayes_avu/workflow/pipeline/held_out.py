@@ -238,8 +238,8 @@ def warn_of_outliers(names: np.ndarray, novelty: Tensor | None, limit: float | N
         order[novelty[order] > max(limit, OUTLIER_NOVELTY) + _FAR_BEYOND_GATE].numpy()
     ].tolist():
         warnings.warn(
-            f"{len(strange)} labelled images look like none of the others, and do not set the "
-            f"gate. Check that they belong: {', '.join(strange[:5])}",
+            f"some labelled images ({len(strange)}) look like none of the others, and do not set "
+            f"the gate. Check that they belong: {', '.join(strange[:5])}",
             DataWarning,
             stacklevel=2,
         )
