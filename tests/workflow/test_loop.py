@@ -3,6 +3,7 @@
 import csv
 import shutil
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from support import FROZEN, cli, write_folder
 
 from bayes_avu import DriftMonitor, metrics, predict, runs
 from bayes_avu.errors import DataWarning
-from bayes_avu.workflow.pipeline import head
+from bayes_avu.workflow.pipeline import head, new_cases
 from bayes_avu.workflow.store.answers import AnswerLog
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
@@ -279,6 +280,20 @@ def dark(tmp_path_factory):
     pixels = random.normal(60, 20, (2, 20, 8, 8, 3)).clip(0, 255).astype(np.uint8)
     pictures = ({f"dark/{i}.png": own for i, own in enumerate(half)} for half in pixels)
     return [write_folder(tmp_path_factory.mktemp("dark"), own) for own in pictures]
+
+
+@pytest.mark.parametrize(("coverage", "admitted"), [(0.2, False), (0.4, True)])
+def test_a_new_domain_stays_deferred_if_its_rule_would_accept_far_less(
+    run, later, tmp_path, monkeypatch, coverage, admitted
+):
+    def trial(update):
+        share = coverage if update.vetoes.any() else 0.6
+        return SimpleNamespace(deferral=SimpleNamespace(coverage=share))
+
+    monkeypatch.setattr(new_cases._Update, "fitted", trial)
+    updated = runs.update(run, data=later[0], review_budget=0.2, out=tmp_path / "updated")
+    assert ("still deferred" not in updated.describe()) == admitted
+    assert (updated.model.decide(later[1]).accept.mean() > 0.5) == admitted
 
 
 def test_an_update_adds_a_class_and_says_so(run, dark, usual, tmp_path):

@@ -39,6 +39,8 @@ from bayes_avu.workflow.store.run_folder import RunFolder
 
 # Some of the usual images are unfamiliar by chance, and all of those are among the deferred ones.
 _LEAST_UNFAMILIAR_SHARE = 0.2
+# A rule that suits a new domain may be so narrow that the old domains lose most of their use.
+_LEAST_COVERAGE_KEPT = 0.5
 _WORSE_BY_CHANCE = 0.01
 _NEVER = -1e4  # The logit of a class that a model does not have.
 
@@ -274,7 +276,7 @@ def _with_old_classes(cases: Cases, old_classes: int, added: list[str]) -> Cases
 
 
 def _admitted(update: _Update, unfamiliar: Tensor, counts_once: Tensor, new: NewCases) -> _Update:
-    """Unfamiliar images become a new domain only if they are many, and some rule suits them."""
+    """Unfamiliar images become a new domain only if they are many, and a useful rule suits them."""
     cases, settings, vetoes = update.cases, update.recipe.calibration, unfamiliar & counts_once
     enough = max(FEWEST_CASES, _LEAST_UNFAMILIAR_SHARE * int(update.is_new.sum()))
     if vetoes.sum() < enough or not (
@@ -286,7 +288,10 @@ def _admitted(update: _Update, unfamiliar: Tensor, counts_once: Tensor, new: New
     wider = replace(
         update, cases=replace(cases, domain=domain, calibrates=calibrates), vetoes=vetoes
     )
-    return wider if not settings.gate or wider.fitted().deferral.coverage else update
+    if not settings.gate:
+        return wider
+    with_them, without = (each.fitted().deferral.coverage for each in (wider, update))
+    return wider if with_them > _LEAST_COVERAGE_KEPT * without else update
 
 
 def _heeding_new_sample(update: _Update) -> _Update:
