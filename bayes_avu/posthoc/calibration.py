@@ -65,7 +65,7 @@ class AdaptiveCalibration(Calibration):
 
     Attributes:
         temperature: That of an input with the usual novelty.
-        centre: The usual novelty at each layer.
+        centre: Novelties, by layer, at which the line gives `temperature`.
         slopes: The rise of ln T with each layer's novelty.
         bounds: The least and the greatest temperature.
         strange: A novelty that 99% of the clean validation inputs stay below.

@@ -39,18 +39,19 @@ def fit_threshold(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -
 
 # The weight of the squared slopes, each for a unit of its layer's spread, beside the summed NLL.
 RIDGE = 10.0
-# That of the variance of ln T among clean inputs, where it is noise in the ranking of errors.
-STEADINESS = 0.3
 # Chosen on validation images, leaving out one perturbation at a time: more raised the risk.
 AVUC_WEIGHT = 0.1
-# A familiar input may be made this much surer than one temperature would make it.
-_MOST_SHARPENING = 2.0
+# The least temperature, over the one that suits clean inputs. Most clean inputs sit on this floor,
+# since among them a varying temperature is only noise in the ranking of errors.
+_FLOOR = 1.1
+# With a floor to protect the clean inputs, the shifted ones can have most of the weight.
+_WEIGHTS = (0.25, 0.75)
 _STRANGE_QUANTILE = 0.99
 _MOST_LOGITS = 2**22
 
 
 class _Part:
-    """One half of the objective: the clean examples, or the shifted ones."""
+    """One part of the objective: the clean examples, or the shifted ones."""
 
     def __init__(self, prediction: Prediction, name: str) -> None:
         if (layers := prediction.novelty_by_layer) is None:
@@ -93,8 +94,6 @@ def fit_adaptive(
 ) -> AdaptiveCalibration:
     """Minimise the NLL, and then with `variant` the NLL plus that AvUC term.
 
-    The clean and the shifted examples each have half of the weight.
-
     Args:
         plain: The one temperature that suits `clean`.
     """
@@ -103,10 +102,9 @@ def fit_adaptive(
         raise ValueError("the two predictions need the same classes and the same novelty")
     centre = parts[0].layers.mean(0)
     spread = torch.cat([part.layers for part in parts]).std(0).clamp_min(1e-3)
-    clean_layers = (parts[0].layers - centre) / spread
-    low, high = max(bounds[0], plain.temperature / _MOST_SHARPENING), bounds[1]
+    low, high = min(_FLOOR * plain.temperature, bounds[1]), bounds[1]
 
-    def cost(values: Tensor, threshold: float | None = None) -> Tensor:
+    def cost(values: Tensor, threshold: float | None = None, floor: float = low) -> Tensor:
         def term(logits: Tensor, labels: Tensor) -> Tensor:
             if variant is None or threshold is None:
                 return logits.new_zeros(())
@@ -114,32 +112,35 @@ def fit_adaptive(
             return AVUC_WEIGHT * avuc_from_scores(scores, threshold, variant)
 
         total = RIDGE * values[1:].square().sum() / len(clean)
-        total = total + STEADINESS * (clean_layers @ values[1:]).square().mean()
-        for part in parts:
+        for part, weight in zip(parts, _WEIGHTS, strict=True):
             linear = values[0] + (part.layers - centre) / spread @ values[1:]
-            total = total + part.cost(linear.clamp(math.log(low), math.log(high)), term) / 2
+            total = total + weight * part.cost(linear.clamp(math.log(floor), math.log(high)), term)
         return total
 
     def calibration(values: Tensor) -> AdaptiveCalibration:
-        usual = min(max(values[0].exp().item(), low), high)
+        usual, slopes = min(max(values[0].exp().item(), low), high), values[1:] / spread
+        # The same line, written from the point where it reaches `usual`.
+        along = (math.log(usual) - values[0]) / slopes.square().sum().clamp_min(1e-12)
         return AdaptiveCalibration(
             usual,
             plain.threshold,
             plain.uncertainty,
             variant or "nll",
             plain.fitted_on,
-            centre=tuple(centre.tolist()),
-            slopes=tuple((values[1:] / spread).tolist()),
+            centre=tuple((centre + along * slopes).tolist()),
+            slopes=tuple(slopes.tolist()),
             bounds=(low, high),
             strange=parts[0].layers.mean(1).quantile(_STRANGE_QUANTILE).item(),
-            strange_floor=max(1.0, plain.temperature, usual),
+            strange_floor=max(1.0, usual),
         )
 
     def threshold_of(fit: Calibration, data: Prediction) -> float:
         return fit_threshold(fit.apply(data), uncertainty=plain.uncertainty)
 
     start = torch.cat([centre.new_tensor([math.log(plain.temperature)]), 0 * centre])
-    values = _minimise(cost, start)
+    # On the floor there is no gradient, so the search begins with a lower one.
+    values = _minimise(lambda trial: cost(trial, floor=plain.temperature / 2), start)
+    values = _minimise(cost, values)
     if variant is not None:
         threshold = threshold_of(calibration(values), clean)
         values = _minimise(lambda trial: cost(trial, threshold), values)

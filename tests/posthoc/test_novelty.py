@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -71,10 +73,12 @@ def overconfident(count, shift, slope=0.2):
 
 
 @pytest.mark.parametrize("fit", [fit_temperature, fit_avuts])
-def test_the_adaptive_temperature_recovers_the_true_one(fit):
+def test_the_adaptive_temperature_recovers_the_true_one_above_its_floor(fit):
     clean, test = overconfident(3000, 0), overconfident(3000, 8)
     calibration = fit(clean, shifted=overconfident(3000, 8))
-    assert calibration.temperature == pytest.approx(1.5, rel=0.1)
+    found = calibration.temperatures(torch.tensor([[-3.0], [0.0], [3.0], [8.0]]))[:, 0].tolist()
+    assert found[:2] == pytest.approx([1.1 * fit_temperature(clean).temperature] * 2, rel=0.01)
+    assert found[2:] == pytest.approx([1.5 * math.exp(0.6), 1.5 * math.exp(1.6)], rel=0.12)
     assert calibration.slopes[0] == pytest.approx(0.2, abs=0.03)
     assert metrics.ece(calibration.apply(test)) < metrics.ece(fit(clean).apply(test)) / 3
     with pytest.raises(ValueError, match="novelty"):
