@@ -38,7 +38,7 @@ def risk_figure(sets: list[Row]) -> Figure:
         left.plot(LEVELS, risk, "o-", color=colour, label=label)
         right.plot(LEVELS, accepted, "o-", color=colour)
     left.axhline(MAX_RISK, color="#CC3311", linestyle="dashed", linewidth=1)
-    left.text(5, 1.15 * MAX_RISK, f"Asked for: {MAX_RISK:.0%}", ha="right", color="#CC3311")
+    left.text(5, 0.5 * MAX_RISK, f"Asked for: {MAX_RISK:.0%}", ha="right", color="#CC3311")
     left.yaxis.set_major_locator(MultipleLocator(0.05))
     for ax, title in ((left, "Errors among the accepted images"), (right, "Images accepted")):
         ax.set(title=title, xlabel="Strength of the corruption", ylim=(0, None))
