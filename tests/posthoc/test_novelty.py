@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -88,5 +89,7 @@ def test_the_adaptive_temperature_recovers_the_true_one_above_its_floor(fit):
 def test_a_very_strange_input_is_never_made_surer():
     calibration = fit_avuts(overconfident(1000, 0, -0.2), shifted=overconfident(1000, 8, -0.2))
     strange = Prediction(torch.randn(3, 5), novelty=torch.tensor([5.0, 100.0, 1e6]))
-    assert calibration.slopes[0] < 0
     assert (calibration.apply(strange).confidence <= strange.confidence + 1e-6).all()
+    falling = replace(calibration, temperature=1.0, centre=(0,), slopes=(-0.2,), bounds=(0.05, 20))
+    assert falling.temperatures(torch.tensor([[1.0]])) < 1
+    assert (falling.apply(strange).confidence <= strange.confidence + 1e-6).all()
