@@ -17,10 +17,9 @@ from bayes_avu.core.uncertainty import (
     at_least_float32,
     check_uncertainty,
     entropy_of,
-    log_mean_probabilities,
     log_probabilities,
 )
-from bayes_avu.core.views import entropy_within_views
+from bayes_avu.core.views import pool_views
 from bayes_avu.errors import NonFiniteError
 
 _ELEMENTS_PER_CHUNK = 2**22
@@ -84,8 +83,8 @@ class Prediction:
             `layer_novelty`.
         layer_novelty: `[example, layer]`: the same, at each layer that is watched.
         temperature: What a calibration has divided the logits by, or NaN if that is unknown.
-        views: Draw d saw view `d % views`. What differs between views counts in the entropy, and
-            not in the mutual information.
+        views: Draw d saw view `d % views`. The views' answers are joined by their geometric mean,
+            and what differs between them is no mutual information.
     """
 
     logits: Tensor
@@ -242,12 +241,10 @@ class Prediction:
         means, entropies, within = [], [], []
         for logits in self.logits.split(chunk, dim=1):
             log_probs = log_probabilities(logits)
-            means.append(log_mean_probabilities(log_probs))
+            log_mean, by_view = pool_views(log_probs, self.views)
+            means.append(log_mean)
             entropies.append(entropy_of(log_probs).mean(0))
-            if self.views == 1:
-                within.append(entropy_of(means[-1]))
-            else:
-                within.append(entropy_within_views(log_probs, self.views))
+            within.append(entropy_of(by_view).mean(0))
         return torch.cat(means), torch.cat(entropies), torch.cat(within)
 
     @cached_property
@@ -275,7 +272,7 @@ class Prediction:
 
     @property
     def probs(self) -> Tensor:
-        """`[example, class]`: the mean of the draws' probabilities."""
+        """`[example, class]`: the mean of the draws' probabilities; across views, geometric."""
         return self._reduced[0].exp()
 
     @property

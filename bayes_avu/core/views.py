@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core.sampling import VIEWS
-from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities
+from bayes_avu.core.uncertainty import log_mean_probabilities, log_probabilities
 
 # Half of the most that training shifts by.
 _SHIFT_SHARE = 1 / 16
@@ -32,9 +32,13 @@ def apply_view(x: Tensor, view: str) -> Tensor:
     return x.flip(3) if flip else x
 
 
-def entropy_within_views(log_probs: Tensor, views: int) -> Tensor:
-    """`[draw, ..., class]` to `[...]`: the entropy of each view's mean prediction, averaged.
+def pool_views(log_probs: Tensor, views: int) -> tuple[Tensor, Tensor]:
+    """From `[draw, ..., class]`: the answer `[..., class]`, and each view's `[view, ..., class]`.
 
-    Less the draws' mean entropy, it is the mutual information, free of the spread between views.
+    Both are log probabilities. The draws of one view are samples of a posterior, so their
+    probabilities are averaged. Views are not, and a geometric mean of them ranks errors better.
     """
-    return entropy_of(log_mean_probabilities(log_probs.unflatten(0, (-1, views)))).mean(0)
+    if views == 1:
+        return (log_mean := log_mean_probabilities(log_probs)), log_mean[None]
+    by_view = log_mean_probabilities(log_probs.unflatten(0, (-1, views)))
+    return log_probabilities(by_view.mean(0)), by_view

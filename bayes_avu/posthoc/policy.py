@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bayes_avu.core.outcomes import min_entropy
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import entropy_of, log_mean_probabilities, log_probabilities
-from bayes_avu.core.views import entropy_within_views
+from bayes_avu.core.uncertainty import entropy_of, log_probabilities
+from bayes_avu.core.views import pool_views
 from bayes_avu.posthoc.calibration import Calibration, calibration_from
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
@@ -113,10 +113,9 @@ class Policy:
             drifted: As in `with_drift`.
         """
         log_probs = self.log_probs(logits, layer_novelty)
-        log_mean = log_mean_probabilities(log_probs)
+        log_mean, by_view = pool_views(log_probs, views)
         probs, label, entropy = log_mean.exp(), log_mean.argmax(-1), entropy_of(log_mean)
-        within_views = entropy if views == 1 else entropy_within_views(log_probs, views)
-        information = (within_views - entropy_of(log_probs).mean(0)).clamp_min(0)
+        information = (entropy_of(by_view).mean(0) - entropy_of(log_probs).mean(0)).clamp_min(0)
         novelty = unfamiliar = None
         familiar = torch.ones_like(label, dtype=torch.bool)
         if layer_novelty is not None:

@@ -18,7 +18,8 @@ from bayes_avu.core.checks import check_choice
 from bayes_avu.core.choices import Objective, Uncertainty
 from bayes_avu.core.outcomes import require_labels
 from bayes_avu.core.prediction import Prediction, Scored
-from bayes_avu.core.uncertainty import log_mean_probabilities, log_probabilities
+from bayes_avu.core.uncertainty import log_probabilities
+from bayes_avu.core.views import pool_views
 from bayes_avu.errors import TemperatureBoundWarning
 from bayes_avu.metrics.certainty import midpoint_threshold, require_both_outcomes
 from bayes_avu.posthoc.calibration import AdaptiveCalibration, Calibration, logit_checksum
@@ -49,6 +50,9 @@ _WEIGHTS = (0.25, 0.75)
 _STRANGE_QUANTILE = 0.99
 _MOST_LOGITS = 2**22
 
+_Term = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From each draw's logits, their pooled answer and the labels."""
+
 
 class _Part:
     """One part of the objective: the clean examples, or the shifted ones."""
@@ -59,15 +63,17 @@ class _Part:
                 f"a temperature for each input needs novelty, and {name} has none. Call "
                 "fit_novelty, and then predict(..., novelty=)"
             )
-        draws = max(2, _MOST_LOGITS // prediction.logits[0].numel())
+        self.views = views = prediction.views
+        draws = views * max(2, _MOST_LOGITS // prediction.logits[:views].numel())
         # Finite, so that a class with probability 0 has a gradient.
         self.logits = log_probabilities(prediction.logits[:draws]).clamp_min(-1e4).double()
         self.labels, self.layers = require_labels(prediction.labels).clone(), layers.double()
 
-    def cost(self, log_temperature: Tensor, term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def cost(self, log_temperature: Tensor, term: _Term) -> Tensor:
         logits = self.logits / log_temperature.exp()[:, None]
-        truth = log_mean_probabilities(log_probabilities(logits)).gather(1, self.labels[:, None])
-        return term(logits, self.labels) - truth.clamp_min(-100).mean()
+        log_mean = pool_views(log_probabilities(logits), self.views)[0]
+        truth = log_mean.gather(1, self.labels[:, None])
+        return term(logits, log_mean, self.labels) - truth.clamp_min(-100).mean()
 
 
 def _minimise(cost: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
@@ -105,10 +111,11 @@ def fit_adaptive(
     low, high = min(_FLOOR * plain.temperature, bounds[1]), bounds[1]
 
     def cost(values: Tensor, threshold: float | None = None, floor: float = low) -> Tensor:
-        def term(logits: Tensor, labels: Tensor) -> Tensor:
+        def term(logits: Tensor, log_mean: Tensor, labels: Tensor) -> Tensor:
             if variant is None or threshold is None:
                 return logits.new_zeros(())
-            scores = score_batch(logits, labels, plain.uncertainty)
+            scored = log_mean if plain.uncertainty == "entropy" else logits
+            scores = score_batch(scored, labels, plain.uncertainty)
             return AVUC_WEIGHT * avuc_from_scores(scores, threshold, variant)
 
         total = RIDGE * values[1:].square().sum() / len(clean)

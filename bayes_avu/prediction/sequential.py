@@ -13,7 +13,7 @@ from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.choices import DeferralScore, check_choice
 from bayes_avu.core.outcomes import check_score
-from bayes_avu.core.uncertainty import log_mean_probabilities
+from bayes_avu.core.views import pool_views
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
@@ -93,11 +93,14 @@ def _entropy_gap(
 
     Two draws say little about that spread. But ln entropy moves with the logits, and every class's
     logit shows how much those move, so their variance counts as a few more draws.
+
+    Args:
+        terms: `[1 + draw, example]`: the uncertainty of the answer, and then each draw's part.
     """
-    count, entropy = len(terms), terms.mean(0).double().clamp_min(1e-30)
+    entropy, terms, count = terms[0].double().clamp_min(1e-30), terms[1:], len(log_probs)
     logits = log_probs.clamp_min(-100)
     usual = _PRIOR_FACTOR * _variance(logits - logits.mean(-1, keepdim=True), views).mean(-1)
-    seen = _variance(terms / entropy, views)
+    seen = _variance(terms / terms.mean(0).double().clamp_min(1e-30), views)
     variance = ((count - 1) * seen + _PRIOR_DRAWS * usual) / (count - 1 + _PRIOR_DRAWS)
     # Few draws understate the entropy of many.
     gap = (entropy / threshold.clamp_min(0)).log() + _BIAS * variance / count
@@ -122,21 +125,21 @@ def _assess(
     if count == most:
         return verdict, torch.ones_like(verdict.accept)
     log_probs = policy.log_probs(logits, layer_novelty)
-    probs, log_mean = log_probs.exp(), log_mean_probabilities(log_probs)
+    probs, (log_mean, by_view) = log_probs.exp(), pool_views(log_probs, views)
     threshold = rule.thresholds_for(verdict.label)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
     if rule.uncertainty != "mutual_information":
-        terms = -(probs * log_mean).sum(-1)
+        each = torch.cat([verdict.probs[None], probs])
+        terms = -(each * log_mean).sum(-1)
         if rule.uncertainty == "min_entropy":  # It rises with the other classes' probability.
-            terms = probs.scatter(-1, verdict.label.expand(count, -1)[..., None], 0).sum(-1)
+            terms = each.scatter(-1, verdict.label.expand(len(each), -1)[..., None], 0).sum(-1)
             threshold = -torch.expm1(-threshold)
         gap, spread = _entropy_gap(log_probs, terms, threshold, views)
         spread = spread * math.sqrt(_LEFT_BY_PAIRING if antithetic else 1)
         freedom = count - 1 + _PRIOR_DRAWS
     else:
-        view_means = log_mean_probabilities(log_probs.unflatten(0, (-1, views)))
-        terms = (probs * (log_probs - view_means.repeat(count // views, 1, 1))).sum(-1)
+        terms = (probs * (log_probs - by_view.repeat(count // views, 1, 1))).sum(-1)
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
         spread = _variance(terms, views).sqrt().double().clamp_min(math.sqrt(2) * threshold)
         gap, freedom = (verdict.mutual_information - threshold).abs(), count - views

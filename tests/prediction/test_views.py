@@ -7,9 +7,12 @@ from torch import nn
 
 from bayes_avu import (
     BayesianClassifier,
+    DeferralRule,
     Ensemble,
+    Prediction,
     fit_deferral,
     fit_novelty,
+    mutual_information,
     predict,
     predict_sequential,
 )
@@ -61,7 +64,7 @@ def test_an_ordinary_network_gets_two_views_and_no_mutual_information():
 def test_mutual_information_is_the_disagreement_within_each_view():
     net, other, x = convnet().eval(), convnet().eval(), images()
     twins = predict([net, net], x, views=["flip"])
-    assert twins.mutual_information.max() < 1e-6 < (twins.entropy - twins.expected_entropy).min()
+    assert twins.mutual_information.max() < 1e-6 < mutual_information(twins.logits).min()
 
     found = predict(Ensemble([net, other]), x, views=["flip"])
     probs = np.array(
@@ -71,6 +74,16 @@ def test_mutual_information_is_the_disagreement_within_each_view():
     verdict = Policy(deferral=fit_deferral(found, review_budget=0.5)).decide(found.logits, views=2)
     for information in (found.mutual_information, verdict.mutual_information):
         np.testing.assert_allclose(information, expected, atol=1e-5)
+
+
+def test_draws_are_averaged_within_a_view_and_views_are_joined_by_their_geometric_mean():
+    # The two views' draws have the means (0.8, 0.2) and (0.5, 0.5): odds of 4 and 1, and so of 2.
+    probs = torch.tensor([[0.9, 0.1], [0.3, 0.7], [0.7, 0.3], [0.7, 0.3]])
+    found = Prediction(probs.log()[:, None], views=2)
+    policy = Policy(deferral=DeferralRule(1.0, "entropy", 1, None, 0.95, 0))
+    for answer in (found, policy.decide(found.logits, views=2)):
+        np.testing.assert_allclose(answer.probs, [[2 / 3, 1 / 3]], atol=1e-6)
+        np.testing.assert_allclose(answer.entropy, [entropy([2, 1])], atol=1e-6)
 
 
 def test_novelty_is_that_of_the_image_as_it_is():
