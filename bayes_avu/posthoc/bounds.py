@@ -107,9 +107,13 @@ def times_more_needed(wrong: np.ndarray, max_risk: float, failure_rate: float) -
     """
     if not len(wrong):
         return math.inf
-    # The first start holds too few cases to show an error rate.
-    starts, shares = np.array(list(_STARTS.items())[1:]).T[..., None]
-    counts = np.ceil(starts * len(wrong)).astype(int)
-    errors, factors = wrong.cumsum()[counts - 1], np.geomspace(1.05, 1000, 142)
-    p_values = betainc(factors * (counts - errors), factors * errors + 1, 1 - max_risk)
-    return float(factors[(p_values <= shares * failure_rate).any(0)].min(initial=math.inf))
+    factors = np.geomspace(1.05, 1000, 142)
+    enough = np.zeros(len(factors), bool)
+    for start, share in _STARTS.items():
+        if start == min(_STARTS):  # It holds too few cases to show an error rate.
+            continue
+        count = math.ceil(start * len(wrong))
+        errors = int(wrong[:count].sum())
+        p_values = betainc(factors * (count - errors), factors * errors + 1, 1 - max_risk)
+        enough |= p_values <= share * failure_rate
+    return float(factors[enough].min(initial=math.inf))

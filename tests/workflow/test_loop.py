@@ -290,7 +290,7 @@ def test_a_new_domain_stays_deferred_if_its_rule_would_accept_far_less(
         share = coverage if update.vetoes.any() else 0.6
         return SimpleNamespace(deferral=SimpleNamespace(coverage=share))
 
-    monkeypatch.setattr(new_cases._Update, "fitted", trial)
+    monkeypatch.setattr(new_cases._Update, "fitted", property(trial))
     updated = runs.update(run, data=later[0], review_budget=0.2, out=tmp_path / "updated")
     assert ("still deferred" not in updated.describe()) == admitted
     assert (updated.model.decide(later[1]).accept.mean() > 0.5) == admitted

@@ -227,6 +227,7 @@ class _Update:
         limit = max((limit for limit in limits if limit is not None), default=None)
         return replace(held, novelty_limit=limit)
 
+    @cached_property
     def fitted(self) -> Fitted:
         posthoc = METHODS[self.recipe.method].posthoc
         return fit_method(self.held, posthoc, self.recipe.calibration, self.record.class_names)
@@ -290,7 +291,7 @@ def _admitted(update: _Update, unfamiliar: Tensor, counts_once: Tensor, new: New
     )
     if not settings.gate:
         return wider
-    with_them, without = (each.fitted().deferral.coverage for each in (wider, update))
+    with_them, without = (each.fitted.deferral.coverage for each in (wider, update))
     return wider if with_them > _LEAST_COVERAGE_KEPT * without else update
 
 
@@ -298,9 +299,9 @@ def _heeding_new_sample(update: _Update) -> _Update:
     """Many old cases must not outvote new ones which show that the rule's risk is exceeded."""
     if not (sample := update.cases.certifies & update.is_new).any():
         return update
-    figures = _figures(update.held.answers[sample], fitted := update.fitted())
+    figures = _figures(update.held.answers[sample], update.fitted)
     least_risk = exact_interval(figures["errors"], figures["accepted"])[0]
-    exceeded = least_risk > (fitted.deferral.max_risk or 1)
+    exceeded = least_risk > (update.fitted.deferral.max_risk or 1)
     return replace(update, vetoes=update.vetoes | sample) if exceeded else update
 
 
