@@ -1,7 +1,7 @@
 """How much a rule for 3% errors accepts on CIFAR-10, and what it lets through under shift.
 
 It fine-tunes a plain and a Bayesian network for each seed, and stores their logits. Every rule is
-scored from those. Called again, it predicts only what has changed.
+scored from those. It shares both with cifar10_study.py, and predicts only what is missing.
 """
 
 import argparse
@@ -18,7 +18,6 @@ from torch import Tensor
 
 from bayes_avu import Calibration, Prediction, find_drift, metrics, runs
 
-SIZES = {"evaluation.limit": 4000, "evaluation.shift_limit": 200}
 RESAMPLES = 50
 # Each adds one part to the last: whether it has views, and the arguments of `fit_deferral`.
 RULES: dict[str, tuple[bool, dict[str, Any]]] = {
@@ -90,9 +89,9 @@ def score_scores(answers: ValidationAnswers, fit: Calibration) -> dict[str, Row]
 
 
 def add_run(options: argparse.Namespace, network: str, seed: int) -> None:
-    changes = SIZES | {"method": network, "seed": seed, "prediction.views": True}
+    changes = {"method": network, "seed": seed}
     settings, work = track_settings(options, options.track, changes), options.work
-    folder = work / "deferral" / f"{network}-{seed}"
+    folder = work / options.track / f"{network}-{seed}"
     run = train_sharing_warmup(settings, folder, options.device, work / "warm-ups")
     answers, other = Answers(run, options.device), OtherShifts(run, options.device)
 

@@ -50,12 +50,13 @@ def test_the_study_writes_every_method_and_does_nothing_twice(
 def test_the_deferral_study_scores_what_a_run_decides(script, shapes, tmp_path):
     flags = [*TINY_FLAGS, "--set=prediction.draws=4", "--set=calibration.review_budget=none"]
     flags += ["--track", "scratch", "--seeds", 0, "--set=training.epochs=2"]
+    flags += ["--set=prediction.views=true"]
     script(
         "cifar10_deferral.py", "--data", shapes, "--results", tmp_path, "--work", tmp_path, *flags
     )
     with (tmp_path / "cifar10_deferral.csv").open() as file:
         rows = {(row["method"], row["rule"]): row for row in csv.DictReader(file)}
-    run = runs.train(from_=tmp_path / "deferral/svi-0", method="svi-ts", out=tmp_path / "run")
+    run = runs.train(from_=tmp_path / "scratch/svi-0", method="svi-ts", out=tmp_path / "run")
     pixels, labels = run.images("test")
     answers, row = run.model.decide(pixels), rows["svi-ts", "default"]
     right = answers.probs.argmax(1) == labels.numpy()

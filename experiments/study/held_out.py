@@ -47,9 +47,9 @@ def fit_held_out(clean: Prediction, perturbed: Prediction, beta: float, variant:
         optimizer.zero_grad()
         loss = RIDGE * mixing.square().sum()
         for part in parts:
-            logits = fit.logits(part)
-            log_probs = logits.softmax(-1).mean(0).clamp_min(1e-12).log()
-            term = avuc_loss(logits, part.labels, threshold=THRESHOLD, variant=variant)
+            probs = fit.logits(part).softmax(-1).unflatten(0, (-1, part.views)).mean(0)
+            log_probs = probs.clamp_min(1e-12).log().mean(0).log_softmax(-1)  # As in a Prediction.
+            term = avuc_loss(log_probs, part.labels, threshold=THRESHOLD, variant=variant)
             loss = loss + (torch.nn.functional.nll_loss(log_probs, part.labels) + beta * term) / 2
         loss.backward()
         optimizer.step()

@@ -43,8 +43,14 @@ OVERFIT = {
     "prediction.antithetic": True,
     "prediction.batchnorm": "per_draw",
 }
+# With 4 draws, every method gets the same two views. With more, a plain network would get fewer.
+NO_VIEWS = {"prediction.views": False}
 # Antithetic draws of so narrow a posterior settle quickly, and draws are most of the study's cost.
-CHANGES = {"pretrained": {"prediction.draws": 4}, "scratch": {}, "overfit": OVERFIT}
+CHANGES = {
+    "pretrained": {"prediction.draws": 4},
+    "scratch": NO_VIEWS,
+    "overfit": OVERFIT | NO_VIEWS,
+}
 SET_SIZE = 1000
 
 
@@ -77,9 +83,6 @@ def track_settings(
     options: argparse.Namespace, track: str, changes: dict[str, Any], *assignments: str
 ) -> dict[str, Any]:
     keys = {"data.path": options.data, "evaluation.shift_limit": SET_SIZE, "evaluation.ood": []}
-    keys["prediction.views"] = (
-        False  # A plain network would get a second pass, and the others none.
-    )
     keys |= CHANGES[track] | changes
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
