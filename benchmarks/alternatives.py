@@ -3,6 +3,7 @@
 import argparse
 import copy
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -51,16 +52,16 @@ def compiling(model: BayesianClassifier, x: Tensor) -> None:
 
 @torch.no_grad()
 def antithetic(model: BayesianClassifier, x: Tensor) -> None:
-    plain = predict(model, x, num_samples=64).logits
-    paired = predict(model, x, num_samples=128, antithetic=True).logits
-    print("\nRoot mean square difference between estimates from 8 draws")
-    for name, logits in (("independent", plain), ("antithetic pairs", paired)):
-        estimates = [Prediction(group) for group in logits.split(8)]
+    print("\nSpread between estimates from 8 draws")
+    for views, paired in product(((), model.sampling.views), (False, True)):
+        found = predict(model, x, num_samples=64, antithetic=paired, views=views)
+        estimates = [Prediction(group, views=found.views) for group in found.logits.split(8)]
+        name = f"{found.views} views, {'mirrored pairs' if paired else 'independent'}"
         spreads = {
             figure: torch.stack([getattr(p, figure) for p in estimates]).var(0).mean().sqrt()
             for figure in ("probs", "entropy", "mutual_information")
         }
-        print(f"  {name:20}" + "  ".join(f"{key} {value:.4f}" for key, value in spreads.items()))
+        print(f"  {name:26}" + "  ".join(f"{key} {value:.4f}" for key, value in spreads.items()))
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ def session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Or its idle threads would keep the cores busy during its rival's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 3  # It warns that the input `drifted` has a default.
     return onnxruntime.InferenceSession(path, options)
 
 
