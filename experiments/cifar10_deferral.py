@@ -104,9 +104,8 @@ def add_run(options: argparse.Namespace, network: str, seed: int) -> None:
             rules = score_rules(answers, other, parts.posthoc)
             rows = [{"method": method, "rule": name} | row for name, (row, _) in rules.items()]
             add("deferral", rows, "method", "rule")
-            for rule in ("sequence", "default"):
-                rows = [{"method": method, "rule": rule} | row for row in rules[rule][1]]
-                add("sets", rows, "method", "rule", "corruption", "level")
+            rows = [{"method": method} | row for row in rules["default"][1]]
+            add("sets", rows, "method", "corruption", "level")
     fit = CALIBRATIONS["adaptive"](answers.halves[0], answers.perturbed)
     scores = score_scores(ValidationAnswers(run, options.device), fit)
     rows = [{"method": f"{network}-adaptive", "score": name} | row for name, row in scores.items()]

@@ -1,4 +1,4 @@
-"""The README's picture: what a rule lets through as the images get worse."""
+"""The study's picture: what a rule lets through as the images get worse."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -8,21 +8,16 @@ from study.other_shifts import OTHER_SHIFTS
 from study.protocol import MAX_RISK, Row
 
 LEVELS = range(6)
-# Each line's method, rule and colour.
+# Each line's method and colour. Both have the same views and the same kind of rule.
 LINES = {
-    "A plain network, with a temperature and one threshold": (
-        "temp-scaling",
-        "sequence",
-        "#555555",
-    ),
-    "bayes-avu's default method": ("svi-adaptive", "default", "#EE7733"),
+    "A plain network with one temperature": ("temp-scaling", "#555555"),
+    "bayes-avu's default method": ("svi-adaptive", "#EE7733"),
 }
 
 
-def pooled(sets: list[Row], method: str, rule: str, level: int) -> tuple[float, float]:
+def pooled(sets: list[Row], method: str, level: int) -> tuple[float, float]:
     """Over the corruptions and the seeds: the errors among the accepted, and the share accepted."""
-    wanted = (method, rule, str(level))
-    rows = [row for row in sets if (row["method"], row["rule"], row["level"]) == wanted]
+    rows = [row for row in sets if (row["method"], row["level"]) == (method, str(level))]
     rows = [row for row in rows if row["corruption"] not in OTHER_SHIFTS]
     accepted, risk = (
         np.array([float(row[name] or 0) for row in rows]) for name in ("accepted", "risk")
@@ -33,8 +28,8 @@ def pooled(sets: list[Row], method: str, rule: str, level: int) -> tuple[float, 
 def risk_figure(sets: list[Row]) -> Figure:
     figure = Figure((8.5, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
-    for label, (method, rule, colour) in LINES.items():
-        risk, accepted = zip(*(pooled(sets, method, rule, at) for at in LEVELS), strict=True)
+    for label, (method, colour) in LINES.items():
+        risk, accepted = zip(*(pooled(sets, method, at) for at in LEVELS), strict=True)
         left.plot(LEVELS, risk, "o-", color=colour, label=label)
         right.plot(LEVELS, accepted, "o-", color=colour)
     left.axhline(MAX_RISK, color="#CC3311", linestyle="dashed", linewidth=1)
