@@ -42,8 +42,8 @@ def fit_threshold(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -
 RIDGE = 10.0
 # Chosen on validation images, leaving out one perturbation at a time: more raised the risk.
 AVUC_WEIGHT = 0.1
-# The least temperature, over the one that suits clean inputs. Most clean inputs sit on this floor,
-# since among them a varying temperature is only noise in the ranking of errors.
+# The least temperature, over the one that suits clean inputs. It keeps many of them at one
+# temperature, since among them a varying one is only noise in the ranking of errors.
 _FLOOR = 1.1
 # With a floor to protect the clean inputs, the shifted ones can have most of the weight.
 _WEIGHTS = (0.25, 0.75)

@@ -48,7 +48,7 @@ NO_VIEWS = {"prediction.views": False}
 # Antithetic draws of so narrow a posterior settle quickly, and draws are most of the study's cost.
 CHANGES = {
     "pretrained": {"prediction.draws": 4},
-    "scratch": NO_VIEWS,
+    "scratch": NO_VIEWS | {"evaluation.shift_limit": 200},
     "overfit": OVERFIT | NO_VIEWS,
 }
 SET_SIZE = 1000
