@@ -38,12 +38,6 @@ PART_COLUMNS = {
     "shift_ece": "Shift ECE",
 }
 METHOD_COLUMNS = PART_COLUMNS | {"ood_auroc": "OOD AUROC"}
-SCRATCH_COLUMNS = {
-    "accuracy": "Accuracy",
-    "ece": "ECE",
-    "untuned_shift_accuracy": "Shift accuracy",
-    "untuned_shift_ece": "Shift ECE",
-}
 GAP_COLUMNS = {
     "shift_accuracy": "Accuracy",
     "shift_ece": "ECE",
@@ -138,7 +132,7 @@ def tables(rows: list, rules: list, scores: list) -> Iterator[str]:
     yield method_table(pretrained, METHOD_COLUMNS)
     yield gap_table("Both sides have", POSTERIOR, rows)
     yield gap_table("The term; both sides' calibration", TERM, rows)
-    yield method_table(Track("scratch", rows), SCRATCH_COLUMNS)
+    yield method_table(Track("scratch", rows), PART_COLUMNS)
 
 
 def main() -> None:

@@ -42,16 +42,16 @@ OVERFIT = {
     "prediction.draws": 4,
     "prediction.antithetic": True,
     "prediction.batchnorm": "per_draw",
+    "evaluation.shift_limit": 1000,
 }
 # With 4 draws, every method gets the same two views. With more, a plain network would get fewer.
 NO_VIEWS = {"prediction.views": False}
 # Antithetic draws of so narrow a posterior settle quickly, and draws are most of the study's cost.
 CHANGES = {
     "pretrained": {"prediction.draws": 4},
-    "scratch": NO_VIEWS | {"evaluation.shift_limit": 200},
+    "scratch": NO_VIEWS,
     "overfit": OVERFIT | NO_VIEWS,
 }
-SET_SIZE = 1000
 
 
 def seeds_of(track: str, method: str) -> tuple[int, ...]:
@@ -82,7 +82,7 @@ def require_checkpoint(
 def track_settings(
     options: argparse.Namespace, track: str, changes: dict[str, Any], *assignments: str
 ) -> dict[str, Any]:
-    keys = {"data.path": options.data, "evaluation.shift_limit": SET_SIZE, "evaluation.ood": []}
+    keys = {"data.path": options.data, "evaluation.ood": []}
     keys |= CHANGES[track] | changes
     if track == "pretrained":
         keys["model.pretrained"] = options.checkpoint
