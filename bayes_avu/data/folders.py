@@ -17,6 +17,8 @@ from bayes_avu.data.images import Images, Source
 from bayes_avu.data.names import IMAGE_SUFFIXES, SPLIT_NAMES, is_hidden, some, split_called
 from bayes_avu.errors import DataWarning, SkippedImageWarning
 
+# In each class folder that a review fills, the images that only the model has labelled lie here.
+GUESSES_FOLDER = "model-guesses"
 # Notes, tables and sidecars hold no picture, so nothing is lost with them.
 _NO_PICTURES = frozenset(
     {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml"}

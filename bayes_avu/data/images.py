@@ -46,6 +46,9 @@ class Images:
         groups: `[image]` strings, or `None`. Images of one group stay in one split or fold.
         columns: The other columns of the table that listed them, each `[image]` strings.
         class_names: What the labels count, where a folder or a table gave them.
+        chances: `[image]`: the chance with which each was picked at random, and 0 for one that was
+            chosen in another way, which no bound may count. `None` for ordinary data, where every
+            image has the chance 1.
     """
 
     items: np.ndarray
@@ -54,6 +57,7 @@ class Images:
     groups: np.ndarray | None = None
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     class_names: list[str] = field(default_factory=list)
+    chances: np.ndarray | None = None
 
     @classmethod
     def from_pixels(cls, split: str, pixels: np.ndarray, labels: np.ndarray | None) -> "Images":
@@ -67,7 +71,8 @@ class Images:
         groups = None if self.groups is None else self.groups[indices]
         columns = {name: cells[indices] for name, cells in self.columns.items()}
         items, names = self.items[indices], self.names[indices]
-        return Images(items, names, labels, groups, columns, self.class_names)
+        chances = None if self.chances is None else self.chances[indices]
+        return Images(items, names, labels, groups, columns, self.class_names, chances)
 
     @property
     def on_disk(self) -> bool:
@@ -81,7 +86,12 @@ class Images:
             arrays = [getattr(part, name) for part in parts]
             return None if arrays[0] is None else np.concatenate(arrays)
 
-        return cls(*map(joined, ("items", "names", "labels", "groups")))
+        chances = None
+        if any(part.chances is not None for part in parts):
+            chances = np.concatenate(
+                [np.ones(len(part)) if part.chances is None else part.chances for part in parts]
+            )
+        return cls(*map(joined, ("items", "names", "labels", "groups")), chances=chances)
 
     def renumbered(
         self, old_names: Sequence[str], class_names: list[str], new_classes: bool = False

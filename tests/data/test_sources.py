@@ -1,5 +1,6 @@
 import pickle
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -134,3 +135,11 @@ def test_imagenet_c_layout(tmp_path):
     assert (found.names.tolist(), found.labels.tolist()) == (["b/y.JPEG"], [1])
     with pytest.raises(ValueError, match="neither"):
         PublishedCorruptions(tmp_path / "fog", ["a", "b"])
+
+
+def test_chances_survive_slicing_and_joining():
+    ordinary = Images.from_pixels("train", np.zeros((3, 1, 1, 1), np.uint8), np.arange(3))
+    picked = replace(ordinary, chances=np.array([0, 0.25, 0.5]))
+    assert picked[[2, 0]].chances.tolist() == [0.5, 0]
+    assert Images.concatenate([picked[1:], ordinary[:1]]).chances.tolist() == [0.25, 0.5, 1]
+    assert Images.concatenate([ordinary, ordinary[:1]]).chances is None
