@@ -28,6 +28,7 @@ class Outcomes:
     `labels`, `log_likelihood` and `squared_error` are `None` for unlabelled data, and `novelty`
     is `None` if it was not measured. `num_draws` counts the draws that saw each view.
     `drifted`, where it is set, marks the cases to which a rule applies its cautious thresholds.
+    `groups` is as in `Prediction`.
     """
 
     num_draws: int
@@ -41,6 +42,7 @@ class Outcomes:
     squared_error: Tensor | None = None
     novelty: Tensor | None = None
     drifted: Tensor | None = None
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.predicted)

@@ -23,7 +23,7 @@ from bayes_avu.core.views import pool_views
 from bayes_avu.errors import NonFiniteError
 
 _ELEMENTS_PER_CHUNK = 2**22
-_BY_EXAMPLE = ("labels", "novelty", "layer_novelty")
+_BY_EXAMPLE = ("labels", "novelty", "layer_novelty", "groups")
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,18 @@ def _checked_novelty(name: str, values: Any, examples: int, ndim: int) -> Tensor
     return values
 
 
+def _checked_groups(groups: Any, examples: int) -> Tensor | None:
+    if groups is None:
+        return None
+    groups = _cpu_copy(groups)
+    if groups.shape != (examples,) or groups.is_floating_point():
+        raise ValueError(
+            f"groups must be [example] integers for {examples} examples; "
+            f"got {groups.dtype} of shape {tuple(groups.shape)}"
+        )
+    return groups.long()
+
+
 class Prediction:
     """Class logits for each draw and example, with optional labels. Immutable, on the CPU.
 
@@ -82,6 +94,8 @@ class Prediction:
         novelty: `[example]`: how unlike the training data each input is. By default, the mean of
             `layer_novelty`.
         layer_novelty: `[example, layer]`: the same, at each layer that is watched.
+        groups: `[example]` integers. Examples with the same number depend on each other, as one
+            patient's images or one image's pixels do, so every bound counts them once.
         temperature: What a calibration has divided the logits by, or NaN if that is unknown.
         views: Draw d saw view `d % views`. The views' answers are joined by their geometric mean,
             and what differs between them is no mutual information.
@@ -91,6 +105,7 @@ class Prediction:
     labels: Tensor | None
     novelty: Tensor | None
     layer_novelty: Tensor | None
+    groups: Tensor | None
     origin: DrawOrigin | None
     fitted_temperature: bool
     temperature: float = 1.0
@@ -103,6 +118,7 @@ class Prediction:
         *,
         novelty: Any = None,
         layer_novelty: Any = None,
+        groups: Any = None,
         origin: DrawOrigin | None = None,
         fitted_temperature: bool = False,
         temperature: float = 1.0,
@@ -137,6 +153,7 @@ class Prediction:
             labels=labels,
             novelty=_checked_novelty("novelty", novelty, logits.shape[-2], 1),
             layer_novelty=layer_novelty,
+            groups=_checked_groups(groups, logits.shape[-2]),
             origin=origin,
             fitted_temperature=fitted_temperature,
             temperature=temperature,
@@ -155,7 +172,10 @@ class Prediction:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Prediction"]) -> "Prediction":
-        """The examples of all parts, in order. They need the same draws, classes and columns."""
+        """The examples of all parts, in order. They need the same draws, classes and columns.
+
+        Equal numbers in the parts' `groups` name the same group.
+        """
         if len(shapes := {(part.num_draws, part.views, part.num_classes) for part in parts}) != 1:
             raise ValueError(
                 "concatenate needs one or more predictions with the same numbers of draws, views "
@@ -185,6 +205,10 @@ class Prediction:
     def with_labels(self, labels: Any) -> "Prediction":
         """The same prediction, with these `[example]` labels, or with none."""
         return self._but(labels=labels)
+
+    def with_groups(self, groups: Any) -> "Prediction":
+        """The same prediction, with these `[example]` groups, or with none."""
+        return self._but(groups=groups)
 
     def with_logits(
         self, logits: Any, *, fitted_temperature: bool = False, temperature: float = math.nan
@@ -268,6 +292,7 @@ class Prediction:
             log_likelihood=log_likelihood,
             squared_error=squared_error,
             novelty=self.novelty,
+            groups=self.groups,
         )
 
     @property

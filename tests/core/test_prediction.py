@@ -7,7 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import entropy
 
-from bayes_avu import Prediction, expected_entropy, mutual_information, predictive_entropy
+from bayes_avu import (
+    Calibration,
+    Prediction,
+    expected_entropy,
+    mutual_information,
+    predictive_entropy,
+)
 
 
 def test_probabilities_are_averaged_and_not_logits():
@@ -97,3 +103,12 @@ def test_parts_that_do_not_match_and_bad_novelty_are_named():
         Prediction(plain.logits, novelty=[0.0])
     with pytest.raises(ValueError, match="novelty contains NaN"):
         Prediction(plain.logits, novelty=[0.0, float("nan")])
+
+
+def test_groups_survive_slicing_joining_and_calibration():
+    prediction = Prediction(torch.randn(2, 4, 3), [0, 1, 2, 0], groups=[7, 7, 3, 9])
+    joined = Prediction.concatenate([prediction[:1], prediction[1:]])
+    assert Calibration(2.0, 0.5).apply(joined).outcomes[1:].groups.tolist() == [7, 3, 9]
+    assert prediction.with_groups(None).groups is None
+    with pytest.raises(ValueError, match="groups must be"):
+        prediction.with_groups([0, 1])
