@@ -29,6 +29,26 @@ def unpacked(version, folder):
     return folder
 
 
+DECISIONS = json.loads((FIXTURES / "decisions.json").read_text())
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_stored_run_gives_the_logits_and_decisions_of_release_0_3(name, tmp_path):
+    version, run = name.split("/")
+    expected, model = DECISIONS[name], load(unpacked(version, tmp_path) / run)
+    digits = (15 * load_digits().images[:12]).astype(np.uint8)
+    images = np.concatenate([digits, 255 - digits[:2]])
+
+    logits = predict(model, model.preprocessing(torch.tensor(images[:3, None]))).logits
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-5, rtol=0)
+    answers = model.decide(list(images))
+    for column in ("label", "accept", "reason", "candidates"):
+        assert getattr(answers, column).tolist() == expected[column]
+    for column in ("confidence", "entropy", "mutual_information"):
+        np.testing.assert_allclose(getattr(answers, column), expected[column], atol=1e-5, rtol=0)
+    np.testing.assert_allclose(answers.novelty, expected["novelty"] or np.nan, atol=1e-3, rtol=1e-3)
+
+
 @pytest.fixture
 def stored(tmp_path):
     return unpacked(1, tmp_path)

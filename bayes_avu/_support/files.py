@@ -1,43 +1,48 @@
-"""Writes that leave either the old file or the whole new one, and versioned JSON files."""
+"""Writes that leave either the old file or the whole new one, locks, and versioned JSON files."""
 
+import csv
 import json
 import os
-import re
 import shutil
-import sys
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-if sys.platform != "win32":
-    import fcntl
+import filelock
 
-_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
+_SCRATCH_FILES = f".*.{'[0-9a-f]' * 8}.partial"
+# A scratch file that has not grown for so long was left by a writer that was killed.
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 @contextmanager
-def _claimed(scratch: Path, wait: bool) -> Iterator[None]:
-    """The system frees the claim however its process ends. Windows deletes no open file anyway."""
-    if sys.platform == "win32":
-        yield
-        return
-    with scratch.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            if not wait:  # A writer goes on without, since not every disk has locks.
-                raise
-        yield
+def locked(folder: Path, name: str = ".lock", wait: bool = False) -> Iterator[None]:
+    """Keep other processes out of `folder`, which is made if it is missing.
 
+    Any thread may leave the block. The system frees the lock however the process ends.
 
-def clear_partial_files(folder: Path) -> None:
-    """Delete the scratch files that killed writers left in `folder`."""
-    for scratch in folder.glob(".*.partial"):
-        if _PARTIAL.fullmatch(scratch.name):
-            with suppress(OSError), _claimed(scratch, wait=False):
-                scratch.unlink()
+    Args:
+        name: Of the lock's file. Locks of different names do not exclude each other.
+        wait: For another process to finish. Without it, that is an error.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / name, thread_local=False)
+    try:
+        lock.acquire(blocking=wait)
+    except filelock.Timeout as error:
+        raise ValueError(f"another process is working in {folder}; stop it first") from error
+    except (OSError, NotImplementedError) as error:
+        raise ValueError(
+            f"cannot lock {folder} ({error}); choose a folder that you may write to, on a disk "
+            "that has file locks, such as a local one"
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager
@@ -45,51 +50,57 @@ def replacing(path: Path, share: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block ends without error.
 
     A symbolic link or a pipe is written through, and a file keeps its permissions.
-
-    Args:
-        share: Write through hard links too, although that is not atomic.
     """
     if path.exists() and not path.is_file():
         yield path
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    clear_partial_files(path.parent)
-    scratch = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
+    for leftover in path.parent.glob(_SCRATCH_FILES):
+        with suppress(OSError):
+            if leftover.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                leftover.unlink()
+    mark = uuid.uuid4().hex[:8]
+    scratch = path.with_name(f".{path.name[:50]}.{mark}.partial")
     try:
-        scratch.touch()
-        if path.exists():
-            scratch.chmod(path.stat().st_mode | 0o600)
-        with _claimed(scratch, wait=True):
-            yield scratch
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
+        # What replaces a private file is private from its first byte.
+        scratch.touch(path.stat().st_mode | 0o600 if path.exists() else 0o666)
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
     except BaseException:
         scratch.unlink(missing_ok=True)
         raise
+    with suppress(OSError):  # There is no earlier file, or its disk knows no permissions.
+        shutil.copymode(path, scratch)
     try:
-        if path.exists():
-            shutil.copymode(path, scratch)
-        if share and path.exists() and path.stat().st_nlink > 1:
-            shutil.copyfile(scratch, path)
-            scratch.unlink()
-        else:
-            scratch.replace(path)
+        scratch.replace(path)
     except OSError as error:
-        kept = path.with_name(f"{path.stem[:50]}-{uuid.uuid4().hex[:8]}{path.suffix}")
-        try:
-            scratch.rename(kept)
-        except OSError:
-            kept = scratch
+        with suppress(OSError):
+            scratch = scratch.rename(path.with_stem(f"{path.stem[:50]}-{mark}"))
         raise OSError(
             f"cannot replace {path} ({error.strerror or error}); is it open in another program? "
-            f"The finished result is kept as {kept}"
+            f"The finished result is kept as {scratch}"
         ) from error
 
 
 def write_bytes(path: Path, content: bytes, share: bool = False) -> None:
-    with replacing(path, share) as scratch:
+    with replacing(path) as scratch:
         scratch.write_bytes(content)
+
+
+def write_table(
+    path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence[str], bom: bool = False
+) -> None:
+    """A CSV file in UTF-8. Excel reads it as that only with `bom`."""
+    encoding = "utf-8-sig" if bom else "utf-8"
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:

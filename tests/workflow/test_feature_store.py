@@ -1,8 +1,6 @@
 """No photo passes a frozen backbone twice, and nothing depends on the store."""
 
 import shutil
-import subprocess
-import sys
 from unittest.mock import patch
 
 import numpy as np
@@ -13,7 +11,7 @@ from hypothesis import strategies as st
 from support import FROZEN, write_folder
 
 from bayes_avu import predict, runs
-from bayes_avu._support.files import replacing, write_bytes
+from bayes_avu._support.files import write_bytes
 from bayes_avu.workflow.pipeline import features
 from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.pipeline.head import answers_from
@@ -119,18 +117,6 @@ def test_the_oldest_rows_make_room_and_backbones_stay_apart(store, monkeypatch):
     assert kept["299"]["head_inputs"].tolist() == [299] * 1000
     assert not one.read(names, ["moments"])
     assert not FeatureStore("other").read(names, ["head_inputs"])
-
-
-def test_a_killed_writers_scratch_file_is_cleared_and_a_live_one_is_not(tmp_path):
-    program = (
-        "import os, pathlib; from bayes_avu._support.files import replacing\n"
-        "with replacing(pathlib.Path('a.csv')): os._exit(9)"
-    )
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False)
-    assert len(list(tmp_path.glob(".a.csv.*.partial"))) == 1
-    with replacing(tmp_path / "b.csv") as scratch:
-        write_bytes(tmp_path / "c.csv", b"")
-        assert list(tmp_path.glob(".*")) == [scratch]
 
 
 @given(st.floats(0.05, 0.9))

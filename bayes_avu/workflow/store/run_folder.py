@@ -1,15 +1,12 @@
 """A run's folder, and the files in it. Each file is checked to be this run's as it is read."""
 
-import csv
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from bayes_avu._support import files
+from bayes_avu._support.files import write_table
 from bayes_avu._support.ranks import rank
 from bayes_avu._support.runtime import wait_for_all_ranks
 from bayes_avu.core.prediction import Prediction
@@ -30,16 +27,6 @@ SPLITS_FORMAT = ("splits", 2)
 EVALUATION_FORMAT = ("evaluation", 2)
 
 
-def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
-    with (
-        files.replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        writer = csv.DictWriter(file, columns)
-        writer.writeheader()
-        writer.writerows(rows)
-
-
 class RunFolder:
     """`docs/formats.md` describes the files."""
 
@@ -56,24 +43,8 @@ class RunFolder:
         self.evaluation_file = self.path / "evaluation.json"
         self.thumbnails_file = self.path / "thumbnails.safetensors"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system frees the lock however the process ends."""
-        if rank() > 0:
-            yield
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise ValueError(f"another process is working in {self.path}") from error
-        try:
-            files.clear_partial_files(self.path)
-            files.clear_partial_files(self.path / "outcomes")
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager:
+        return nullcontext() if rank() > 0 else files.locked(self.path)
 
     def check_free(self) -> None:
         entries = self.path.iterdir() if self.path.exists() else []
