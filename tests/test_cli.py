@@ -39,14 +39,6 @@ def test_a_shortened_demo_trains_alarms_reviews_and_ends_with_a_command(tmp_path
     assert runs.open(options["run"]).model.class_names
 
 
-def test_a_demo_that_began_as_a_comparison_goes_on_as_one(tmp_path):
-    least = [*SHORT, "data.train_limit=64", "evaluation.limit=30", "evaluation.ood=[]"]
-    runs.train("demo", method="svi", out=tmp_path / "svi", set=least, pause_after=0)
-    result = cli("demo", "--out", tmp_path, "--set=evaluation.corruptions=[]")
-    table = [line.split()[0] for line in result.stdout.splitlines()[1:5]]
-    assert table == ["svi", "svi-ts", "svi-avuts", "svi-avuc"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

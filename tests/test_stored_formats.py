@@ -13,8 +13,7 @@ from support import CPU, FIXTURES, write_folder
 from torch import nn
 
 from bayes_avu import load, predict, runs
-from bayes_avu.workflow.config.paths import meant_for
-from bayes_avu.workflow.config.recipe_files import read_recipe, validated
+from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.pipeline import head
 from bayes_avu.workflow.report.results import gather
@@ -102,13 +101,16 @@ def test_the_old_command_resumes_its_run_with_the_old_defaults(stored):
     assert (run.settings["method"], run.model.sampling.antithetic) == ("svi-avuc", False)
 
 
-def test_only_a_command_that_names_no_method_takes_the_old_default(stored):
-    named = read_recipe(None, {"method": "svi-adaptive"})
-    assert meant_for(read_recipe(None), stored / "interrupted").method == "svi-avuc"
-    assert meant_for(named, stored / "interrupted").method == "svi-adaptive"
-    assert meant_for(read_recipe(None), stored / "new").method == "svi-adaptive"
-    assert read_recipe(None, {"avuc.beta": 3}).method == "svi-avuc"
-    assert validated({"format_version": 1}).method == "svi-avuc"
+def test_a_recipe_has_the_defaults_of_the_format_that_it_names(tmp_path):
+    keys = ("method", "calibration.gate", "prediction.antithetic", "prediction.views")
+    expected = {
+        1: ["svi-avuc", 0, False, False],
+        2: ["svi-adaptive", 0.01, True, False],
+        3: ["svi-adaptive", 0.01, True, None],
+    }
+    for version, values in expected.items():
+        (tmp_path / "old.toml").write_text(f"format_version = {version}")
+        assert [runs.settings(tmp_path / "old.toml")[key] for key in keys] == values
 
 
 def test_a_model_takes_its_draws_from_its_run_and_can_be_given_a_gate(stored):
@@ -153,15 +155,28 @@ def test_format_2_runs_are_reported_monitored_and_resumed(second, photos):
     assert resumed.history[-1]["nll"] == pytest.approx(undisturbed["nll"], rel=1e-3)
 
 
-def test_an_old_command_keeps_its_runs_settings_but_may_not_change_them(stored):
-    record = json.loads((file := stored / "interrupted" / "run.json").read_text())
-    record["recipe"]["training"]["scale_learning_rate"] = 0.02
-    file.write_text(json.dumps(record))
-    kept = meant_for(read_recipe(None), stored / "interrupted").settings()
-    assert kept["training.scale_learning_rate"] == 0.02
-    assert (kept["data.whole_picture"], kept["prediction.views"]) == (False, False)
-    other = read_recipe(None, {"training.scale_learning_rate": 0.5})
-    assert meant_for(other, stored / "interrupted").training.scale_learning_rate == 0.5
+def test_options_that_are_not_given_come_from_the_run_and_others_may_not_differ(stored):
+    before = runs.open(stored / "finished").settings
+    assert runs.train(out=stored / "finished").settings == before
+    assert runs.train(data="digits", epochs=3, out=stored / "finished").settings == before
+    with pytest.raises(ValueError, match="epochs was 3 and is now 4"):
+        runs.train(epochs=4, out=stored / "finished")
+
+
+def test_a_format_1_model_opens_beside_a_record_that_was_rewritten_as_format_3(stored):
+    before = load(stored / "finished").sampling
+    record = json.loads((stored / "finished" / "run.json").read_text())
+    record["recipe"] = runs.open(stored / "finished").recipe.model_dump() | {"format_version": 1}
+    record |= {"format_version": 3, "run_id": None, "updates": [], "kept": []}
+    (stored / "finished" / "run.json").write_text(json.dumps(record))
+    assert runs.evaluate(stored / "finished").model.sampling == before
+    assert before.num_samples == 2
+
+
+def test_a_format_2_update_states_its_bound_nowhere(second):
+    assert load(second / "updated").deferral.risk_bound is None
+    assert runs.open(second / "updated").methods["svi-ts"].deferral.risk_bound is None
+    assert load(second / "finished").deferral.risk_bound == pytest.approx(0.976, abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")

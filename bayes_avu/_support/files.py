@@ -13,6 +13,8 @@ from typing import Any
 
 import filelock
 
+from bayes_avu.upgrade import upgrade
+
 _SCRATCH_FILES = f".*.{'[0-9a-f]' * 8}.partial"
 # A scratch file that has not grown for so long was left by a writer that was killed.
 _ABANDONED_AFTER_SECONDS = 24 * 3600
@@ -107,18 +109,23 @@ def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]
     return {"format": f"bayes-avu {kind}", "format_version": version, **content}
 
 
-def unstamp(path: Path, kind: str, version: int, text: str) -> dict[str, Any]:
+def unstamp(
+    path: Path, kind: str, newest: int, text: str, tensors: dict[str, Any]
+) -> dict[str, Any]:
+    """The content of a stamped JSON text, in the newest format. `tensors` change with it."""
     try:
         content = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    if not isinstance(content, dict) or content.pop("format", None) != f"bayes-avu {kind}":
-        raise ValueError(f"{path} is not a bayes-avu {kind} file")
-    if (found := content.pop("format_version")) > version:
-        raise ValueError(
-            f"{path} has {kind} format {found}, and this release reads up to {version}; "
-            "upgrade bayes-avu"
-        )
+        if not isinstance(content, dict) or content.pop("format", None) != f"bayes-avu {kind}":
+            raise ValueError(f"{path} is not a bayes-avu {kind} file")
+        version = content.pop("format_version")
+        if version > newest:
+            raise ValueError(
+                f"{path} has {kind} format {version}, and this release reads up to {newest}; "
+                "upgrade bayes-avu"
+            )
+        upgrade(path, kind, version, content, tensors)
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
     return content
 
 
@@ -128,4 +135,4 @@ def write_json(path: Path, kind: str, version: int, content: Mapping[str, Any]) 
 
 
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
-    return unstamp(path, kind, version, path.read_text(encoding="utf-8-sig", errors="replace"))
+    return unstamp(path, kind, version, path.read_text(encoding="utf-8-sig", errors="replace"), {})

@@ -63,7 +63,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def read_tensors(path: Path, kind: str, version: int) -> Stored:
     tensors, metadata = read_safetensors(path)
-    return Stored(tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}")))
+    return Stored(tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}"), tensors))
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

@@ -29,10 +29,6 @@ def _compare(recipe: str | None, out: Path, **options: Any) -> None:
 @flags.set_keys
 def demo(**options: Any) -> None:
     """Train, decide, meet a shift, raise the alarm and review it. It runs offline."""
-    if (begun := options["out"].expanduser() / "svi" / "recipe.toml").exists():
-        # An earlier release's demo compared two methods, and its folder goes on as it began.
-        _compare(str(begun), methods=["svi", "svi-avuc"], **options)
-        return
     from bayes_avu.demo import run_demo
 
     # The sample's few near copies are left out of the scores, and are nothing for a user to mend.

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from bayes_avu._support.files import read_json
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.preprocessing import Preprocessing
@@ -113,18 +112,6 @@ def _store_unmerged(stored: Stored, nets: list[nn.Module]) -> None:
     store_networks(stored, list(map(in_training_mode, nets)) if merging else nets)
 
 
-def _sampling_of_format_1(path: Path, stored: Stored) -> Sampling:
-    """Format 1 left these settings to the `run.json` of the run that made the model."""
-    if not (record_file := path.with_name("run.json")).is_file():
-        return Sampling()
-    record = read_json(record_file, "run", 2)
-    fitted = record["fitted"].get(record["recipe"]["method"], {}).get("calibration") or {}
-    if fitted.get("threshold") != (stored.header["calibration"] or {}).get("threshold"):
-        return Sampling()  # The model of another run lies in this folder.
-    settings = dict(record["recipe"]["prediction"])
-    return Sampling(num_samples=settings.pop("draws"), **settings)
-
-
 def load(
     path: str | Path, *, net: nn.Module | None = None, prior: Prior | None = None
 ) -> Classifier:
@@ -155,10 +142,7 @@ def load(
     model.class_names, model.run_id = header["class_names"], header.get("run")
     if header["preprocessing"]:
         model.preprocessing = Preprocessing(**header["preprocessing"])
-    if "sampling" in header:
-        model.sampling = Sampling(**header["sampling"])
-    else:
-        model.sampling = _sampling_of_format_1(path, stored)
+    model.sampling = Sampling(**header["sampling"])
     _restore_fits(stored, model)
     return model
 

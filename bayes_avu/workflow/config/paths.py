@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bayes_avu._support.files import read_json
 from bayes_avu.core.choices import MAKER
 from bayes_avu.data.names import IMAGE_SUFFIXES, existing, locate
 from bayes_avu.models.backbones import check_model_name
-from bayes_avu.workflow.config.migrations import kept_on_resuming
 from bayes_avu.workflow.config.recipe import Recipe
-from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed
+from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed, stored_recipe, validated
 
 RECORD_FILE = "run.json"
+RUN_FORMAT = ("run", 3)
 _RUN_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock", "answers.sqlite")
 _RUN_JSON_FILES = (RECORD_FILE, "splits.json", "evaluation.json", "predicted.json")
 _NEVER_REPLACED = IMAGE_SUFFIXES | {".safetensors", ".npz", ".npy", ".json", ".toml", ".py"}
@@ -44,9 +45,16 @@ def ready_to_train(recipe: Recipe) -> Recipe:
 
 
 def meant_for(recipe: Recipe, out: Path) -> Recipe:
-    """The recipe, with the settings of its time if `out` holds an earlier release's run."""
-    kept = kept_on_resuming(recipe, out / RECORD_FILE)
-    return changed(recipe, kept) if kept else recipe
+    """Where `out` holds a run, what `recipe` does not give comes from that run's own."""
+    if not (out / RECORD_FILE).is_file():
+        return recipe
+    return validated(read_record(out)["recipe"].model_dump(), recipe.settings(exclude_unset=True))
+
+
+def read_record(run: Path) -> dict[str, Any]:
+    """The content of a run's `run.json`, with its recipe checked."""
+    record = read_json(check_run(run) / RECORD_FILE, *RUN_FORMAT)
+    return record | {"recipe": stored_recipe(record["recipe"])}
 
 
 def check_run(run: str | Path) -> Path:

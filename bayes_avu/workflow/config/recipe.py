@@ -177,7 +177,7 @@ class EvaluationSettings(Section):
 class Recipe(Section):
     """`docs/recipes.md` explains each key."""
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[3] = 3
     method: Literal[tuple(METHODS)] = "svi-adaptive"  # type: ignore[valid-type]
     seed: int = 0
     data: DataSettings = DataSettings()
@@ -250,14 +250,14 @@ class Recipe(Section):
             "refit_steps": round(avuc.refit_epochs * steps_per_epoch),
         }
 
-    def settings(self) -> dict[str, Any]:
-        """Every value, under its dotted key."""
+    def settings(self, exclude_unset: bool = False) -> dict[str, Any]:
+        """Every value, or only those that were given, under its dotted key."""
         flat: dict[str, Any] = {}
-        for name, value in self.model_dump().items():
-            section = value if isinstance(value, dict) else None
-            flat |= (
-                {name: value} if section is None else {f"{name}.{k}": section[k] for k in section}
-            )
+        for name, content in self.model_dump(exclude_unset=exclude_unset).items():
+            if isinstance(content, dict):
+                flat |= {f"{name}.{key}": value for key, value in content.items()}
+            else:
+                flat[name] = content
         return flat
 
 

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.models.backbones import BACKBONES, origin_of, usual_weights
+from bayes_avu.upgrade import upgraded_recipe
 from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.config.migrations import earlier_defaults, filled_in
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
@@ -55,23 +55,18 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{key} = {problem['input']!r}: {problem['msg']}{near}"
 
 
-def _put(content: dict[str, Any], key: str, value: Any, replace: bool) -> None:
-    section, _, name = key.partition(".")
-    if name and isinstance(old := content.setdefault(section, {}), dict):
-        content[section] = old | {name: value} if replace else {name: value} | old
-    elif replace or not (name or key in content):
-        content[key] = value
-
-
 def _validated(
     kind: type[SomeRecipe], content: Mapping[str, Any], overrides: Mapping[str, Any] | None
 ) -> SomeRecipe:
     """A recipe from nested `content`, and `overrides` under dotted keys."""
     content = dict(content)
-    for key, value in earlier_defaults(content.get("format_version")).items():
-        _put(content, key, value, replace=False)
     for key, value in (overrides or {}).items():
-        _put(content, key, value, replace=True)
+        section, _, name = key.partition(".")
+        if name and isinstance(content.setdefault(section, {}), dict):
+            content[section] = content[section] | {name: value}
+        else:
+            content[key] = value
+    content = upgraded_recipe(content)
     if content.get("avuc"):  # Whoever sets the term's keys means to train with it.
         content.setdefault("method", "svi-avuc")
     try:
@@ -85,11 +80,11 @@ def validated(content: Mapping[str, Any], overrides: Mapping[str, Any] | None = 
 
 
 def stored_recipe(content: Mapping[str, Any]) -> ResolvedRecipe:
-    return _validated(ResolvedRecipe, filled_in(content), None)
+    return _validated(ResolvedRecipe, content, None)
 
 
 def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:
-    return _validated(type(recipe), recipe.model_dump(), overrides)
+    return _validated(type(recipe), recipe.model_dump(exclude_unset=True), overrides)
 
 
 def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...] = ()) -> str:

@@ -1,0 +1,46 @@
+# The package's public names. This file is read at run time too, by `lazy_loader`.
+
+from . import errors as errors
+from . import metrics as metrics
+from . import models as models
+from . import plots as plots
+from . import runs as runs
+from .analysis.arviz_export import to_arviz as to_arviz
+from .core.avuc import avuc_loss as avuc_loss
+from .core.prediction import Prediction as Prediction
+from .core.preprocessing import Preprocessing as Preprocessing
+from .core.sampling import Sampling as Sampling
+from .core.uncertainty import expected_entropy as expected_entropy
+from .core.uncertainty import mutual_information as mutual_information
+from .core.uncertainty import predictive_entropy as predictive_entropy
+from .data.corruptions import corrupt as corrupt
+from .data.names import CORRUPTIONS as CORRUPTIONS
+from .data.perturbation import perturb as perturb
+from .data.sources import read_images as read_images
+from .inference.classifier import BayesianClassifier as BayesianClassifier
+from .inference.elbo import AvUCElbo as AvUCElbo
+from .inference.ensemble import Ensemble as Ensemble
+from .posthoc.calibration import AdaptiveCalibration as AdaptiveCalibration
+from .posthoc.calibration import Calibration as Calibration
+from .posthoc.candidates import CandidateSets as CandidateSets
+from .posthoc.candidates import fit_sets as fit_sets
+from .posthoc.deferral import DeferralRule as DeferralRule
+from .posthoc.deferral import fit_deferral as fit_deferral
+from .posthoc.drift import DriftMonitor as DriftMonitor
+from .posthoc.novelty import Novelty as Novelty
+from .posthoc.policy import Policy as Policy
+from .posthoc.policy import find_drift as find_drift
+from .posthoc.spot_checks import SpotChecks as SpotChecks
+from .posthoc.temperature import fit_avuts as fit_avuts
+from .posthoc.temperature import fit_temperature as fit_temperature
+from .posthoc.temperature import fit_threshold as fit_threshold
+from .prediction.decisions import Decisions as Decisions
+from .prediction.features import fit_novelty as fit_novelty
+from .prediction.predictive import predict as predict
+from .prediction.sequential import SequentialPrediction as SequentialPrediction
+from .prediction.sequential import predict_sequential as predict_sequential
+from .serving.onnx_file import export_onnx as export_onnx
+from .storage import load as load
+from .storage import save as save
+
+__version__: str
