@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +64,24 @@ class Outcomes:
     def uncertainty(self, name: str) -> Tensor:
         check_score(name, self.num_draws)
         return min_entropy(self.confidence) if name == "min_entropy" else getattr(self, name)
+
+    def one_of_each_group(self) -> Self:
+        """One example of each group, picked at random with a fixed seed, in their present order.
+
+        If the groups are independent then so are these, however alike a group's examples are.
+        """
+        if self.groups is None:
+            return self
+        shuffled = np.random.default_rng(0).permutation(len(self))
+        _, first = np.unique(self.groups.numpy()[shuffled], return_index=True)
+        return self[sorted(shuffled[first].tolist())]
+
+    def group_sizes(self) -> Tensor:
+        """`[example]` floats: the number of examples in each one's group."""
+        if self.groups is None:
+            return torch.ones_like(self.confidence, dtype=torch.float64)
+        _, group, sizes = self.groups.unique(return_inverse=True, return_counts=True)
+        return sizes[group].double()
 
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -45,16 +45,18 @@ def anytime_interval(errors: int, total: int, failure_rate: float) -> tuple[floa
     return low, brentq(excess, seen, most) if excess(most) > 0 else 1.0
 
 
-def just_below(ordered: np.ndarray, rank: int) -> tuple[float, int]:
-    """The threshold that accepts what lies strictly below `ordered[rank]`, and how many do.
+def p_value(errors: np.ndarray, accepted: np.ndarray, max_risk: float) -> np.ndarray:
+    """The binomial chance of so few errors at a risk of `max_risk`. Counts may be fractions."""
+    return np.where(errors < accepted, betainc(accepted - errors, errors + 1, 1 - max_risk), 1)
+
+
+def just_below(ordered: np.ndarray, ranks: int | np.ndarray) -> np.ndarray:
+    """For each rank, the threshold that accepts what lies strictly below `ordered[rank]`.
 
     Given that order statistic, the cases below it are independent draws from the accepted
     region, so their errors are exactly binomial although the data chose the threshold.
     """
-    if rank >= len(ordered):
-        return ACCEPT_ALL, len(ordered)
-    threshold = math.nextafter(float(ordered[rank]), -math.inf)
-    return threshold, int(np.searchsorted(ordered, ordered[rank]))
+    return np.append(np.nextafter(ordered, -math.inf), ACCEPT_ALL)[ranks]
 
 
 def fewest_cases(max_risk: float, failure_rate: float) -> int:
@@ -75,8 +77,10 @@ def _starts(total: int, max_risk: float, failure_rate: float) -> list[int]:
     return starts
 
 
-def certify(ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rate: float) -> float:
-    """The widest threshold that a fixed sequence of binomial tests reaches, or `DEFER_ALL`.
+def certify(
+    ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rate: float
+) -> np.ndarray:
+    """The thresholds that a fixed sequence of binomial tests reaches. All of them hold at once.
 
     From each start, it accepts one more case at a time until a test fails. A sequence that reaches
     the next start adds its failure rate to that start's. `docs/deferral.md` has the proof.
@@ -85,9 +89,11 @@ def certify(ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rat
         ordered: `[case]` rising uncertainties. Equal ones must be in random order.
         wrong: `[case]` booleans, in that order.
     """
-    total, starts = len(ordered), _starts(len(ordered), max_risk, failure_rate)
-    p_values = bdtr(np.append(0, wrong.cumsum()), np.arange(total + 1), max_risk)
-    certified, level = np.zeros(total + 1, bool), 0.0
+    total = len(ordered)
+    starts = _starts(total, max_risk, failure_rate)
+    p_values = p_value(np.append(0, wrong.cumsum()), np.arange(total + 1), max_risk)
+    certified = np.zeros(total + 1, bool)
+    level = 0.0
     for start, end, share in zip(starts, [*starts[1:], total + 1], _STARTS.values(), strict=True):
         level += share * failure_rate
         if (1 - max_risk) ** start > level:  # No labels could pass, so the next start has it all.
@@ -96,24 +102,25 @@ def certify(ordered: np.ndarray, wrong: np.ndarray, max_risk: float, failure_rat
         if not certified[start:end].all():
             level = 0.0
     certified[1:total] &= ordered[1:] > ordered[:-1]  # No threshold parts equal uncertainties.
-    return just_below(ordered, certified.nonzero()[0][-1])[0] if certified.any() else DEFER_ALL
+    return just_below(ordered, np.flatnonzero(certified))
 
 
-def times_more_needed(wrong: np.ndarray, max_risk: float, failure_rate: float) -> float:
+def times_more_needed(
+    wrong: np.ndarray, weight: float, max_risk: float, failure_rate: float
+) -> float:
     """The factor on the data at which one of `certify`'s starts would pass, at these error rates.
 
     Args:
-        wrong: `[case]`, from the surest to the least sure.
+        wrong: `[example]`, from the surest to the least sure.
+        weight: The part of an independent case that each example is worth.
     """
-    if not len(wrong):
-        return math.inf
     factors = np.geomspace(1.05, 1000, 142)
     enough = np.zeros(len(factors), bool)
-    for start, share in _STARTS.items():
-        if start == min(_STARTS):  # It holds too few cases to show an error rate.
-            continue
+    # The first start holds too few cases to show an error rate.
+    for start, share in list(_STARTS.items())[1:]:
         count = math.ceil(start * len(wrong))
-        errors = int(wrong[:count].sum())
-        p_values = betainc(factors * (count - errors), factors * errors + 1, 1 - max_risk)
+        p_values = p_value(
+            weight * factors * wrong[:count].sum(), weight * factors * count, max_risk
+        )
         enough |= p_values <= share * failure_rate
     return float(factors[enough].min(initial=math.inf))

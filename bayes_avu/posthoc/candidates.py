@@ -39,6 +39,10 @@ class CandidateSets:
 def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:
     """Split conformal prediction, with the score of Sadinle, Lei and Wasserman (2019).
 
+    With `groups`, each group has the weight of one example, shared among its own. A new group is
+    exchangeable with those, so the coverage holds for a random example of it. Where sizes differ,
+    the lists must also cover that share with all examples weighted alike, as in `fit_deferral`.
+
     Args:
         prediction: Labelled, held-out data, calibrated as it will be in use.
         coverage: How often the right class must be a candidate. That is over all cases: among the
@@ -46,14 +50,20 @@ def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:
     """
     if not 0 < coverage < 1:
         raise ValueError(f"coverage is a fraction between 0 and 1, such as 0.95; got {coverage}")
-    own = prediction.probs.gather(1, require_labels(prediction.labels)[:, None])[:, 0]
-    misses = math.floor((len(own) + 1) * (1 - coverage) + 1e-9)
-    if not misses:
+    labels = require_labels(prediction.labels)
+    scores, order = prediction.probs.gather(1, labels[:, None])[:, 0].sort()
+    sizes = prediction.outcomes.group_sizes()[order]
+    least = 1.0
+    for weights in (1 / sizes, torch.ones_like(sizes) / sizes.mean()):
+        # The new case's group counts as a miss, since its scores may all be the lowest.
+        misses = 1 + weights.cumsum(0) - weights
+        allowed = scores[misses <= (weights.sum() + 1) * (1 - coverage) + 1e-9]
+        least = min(least, allowed[-1].item() if len(allowed) else 0.0)
+    if not len(allowed):
         warnings.warn(
             f"a coverage of {coverage:.1%} needs {math.ceil(coverage / (1 - coverage) - 1e-9)} "
-            f"examples, and there are {len(own)}, so every class is a candidate",
+            f"examples or groups, and there are {weights.sum():.0f}, so every class is a candidate",
             CalibrationWarning,
             stacklevel=2,
         )
-    least = torch.kthvalue(own, misses).values.item() if misses else 0.0
-    return CandidateSets(least, coverage, len(own))
+    return CandidateSets(least, coverage, len(prediction))

@@ -19,6 +19,7 @@ from bayes_avu.posthoc.bounds import (
     certify,
     fewest_cases,
     just_below,
+    p_value,
     risk_bound,
     times_more_needed,
 )
@@ -138,8 +139,10 @@ class DeferralRule:
 
 
 def stated_risk(rule: DeferralRule) -> float | None:
-    """The risk that was asked for and certified, or else the bound that a budget left."""
-    return None if rule.risk_bound is None else rule.max_risk or rule.risk_bound
+    """The bound that runs, reports and ONNX files state: the certified risk, or a budget's."""
+    if rule.risk_bound is None or not rule.coverage:
+        return None
+    return rule.max_risk or rule.risk_bound
 
 
 def gate_limit(outcomes: Outcomes, share: float) -> float | None:
@@ -148,42 +151,52 @@ def gate_limit(outcomes: Outcomes, share: float) -> float | None:
     It depends on no label, and on no novelty below it, which leaves the cases below it a random
     sample of those that the gate lets through.
     """
+    novelty = outcomes.one_of_each_group().novelty
     # Novelty that never varies tells nothing, and its gate would stop every case.
-    if outcomes.novelty is None or not share or outcomes.novelty.min() == outcomes.novelty.max():
+    if novelty is None or not share or novelty.min() == novelty.max():
         return None
-    ordered, total = np.sort(outcomes.novelty.double().numpy()), len(outcomes)
+    ordered = np.sort(novelty.double().numpy())
+    total = len(ordered)
     few = min(max(_OUTLIERS, math.floor(_OUTLIER_SHARE * total)), total // 5)
-    outliers = min(int((ordered > OUTLIER_NOVELTY).sum()), few)
-    return just_below(ordered, total - max(outliers + 1, math.floor(share * total)))[0]
+    outliers = min((ordered > OUTLIER_NOVELTY).sum(), few)
+    return float(just_below(ordered, total - max(outliers + 1, math.floor(share * total))))
 
 
-def _ranked(outcomes: Outcomes, uncertainty: str) -> tuple[np.ndarray, np.ndarray]:
-    """The uncertainties in rising order, with ties shuffled, and which of those cases are wrong."""
-    values = outcomes.uncertainty(uncertainty).double().numpy()
+def _ranked(
+    outcomes: Outcomes, rule: DeferralRule, classes: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of what `rule` accepts as one of `classes`: the rising uncertainties, and which are wrong.
+
+    Ties are shuffled.
+    """
+    in_classes = torch.isin(outcomes.predicted, outcomes.predicted.new_tensor(classes))
+    outcomes = outcomes[rule.accept(outcomes) & in_classes]
+    values = outcomes.uncertainty(rule.uncertainty).double().numpy()
     order = np.lexsort((np.random.default_rng(0).random(len(values)), values))
     wrong = np.empty(0, bool) if outcomes.labels is None else ~outcomes.correct.numpy()[order]
     return values[order], wrong
 
 
+def _weight(outcomes: Outcomes) -> float:
+    """The part of an independent case that an example is worth, if its group errs as one (Kish)."""
+    return 1 / outcomes.group_sizes().mean().item()
+
+
 def _chosen_classes(per_class: bool | Iterable[int], num_classes: int) -> set[int]:
     if isinstance(per_class, bool):
         return set(range(num_classes)) if per_class else set()
-    given = list(per_class) if isinstance(per_class, Iterable) else [per_class]
-    if any(isinstance(label, str) or int(label) not in range(num_classes) for label in given):
+    labels = list(per_class) if isinstance(per_class, Iterable) else [per_class]
+    if any(isinstance(label, str) or int(label) not in range(num_classes) for label in labels):
         raise ValueError(
             f"per_class is True, or class indices from 0 to {num_classes - 1}; got {per_class!r}"
         )
-    return set(map(int, given))
+    return set(map(int, labels))
 
 
-def _groups(rule: DeferralRule, num_classes: int) -> list[list[int]]:
+def _class_sets(rule: DeferralRule, num_classes: int) -> list[list[int]]:
     """The classes of each of `(*class_thresholds, threshold)`. The last may have none."""
     others = sorted(set(range(num_classes)) - set(rule.per_class))
     return [*([label] for label in rule.per_class), others]
-
-
-def _predicted_as(outcomes: Outcomes, classes: list[int]) -> Outcomes:
-    return outcomes[torch.isin(outcomes.predicted, outcomes.predicted.new_tensor(classes))]
 
 
 def _narrowed(rule: DeferralRule, thresholds: Sequence[float]) -> DeferralRule:
@@ -191,88 +204,91 @@ def _narrowed(rule: DeferralRule, thresholds: Sequence[float]) -> DeferralRule:
     return replace(rule, threshold=other, class_thresholds=tuple(by_class))
 
 
-def _certified(
-    widest: DeferralRule, eligible: Outcomes, class_names: Sequence[str] | None
+def _for_risk(
+    rule: DeferralRule, outcomes: Outcomes, max_risk: float, class_names: Sequence[str] | None
 ) -> DeferralRule:
-    """Each class with its own bound, and the others together, share the chance of failure."""
-    assert widest.max_risk is not None
-    require_labels(eligible.labels)
-    groups = _groups(widest, eligible.num_classes)
-    levels = (widest.max_risk, (1 - widest.confidence) / sum(map(bool, groups)))
-    thresholds, lacking, factor = [], [], 0.0
-    for classes in groups:
-        ordered, wrong = _ranked(_predicted_as(eligible, classes), widest.uncertainty)
-        thresholds.append(certify(ordered, wrong, *levels))
-        if classes and thresholds[-1] == DEFER_ALL:
-            lacking += classes
-            factor = max(factor, times_more_needed(wrong, *levels))
-    if lacking:
-        _warn_uncertified(widest, sorted(lacking), factor, fewest_cases(*levels), class_names)
-    bound = widest.max_risk if len(lacking) < eligible.num_classes else None
-    return replace(_narrowed(widest, thresholds), risk_bound=bound)
+    """`rule`, narrowed until it is certified."""
+    require_labels(outcomes.labels)
+    class_sets = _class_sets(rule, outcomes.num_classes)
+    # Each class with its own bound, and the others together, share the chance of failure.
+    failure_rate = (1 - rule.confidence) / sum(map(bool, class_sets))
+    independent = outcomes.one_of_each_group()
+    weight = _weight(outcomes)
+    thresholds, uncertified, factor = [], [], 0.0
+    for classes in class_sets:
+        certified = certify(*_ranked(independent, rule, classes), max_risk, failure_rate)
+        ordered, wrong = _ranked(outcomes, rule, classes)
+        accepted = ordered.searchsorted(certified, "right")
+        errors = wrong.cumsum()[accepted - 1]
+        certified = certified[p_value(weight * errors, weight * accepted, max_risk) <= failure_rate]
+        thresholds.append(float(certified.max(initial=DEFER_ALL)))
+        if classes and not len(certified):
+            uncertified += classes
+            factor = max(factor, times_more_needed(wrong, weight, max_risk, failure_rate))
+    if uncertified:
+        deferred = [
+            f"the class {class_names[label]}" if class_names else f"class {label}"
+            for label in uncertified
+            if label in rule.per_class
+        ]
+        if len(deferred) < len(uncertified):
+            deferred.append("the other classes" if rule.per_class else "every case")
+        data, unit = f"{len(outcomes)} examples", "cases"
+        if len(independent) < len(outcomes):
+            data, unit = f"{data} in {len(independent)} groups, which count once each,", "groups"
+        more, remedy = None, "more labels are unlikely to help"
+        if factor < math.inf:
+            more = math.ceil((factor - 1) * len(outcomes))
+            remedy = f"about {more:,} more labelled examples, of new {unit}, would do"
+        message = (
+            f"{data} are too few, or hold too many confident errors, to certify a risk of "
+            f"{max_risk:.1%} with {100 * rule.confidence:g}% confidence, so the rule defers "
+            f"{', '.join(deferred)}. It takes about {fewest_cases(max_risk, failure_rate)} "
+            f"accepted {unit} with no error among them. At these error rates, {remedy}. Or use a "
+            "higher max_risk, or a review_budget."
+        )
+        warnings.warn(UncertifiedWarning(message, sorted(uncertified), more), stacklevel=3)
+    bound = max_risk if len(uncertified) < outcomes.num_classes else None
+    return replace(_narrowed(rule, thresholds), risk_bound=bound)
 
 
-def _warn_uncertified(
-    rule: DeferralRule,
-    classes: list[int],
-    factor: float,
-    fewest: int,
-    class_names: Sequence[str] | None,
-) -> None:
-    deferred = [
-        f"the class {class_names[label]}" if class_names else f"class {label}"
-        for label in classes
-        if label in rule.per_class
-    ]
-    if len(deferred) < len(classes):
-        deferred.append("the other classes" if rule.per_class else "every case")
-    more = None if math.isinf(factor) else math.ceil((factor - 1) * rule.examples)
-    remedy = "more labels are unlikely to help"
-    if more is not None:
-        remedy = f"about {more:,} more labelled examples would do"
-    message = (
-        f"{rule.examples} examples are too few, or hold too many confident errors, to certify a "
-        f"risk of {rule.max_risk:.1%} with {100 * rule.confidence:g}% confidence, so the rule "
-        f"defers {', '.join(deferred)}. It takes about {fewest} accepted cases with no error among "
-        f"them. At these error rates, {remedy}. Or use a higher max_risk, or a review_budget."
-    )
-    warnings.warn(UncertifiedWarning(message, classes, more), stacklevel=4)
-
-
-def _within_budget(widest: DeferralRule, familiar: Outcomes) -> DeferralRule:
-    assert widest.review_budget is not None
-    ordered, total = _ranked(familiar, widest.uncertainty)[0], widest.examples
-    wanted = min(len(ordered), total - math.floor(widest.review_budget * total + 1e-9))
-    (threshold, accepted), failure_rate = just_below(ordered, wanted), 1 - widest.confidence
+def _for_budget(
+    rule: DeferralRule, outcomes: Outcomes, budget: float, sample: Outcomes
+) -> DeferralRule:
+    """`rule`, narrowed to defer `budget` of `outcomes`, with the bound that `sample` supports."""
+    familiar = outcomes[~rule.unfamiliar(outcomes)]
+    ordered = np.sort(familiar.uncertainty(rule.uncertainty).double().numpy())
+    total = len(outcomes)
+    wanted = min(len(ordered), total - math.floor(budget * total + 1e-9))
+    accepted = ordered.searchsorted(just_below(ordered, wanted), "right")
+    failure_rate = 1 - rule.confidence
     tolerance = max(1, _BUDGET_TOLERANCE * total)
     if wanted - accepted > tolerance:
-        tied = int((ordered == ordered[wanted]).sum())
+        tied = (ordered == ordered[wanted]).sum()
         # The data chooses between two thresholds, so they share the chance of failure.
         failure_rate /= 2
         if accepted + tied - wanted < wanted - accepted:
-            threshold, accepted = just_below(ordered, accepted + tied)
+            accepted += tied
         if abs(accepted - wanted) > tolerance:
             warnings.warn(
                 f"{tied} of {total} examples are tied at one uncertainty, so the nearest that a "
-                f"threshold comes to a review budget of {widest.review_budget:.1%} is "
+                f"threshold comes to a review budget of {budget:.1%} is "
                 f"{1 - accepted / total:.1%}. If the probabilities were rounded, use the logits.",
                 DeferralWarning,
                 stacklevel=3,
             )
-    rule = _narrowed(widest, [threshold] * (len(widest.per_class) + 1))
-    if familiar.labels is None:
+    rule = _narrowed(rule, [float(just_below(ordered, accepted))] * (len(rule.per_class) + 1))
+    if sample.labels is None:
         return rule
-    wrong = ~familiar.correct[rule.accept(familiar)]
-    return replace(rule, risk_bound=risk_bound(int(wrong.sum()), len(wrong), failure_rate))
+    bounds = []
+    for cases, weight in ((sample.one_of_each_group(), 1), (sample, _weight(sample))):
+        wrong = ~cases.correct[rule.accept(cases)]
+        bounds.append(risk_bound(weight * wrong.sum().item(), weight * len(wrong), failure_rate))
+    return replace(rule, risk_bound=max(bounds))
 
 
-def _with_cautious_thresholds(rule: DeferralRule, accepted: Outcomes, share: float) -> DeferralRule:
-    thresholds = []
-    for classes in _groups(rule, accepted.num_classes):
-        ordered = _ranked(_predicted_as(accepted, classes), rule.uncertainty)[0]
-        kept = math.ceil(share * len(ordered))
-        thresholds.append(float(ordered[kept - 1]) if kept else DEFER_ALL)
-    return replace(rule, cautious_thresholds=tuple(thresholds))
+def _cautious_threshold(ordered: np.ndarray, share: float) -> float:
+    return float(ordered[math.ceil(share * len(ordered)) - 1]) if len(ordered) else DEFER_ALL
 
 
 def fit_deferral(
@@ -287,11 +303,17 @@ def fit_deferral(
     per_class: bool | Iterable[int] = False,
     cautious: float = DEFAULT_CAUTIOUS,
     within: DeferralRule | None = None,
+    certifies: Tensor | None = None,
     class_names: Sequence[str] | None = None,
 ) -> DeferralRule:
     """Fit the rule on held-out data that did not train the model or fit its temperature.
 
     The guarantee holds for new cases from the same distribution, and not after a shift.
+
+    With `groups`, only the groups need be independent. The bound is proved on one random example
+    of each: those are independent, so it is exact for a random example of a new group. Large
+    groups may err more than small ones, so all examples together must support the bound too, each
+    as a fraction of a case. Without groups, the two tests are the same.
 
     Args:
         prediction: Calibrated as it will be in use. Needs labels, except with `review_budget`.
@@ -312,6 +334,8 @@ def fit_deferral(
             inputs have drifted. 1 means that drift changes nothing.
         within: A rule that was chosen on other data. No class gets a wider threshold than it has
             there, and its `per_class` stay. Its gate is not taken: pass that as `novelty_limit`.
+        certifies: `[example]` booleans: those that were chosen at random, and so count in the
+            bound. By default all. The others only help to place the gate and a budget's threshold.
         class_names: For the warnings.
     """
     if (max_risk is None) == (review_budget is None):
@@ -329,7 +353,6 @@ def fit_deferral(
     if within.uncertainty != uncertainty:
         raise ValueError(f"within is a rule on {within.uncertainty}; pass that as uncertainty")
     chosen = sorted(classes | _chosen_classes(within.per_class, outcomes.num_classes))
-    widest = within.thresholds_for(outcomes.predicted.new_tensor(chosen))
 
     rule = DeferralRule(
         threshold=within.threshold,
@@ -342,16 +365,22 @@ def fit_deferral(
         review_budget=review_budget,
         novelty_limit=gate_limit(outcomes, gate) if novelty_limit is None else novelty_limit,
         per_class=tuple(chosen),
-        class_thresholds=tuple(widest.tolist()),
+        class_thresholds=tuple(
+            within.thresholds_for(outcomes.predicted.new_tensor(chosen)).tolist()
+        ),
     )
-    if max_risk is None:
-        rule = _within_budget(rule, outcomes[~rule.unfamiliar(outcomes)])
-    else:
-        rule = _certified(rule, outcomes[rule.accept(outcomes)], class_names)
-    accepted = outcomes[rule.accept(outcomes)]
-    rule = replace(rule, coverage=len(accepted) / len(outcomes))
+    sample = outcomes if certifies is None else outcomes[certifies]
+    if max_risk is not None:
+        rule = _for_risk(rule, sample, max_risk, class_names)
+    elif review_budget is not None:
+        rule = _for_budget(rule, outcomes, review_budget, sample)
+    rule = replace(rule, coverage=rule.accept(outcomes).double().mean().item())
     if cautious < 1:
-        rule = _with_cautious_thresholds(rule, accepted, cautious)
+        thresholds = tuple(
+            _cautious_threshold(_ranked(outcomes, rule, classes)[0], cautious)
+            for classes in _class_sets(rule, outcomes.num_classes)
+        )
+        rule = replace(rule, cautious_thresholds=thresholds)
 
     if isinstance(prediction, Prediction) and prediction.fitted_temperature:
         warnings.warn(

@@ -32,6 +32,7 @@ def _scores(prediction: Any) -> tuple[np.ndarray, np.ndarray]:
             "a DriftMonitor needs predictions with novelty: call fit_novelty, and then "
             "predict(..., novelty=)"
         )
+    outcomes = outcomes.one_of_each_group()
     return outcomes.novelty.double().numpy(), outcomes.predicted.numpy()
 
 
@@ -89,7 +90,7 @@ class _ClassLevels:
         weights = counts * between / (counts * between + self.variance)
         levels = overall + weights * (means - overall)
         self.levels = np.where(present, np.maximum(means, levels), overall)
-        self.doubts = np.minimum(between, self.variance / counts.clip(1))
+        self.level_variances = np.minimum(between, self.variance / counts.clip(1))
 
     def evidence(self, scores: np.ndarray, classes: np.ndarray) -> float:
         """The log likelihood ratio for a rise in the classes with few references."""
@@ -98,7 +99,7 @@ class _ClassLevels:
         deviation = math.sqrt(self.variance)
         excess = (scores - self.levels[classes]).clip(max=8 * deviation)
         # One wild input is no drift, so a class counts for no more than its inputs could.
-        errors = np.sqrt(self.doubts[present] + self.variance / counts)
+        errors = np.sqrt(self.level_variances[present] + self.variance / counts)
         rises = np.minimum(np.bincount(members, excess) / counts / errors, 1.5 * np.sqrt(counts))
         shifts = _SHIFTS[:, None, None] * deviation / errors
         hit = _SHARES_HIT[:, None]
@@ -114,7 +115,8 @@ class DriftMonitor:
     long you watch. Inputs are compared with references of the same predicted class, so a stream
     that is sorted by class, or has another mix of classes, is no drift. A class with under 10
     references is also compared with the other classes; for it, the rate rests on their levels of
-    novelty being roughly normal.
+    novelty being roughly normal. Of a prediction with `groups`, one random example of each group
+    counts, in the reference and in each update.
 
     Args:
         reference: A prediction with novelty on held-out inputs, or a model's `validation`. About 50

@@ -31,19 +31,23 @@ def even_batches(cases: Iterator) -> Iterator[list]:
 
 
 def find_drift(reference: Scored | None, prediction: Scored) -> Tensor:
-    """`[example]` booleans: which cases lie in a batch that has drifted, as `decide` judges it.
+    """`[example]` booleans: which cases have drifted, as `decide` judges it.
 
-    Each run of about 256 cases goes to a new `DriftMonitor`. Without novelty, nothing has drifted.
+    Some have if, and only if, a new `DriftMonitor` alarms on all the cases together. They are then
+    the runs of about 256 that alarm alone, or else all. Without novelty, nothing has drifted.
 
     Args:
         reference: As for a `DriftMonitor`, such as a model's `validation`.
     """
     outcomes = prediction.outcomes
     drifted = torch.zeros_like(outcomes.predicted, dtype=torch.bool)
-    if reference is not None and reference.novelty is not None and outcomes.novelty is not None:
-        for batch in even_batches(iter(range(len(outcomes)))):
-            drifted[batch] = DriftMonitor(reference).update(outcomes[batch])
-    return drifted
+    if reference is None or reference.novelty is None or outcomes.novelty is None:
+        return drifted
+    if not DriftMonitor(reference).update(outcomes):
+        return drifted
+    for batch in even_batches(iter(range(len(outcomes)))):
+        drifted[batch] = DriftMonitor(reference).update(outcomes[batch])
+    return drifted if drifted.any() else ~drifted
 
 
 class Verdict(NamedTuple):

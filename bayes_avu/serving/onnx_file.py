@@ -16,6 +16,7 @@ from bayes_avu._support.files import write_bytes
 from bayes_avu.core.choices import MAKER
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.sources import open_foreign
+from bayes_avu.posthoc.deferral import stated_risk
 from bayes_avu.prediction.classifier import Classifier, deciding_parts, named_items
 from bayes_avu.serving.onnx_parts import OneDraw
 
@@ -56,7 +57,7 @@ def _metadata(model: Classifier) -> dict[str, str]:
         "resize": f"Turn the image upright, bring it to 8-bit RGB with transparency on white, and "
         f"{resizing}. Use antialiased {shape.interpolation} interpolation.",
         "value_range": json.dumps(shape.value_range),
-        "risk_bound": json.dumps(rule.risk_bound),
+        "risk_bound": json.dumps(stated_risk(rule)),
     }
 
 
