@@ -29,7 +29,7 @@ def folded(name: str) -> str:
     return re.sub(r"(?<=[^\W_])([ _]+|(?<=\D)-(?=\D))(?=[^\W_])", " ", name)
 
 
-def _value(name: str) -> str | Decimal:
+def value_of(name: str) -> str | Decimal:
     """What is left of a name that a spreadsheet took for a number."""
     if not _NUMBER.fullmatch(name := folded(name)):
         return name
@@ -45,7 +45,7 @@ def match_class(cell: str, class_names: Sequence[str]) -> str | None:
     """
     if cell in class_names:
         return cell
-    for key in (_trimmed, folded, _value):
+    for key in (_trimmed, folded, value_of):
         wanted = key(cell)
         if len(found := [name for name in class_names if key(name) == wanted]) > 1:
             raise ValueError(
@@ -58,7 +58,7 @@ def match_class(cell: str, class_names: Sequence[str]) -> str | None:
 
 
 def _same_class(name: str) -> str:
-    """Stricter than `_value`: where no class is known yet, 7 and 007 may well be two."""
+    """Stricter than `value_of`: where no class is known yet, 7 and 007 may well be two."""
     if len(trimmed := _trimmed(name)) <= _CASE_MATTERS:
         return trimmed
     return re.sub(r"^(-?\d+)\.0+$", r"\1", folded(name))
@@ -70,7 +70,7 @@ def _merged(counts: Counter[str], where: Path | str) -> dict[str, str]:
     for name in sorted(counts, key=lambda name: (-counts[name], len(name), name)):
         groups[_same_class(name)].append(name)
     for names in groups.values():
-        lookalikes[_value(names[0])].append(names[0])
+        lookalikes[value_of(names[0])].append(names[0])
     for found, verdict in (
         (groups, "spells a class in several ways, which count as the first"),
         (lookalikes, "has classes that differ only by case or by spelling, and stay apart"),

@@ -1,20 +1,33 @@
 """Images in folders, one folder a class."""
 
 import functools
+import json
 import os
 import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from bayes_avu.data.class_names import classes_of, folded, match_class, numbered
+from bayes_avu.data.class_names import folded, match_class
 from bayes_avu.data.image_files import looks_like_image
 from bayes_avu.data.images import Images, Source
-from bayes_avu.data.names import IMAGE_SUFFIXES, SPLIT_NAMES, is_hidden, some, split_called
+from bayes_avu.data.names import (
+    IMAGE_SUFFIXES,
+    SPLIT_NAMES,
+    existing,
+    is_hidden,
+    is_output,
+    opens_with,
+    some,
+    split_called,
+)
+from bayes_avu.data.tables import read_rows
 from bayes_avu.errors import DataWarning, SkippedImageWarning
 
 # In each class folder that a review fills, the images that only the model has labelled lie here.
@@ -33,26 +46,27 @@ _SPLIT_WORDS = {
     "test": re.compile(r"(test|testing|eval|evaluation|holdout)(set|data|images)?"),
 }
 
-Entry = os.DirEntry[str]
-Labelled = list[tuple[Path, str]]
-
 
 def _normal(name: str) -> str:
     """macOS spells é as two characters, and other systems as one."""
     return unicodedata.normalize("NFC", name)
 
 
-def _entries(folder: Path, wanted: Callable[[Entry], bool] | None = None) -> list[Entry]:
-    entries = filter(wanted, os.scandir(folder))
-    return sorted(entries, key=lambda entry: (_normal(entry.name).lower(), entry.name))
+def _place_in_order(entry: Path | os.DirEntry[str]) -> tuple[str, str]:
+    return _normal(entry.name).lower(), entry.name
 
 
-def _is_folder(entry: Entry) -> bool:
+def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # A link may loop.
 
 
+def _may_hold_photos(folder: Path) -> bool:
+    return not (is_hidden(folder.name) or is_output(folder))
+
+
 def _subfolders(folder: Path) -> list[Path]:
-    return [Path(e) for e in _entries(folder, _is_folder) if not is_hidden(e.name)]
+    folders = (Path(entry) for entry in os.scandir(folder) if _is_folder(entry))
+    return sorted(filter(_may_hold_photos, folders), key=_place_in_order)
 
 
 def _is_image(file: Path, left_out: list[Path]) -> bool:
@@ -69,14 +83,16 @@ def _is_image(file: Path, left_out: list[Path]) -> bool:
 
 
 def _walk(folder: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return
-    for entry in _entries(folder):
+    for entry in sorted(os.scandir(folder), key=_place_in_order):
+        path = folder / entry.name
         if not _is_folder(entry):
-            if _is_image(file := folder / entry.name, left_out):
-                yield file
-        elif not is_hidden(entry.name):
-            yield from _walk(folder / entry.name, left_out, (*above, real))
+            if _is_image(path, left_out):
+                yield path
+        elif _may_hold_photos(path):
+            yield from _walk(path, left_out, (*above, real))
 
 
 def _warn_left_out(files: Sequence[Path], what: str) -> None:
@@ -91,11 +107,16 @@ def _warn_unread(files: Sequence[Path]) -> None:
     _warn_left_out(files, f"files ({counts}) are hidden or in no format that can be read,")
 
 
-def walk_images(folder: Path) -> Iterator[Path]:
-    """The image files below `folder`, in order of name. At the end, it warns of those left out."""
+def walk_images(folder: Path, warn: bool = True) -> Iterator[Path]:
+    """The image files below `folder`, in order of name. Runs, jobs and system folders hold none.
+
+    Args:
+        warn: At the end, name the files that may hold pictures and are left out.
+    """
     left_out = list[Path]()
     yield from _walk(folder, left_out)
-    _warn_unread(left_out)
+    if warn:
+        _warn_unread(left_out)
 
 
 def _holds_images(folder: Path) -> bool:
@@ -110,46 +131,80 @@ def _image_folders(folder: Path) -> list[Path]:
 
 
 def _loose_images(folder: Path, left_out: list[Path]) -> list[Path]:
-    files = (Path(entry) for entry in _entries(folder) if not _is_folder(entry))
-    return [file for file in files if _is_image(file, left_out)]
+    files = (Path(entry) for entry in os.scandir(folder) if not _is_folder(entry))
+    return [file for file in sorted(files) if _is_image(file, left_out)]
 
 
-def _listed(root: Path, paths: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
+def _listed(root: Path, paths: Sequence[Path]) -> Images:
     names = [_normal("/".join(path.parts[len(root.parts) :])) for path in paths]
-    return np.array(paths, object), np.array(names, object)
+    return Images(np.array(paths, object), np.array(names, object))
 
 
-def _labelled(folders: Sequence[Path], beside: Iterable[Path] = ()) -> Labelled:
-    """The images of the class folders in `folders`. `beside` are the other splits' folders."""
-    entries = [entry for split in (*folders, *beside) for entry in _subfolders(split)]
+def _review_marks(folder: Path) -> tuple[set[str], bool]:
+    """What a review has left in a folder of class folders.
+
+    Returns:
+        The guesses that lie outside any `GUESSES_FOLDER`, as paths from their class folders; and
+        whether the other images are the hard cases that the review picked for the person.
+    """
+    table = folder.parent / "labels.csv"
+    if any(folder.glob(f"*/{GUESSES_FOLDER}")):
+        return set(), True
+    if folder.name != "classes" or not (is_output(folder.parent) or opens_with(table, b"source")):
+        return set(), False
+    rows = read_rows(existing(table))
+    guesses = {_normal(row["path"]) for row in rows if not row["label"] and row["unchecked"]}
+    with suppress(OSError, ValueError, KeyError):
+        statement = json.loads(table.with_name("statement.json").read_bytes())
+        return guesses, bool(guesses or statement["by_model"] or not statement["done"])
+    return guesses, "unchecked" in rows[0]
+
+
+def _labelled(root: Path, splits: dict[str, list[Path]]) -> Images:
+    """The images that a person has sorted, named from `root`, with the columns `label` and `split`.
+
+    Args:
+        splits: The folders that hold each split's class folders.
+    """
+    holders = {folder: split for split, folders in splits.items() for folder in folders}
+    entries = [entry for folder in holders for entry in _subfolders(folder)]
     # Where a class folder is a link to another, the real one keeps the images.
-    entries.sort(key=Path.is_symlink, reverse=True)
-    homes = {entry.resolve(): _normal(entry.name) for entry in entries}
+    homes = {
+        e.resolve(): _normal(e.name) for e in sorted(entries, key=Path.is_symlink, reverse=True)
+    }
+    marks = {folder: _review_marks(folder) for folder in holders}
     real_folder = functools.cache(Path.resolve)
-    found, borrowed, unread = Labelled(), list[Path](), list[Path]()
-    for entry in (entry for folder in folders for entry in _subfolders(folder)):
-        name, real = _normal(entry.name), entry.resolve()
+    rows, borrowed, guessed, unread = [], [], [], list[Path]()
+    for entry in entries:
+        name = _normal(entry.name)
+        real = entry.resolve()
+        guesses, picked = marks[entry.parent]
         for path in _walk(entry, unread, tuple(real.parents)):
             parent = path.resolve().parent if path.is_symlink() else real_folder(path.parent)
             above = (parent,) if parent == real else (parent, *parent.parents)
-            if next((homes[place] for place in above if place in homes), name) == name:
-                found.append((path, name))
-            else:
+            if next((homes[place] for place in above if place in homes), name) != name:
                 borrowed.append(path)
-    loose = [path for folder in folders for path in _loose_images(folder, unread)]
+            elif GUESSES_FOLDER in path.parts or (
+                guesses and _normal(path.relative_to(entry).as_posix()) in guesses
+            ):
+                guessed.append(path)
+            else:
+                rows.append((path, name, holders[entry.parent], not picked))
+    loose = [path for folder in holders for path in _loose_images(folder, unread)]
     _warn_left_out(borrowed, "images are links into another class")
+    _warn_left_out(guessed, "images have only a model's guess for a label")
     _warn_left_out(loose, "images lie in no class folder")
     _warn_unread(unread)
-    return found
+    paths, labels, names_of_splits, ordinary = np.array(rows, object).reshape(-1, 4).T
+    return replace(
+        _listed(root, paths),
+        columns={"label": labels, "split": names_of_splits},
+        chances=None if ordinary.all() else ordinary.astype(float),
+    )
 
 
-def _numbered(
-    root: Path, where: Path, found: Labelled, class_names: list[str], new_classes: bool = False
-) -> Images:
-    labels, class_names = numbered([name for _, name in found], class_names, where, new_classes)
-    paths, names = _listed(root, [path for path, _ in found])
-    images = Images(paths, names, np.array(labels), class_names=class_names)
-    return images[np.argsort(labels, kind="stable")]
+def _by_class(images: Images) -> Images:
+    return images[np.argsort(np.asarray(images.labels), kind="stable")]
 
 
 def _split_in(name: str) -> str | None:
@@ -188,13 +243,10 @@ def _warn_outside(root: Path, used: Sequence[Path]) -> None:
     _warn_left_out(_loose_images(root, []) + outside, "images lie in no split's folder")
 
 
-def _needs_classes(folder: Path, found: Sequence[str], root: Path) -> ValueError:
-    tables = sorted(str(table) for place in {root, folder} for table in place.glob("*.[ct]sv"))
-    hint = f". If a table has the labels, give that: {some(tables)}" if tables else ""
-    return ValueError(
-        f"{folder} needs a folder of images for each of at least two classes; "
-        f"found {some(found) or 'none'}{hint}"
-    )
+def _advice(*folders: Path) -> str:
+    tables = sorted({str(table) for folder in folders for table in folder.glob("*.[ct]sv")})
+    hint = f", or give the table that has the labels: {some(tables)}" if tables else ""
+    return f". Put each class's images in a folder of their own{hint}"
 
 
 def _layout(root: Path) -> dict[str, list[Path]]:
@@ -211,19 +263,21 @@ def _layout(root: Path) -> dict[str, list[Path]]:
         return splits
     if len(plain) > 1 or (len(splits) > 1 and len(named) == len(_image_folders(root))):
         if "train" in splits:
-            raise _needs_classes(splits["train"][0], [], root)
+            train = splits["train"][0]
+            raise ValueError(
+                f"{train} needs a folder of images for each class{_advice(root, train)}"
+            )
         raise ValueError(f"{root} has the splits {' and '.join(splits)}, but none called train")
     return {}
 
 
-def _by_inner_split(root: Path, found: Labelled) -> dict[str, Labelled]:
+def _inner_splits(root: Path, listed: Images) -> np.ndarray:
     """`<class>/<split>/…` is split so. Other folders that classes share may be the real classes."""
-    parts = [path.parts[len(root.parts) :] for path, _ in found]
+    parts = [path.parts[len(root.parts) :] for path in listed.items]
     inner = [part[1] if len(part) > 2 else "" for part in parts]
     splits = list(map(split_called, inner))
     if all(splits) and "train" in splits:
-        pairs = list(zip(found, splits, strict=True))
-        return {s: [image for image, split in pairs if split == s] for s in SPLIT_NAMES}
+        return np.array(splits)
     nested = {part[:2] for part in parts if len(part) > 2}
     owners = Counter(folded(name) for _, name in nested)
     shared = sorted(name for name, count in owners.items() if count > 1)
@@ -236,7 +290,7 @@ def _by_inner_split(root: Path, found: Labelled) -> dict[str, Labelled]:
             DataWarning,
             stacklevel=2,
         )
-    return {"train": found}
+    return listed.columns["split"]
 
 
 def read_folder(root: Path, known: Sequence[str] = ()) -> Source:
@@ -246,28 +300,14 @@ def read_folder(root: Path, known: Sequence[str] = ()) -> Source:
         known: A run's classes, which keep their names and stay apart however alike they are.
     """
     top = _unwrapped(root)
-    if splits := _layout(top):
-        train = [_unwrapped(folder) for folder in splits.pop("train")]
-        names = [sub.name for folder in train for sub in _subfolders(folder)]
-        splits = {"train": train} | {s: [_unwrapped(f, names) for f in splits[s]] for s in splits}
-        every = [folder for folders in splits.values() for folder in folders]
-        found = {split: _labelled(folders, every) for split, folders in splits.items()}
-    else:
-        found = _by_inner_split(top, _labelled([top]))
-    where = {split: splits.get(split, [top])[0] for split in found}
-    classes = classes_of((name for _, name in found["train"]), known, where["train"])
-    if len(class_names := sorted(set(classes.values()))) < 2:
-        raise _needs_classes(where["train"], class_names, top)
-    found = {s: [(path, classes.get(name, name)) for path, name in found[s]] for s in found}
-    return Source(
-        {s: _numbered(root, where[s], found[s], class_names) for s in found if found[s]},
-        class_names,
-    )
-
-
-def read_classes(root: Path, folder: Path, class_names: list[str]) -> Images:
-    """The class folders of `folder`, numbered by `class_names` and named from `root`."""
-    return _numbered(root, folder, _labelled([folder]), class_names)
+    splits = _layout(top)
+    train = [_unwrapped(folder) for folder in splits.pop("train")] if splits else [top]
+    names = [sub.name for folder in train for sub in _subfolders(folder)]
+    others = {split: [_unwrapped(folder, names) for folder in splits[split]] for split in splits}
+    listed = _labelled(root, {"train": train} | others)
+    parts = _inner_splits(top, listed) if train == [top] else listed.columns["split"]
+    source = Source.of(listed, parts, known, train[0], _advice(top, train[0]))
+    return replace(source, splits={s: _by_class(images) for s, images in source.splits.items()})
 
 
 def read_unlabelled_folder(root: Path) -> Images:
@@ -275,7 +315,7 @@ def read_unlabelled_folder(root: Path) -> Images:
     folder = next((sub for sub in _subfolders(root) if split_called(sub.name) == "test"), root)
     if not (paths := list(walk_images(folder))):
         raise ValueError(f"{folder} holds no images")
-    return Images(*_listed(root, paths))
+    return _listed(root, paths)
 
 
 def _holders(root: Path, class_names: list[str], split: str | None) -> list[Path]:
@@ -307,6 +347,7 @@ def read_labelled_folder(
     Args:
         new_classes: Number unknown classes after `class_names`, and do not refuse them.
     """
-    if not (found := _labelled(_holders(root, class_names, split))):
+    listed = _labelled(root, {"all": _holders(root, class_names, split)})
+    if not len(listed):
         raise ValueError(f"{root} needs a folder of images for each class, and has none")
-    return _numbered(root, root, found, class_names, new_classes)
+    return _by_class(listed.labelled(listed.columns["label"], class_names, root, new_classes))

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from bayes_avu._support.progress import progress_bar
 from bayes_avu.core.preprocessing import PixelCrop
-from bayes_avu.data.class_names import numbered
+from bayes_avu.data.class_names import classes_of, numbered
 from bayes_avu.data.decoding import as_pil, decode_many, to_square
 from bayes_avu.data.depth import ValueRange
-from bayes_avu.data.names import CHECKSUM_DIGITS, file_checksum
+from bayes_avu.data.names import CHECKSUM_DIGITS, SPLIT_NAMES, file_checksum, some
 
 IN_MEMORY_BYTES = 2**31
 _DECODED_AT_ONCE = 256
@@ -44,7 +44,7 @@ class Images:
         names: `[image]` strings that identify them within their source.
         labels: `[image]`, or `None`.
         groups: `[image]` strings, or `None`. Images of one group stay in one split or fold.
-        columns: The other columns of the table that listed them, each `[image]` strings.
+        columns: What the table or the folder that listed them says, each as `[image]` strings.
         class_names: What the labels count, where a folder or a table gave them.
         chances: `[image]`: the chance with which each was picked at random, and 0 for one that was
             chosen in another way, which no bound may count. `None` for ordinary data, where every
@@ -93,15 +93,28 @@ class Images:
             )
         return cls(*map(joined, ("items", "names", "labels", "groups")), chances=chances)
 
+    def labelled(
+        self,
+        labels: Sequence[str] | np.ndarray,
+        class_names: list[str],
+        where: Path | str,
+        new: bool = False,
+    ) -> "Images":
+        """With `[image]` names of classes as its labels, numbered by `class_names`.
+
+        Args:
+            where: What messages call the source.
+            new: Number unknown classes after `class_names`, and do not refuse them.
+        """
+        numbers, class_names = numbered(list(labels), class_names, where, new)
+        return replace(self, labels=np.array(numbers, np.int64), class_names=class_names)
+
     def renumbered(
         self, old_names: Sequence[str], class_names: list[str], new_classes: bool = False
     ) -> "Images":
         """With labels that count `class_names`, where they counted `old_names`."""
-        assert self.labels is not None
-        present, places = np.unique(self.labels, return_inverse=True)
-        names = [old_names[label] for label in present]
-        labels, class_names = numbered(names, class_names, "the data", new_classes)
-        return replace(self, labels=np.array(labels, np.int64)[places], class_names=class_names)
+        labels = np.array(old_names, object)[self.labels]
+        return self.labelled(labels, class_names, "the data", new_classes)
 
     def sample(self, limit: int | None) -> "Images":
         """A fixed random choice of at most `limit`, in order. Smaller ones lie within larger."""
@@ -171,13 +184,16 @@ class Images:
         return [_checksum(item) for item in self.items]
 
     def fingerprint(self) -> int:
-        """Changes with the names, the labels, the groups, and the pixels or the files' sizes."""
+        """Changes with the names, labels, groups and chances, and the pixels or the files' sizes.
+
+        It reads no file, so only `checksums` shows that one was replaced by another of its size.
+        """
         content = self.items
         if self.on_disk:
             content = np.array([path.stat().st_size if path.exists() else 0 for path in content])
         text = [*self.names, *(() if self.groups is None else self.groups)]
         checksum = zlib.crc32("\0".join(text).encode(errors="surrogateescape"))
-        for array in (content, self.labels):
+        for array in (content, self.labels, self.chances):
             if array is not None:
                 checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
         return checksum
@@ -189,6 +205,29 @@ class Source:
 
     splits: dict[str, Images]
     class_names: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, listed: Images, splits: np.ndarray, known: Sequence[str], where: Path, advice: str = ""
+    ) -> "Source":
+        """From images with the column `label`, and their `[image]` splits.
+
+        Args:
+            known: A run's classes, which keep their names and stay apart however alike they are.
+            advice: What to do if there are too few classes.
+        """
+        labels = listed.columns["label"]
+        classes = classes_of(labels[splits == "train"], known, where)
+        class_names = sorted(set(classes.values()))
+        if len(class_names) < 2:
+            raise ValueError(
+                f"{where} needs training images of at least two classes; "
+                f"found {some(class_names) or 'none'}{advice}"
+            )
+        images = listed.labelled(
+            [classes.get(label, label) for label in labels], class_names, where
+        )
+        return cls({s: images[splits == s] for s in SPLIT_NAMES if s in splits}, class_names)
 
     def fingerprint(self) -> list[int]:
         return [images.fingerprint() for images in self.splits.values()]

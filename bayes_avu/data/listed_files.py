@@ -9,14 +9,15 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from bayes_avu.data.class_names import folded
-from bayes_avu.data.names import IMAGE_SUFFIXES, expanded, file_checksum, is_hidden
-from bayes_avu.data.rows import Row, is_predicted
+from bayes_avu.data.names import IMAGE_SUFFIXES, expanded, file_checksum, is_hidden, is_output
 
 _SEARCHED_LEVELS = 4
 _UPLOAD = re.compile(r"(?:\w+://[^/]+)?/data/upload/(?:\d+/)?(?:[0-9a-f]{8}-)?(.+)")
 _LOCAL_FILE = re.compile(r".*/data/local-files/?\?d=(.+)")
 _ADDRESS = re.compile(r"\w+:/.*/([^/?]+)(?:\?.*)?")
 _TABLE_FOLDERS = ("annotations", "labels", "metadata")
+
+Row = dict[str, str]
 
 
 def _key(name: str) -> str:
@@ -63,7 +64,8 @@ class _Tree:
 def _folders_below(root: Path) -> list[Path]:
     level, folders = [root], list[Path]()
     for _ in range(_SEARCHED_LEVELS):
-        level = [p for folder in level for p in sorted(folder.glob("*/")) if not is_hidden(p.name)]
+        below = (path for folder in level for path in sorted(folder.glob("*/")))
+        level = [path for path in below if not (is_hidden(path.name) or is_output(path))]
         folders += level
     return folders
 
@@ -127,30 +129,39 @@ def _search(rows: Sequence[Row], root: Path, tree: _Tree, table_name: str) -> li
 
 
 def _is_same(row: Row, file: Path) -> bool:
-    """A row that `predict` wrote names its image by content too."""
-    written = row.get("checksum") if is_predicted(row) else None
+    """A row that our own commands wrote names its image by content too."""
+    written = row.get("checksum") if "unchecked" in row else None
     return not written or written.lower() == file_checksum(file)
 
 
 def find_files(
-    rows: Sequence[Row], root: Path, table_name: str = "", search: bool = True
+    rows: Sequence[Row], roots: list[Path], table_name: str, remembered: Sequence[Path]
 ) -> list[Path | None]:
     """Each row's file, or `None` if it is missing or is not the one that the row's checksum names.
 
-    Paths start at `root`. If none of them does, they may with `search` start in a folder below.
+    Paths start at the one of `roots` where most lead to a file, or else in a folder below it.
 
     Args:
         table_name: Chooses among folders with the same file names: `train` means `train_images`.
+        remembered: Where else they may start, if the rows have checksums. Without those, nothing
+            tells one day's photos from the next day's.
     """
     tree = _Tree()
-    found = [[f for f in _from_root(row, root, tree) if _is_same(row, f)] for row in rows]
-    checked = all(is_predicted(row) and row.get("checksum") for row in rows)
-    # Without checksums, nothing tells one day's predictions from the next day's photos.
-    if search and not all(found) and (checked or not (any(found) or is_predicted(rows[0]))):
-        searched = _search(rows, root, tree, table_name)
-        found = [near or far for near, far in zip(found, searched, strict=True)]
+    checked = all("unchecked" in row and row.get("checksum") for row in rows)
+    attempts = [(root, False) for root in (*roots, *remembered) if checked]
+    attempts += [(root, checked or "answer" not in rows[0]) for root in roots]
+    matches: list[list[Path]] = [[]] * len(rows)
+    for root, search in attempts:
+        near = [[f for f in _from_root(row, root, tree) if _is_same(row, f)] for row in rows]
+        if search and (checked or not any(near)):
+            searched = _search(rows, root, tree, table_name)
+            near = [files or far for files, far in zip(near, searched, strict=True)]
+        if near.count([]) < matches.count([]):
+            matches = near
+        if all(matches):
+            break
     owners = dict[Path, Row]()
-    for row, files in zip(rows, found, strict=True):
+    for row, files in zip(rows, matches, strict=True):
         first = owners.setdefault(files[0], row) if files and not checked else row
         if folded(first["label"]) != folded(row["label"]):
             raise ValueError(
@@ -162,4 +173,4 @@ def find_files(
                 f"the table's {row['path']} could be {files[0]} or {files[1]}; write its folder "
                 "and extension too, or move the table into the right folder"
             )
-    return [files[0] if files else None for files in found]
+    return [files[0] if files else None for files in matches]

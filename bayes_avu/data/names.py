@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -48,7 +49,13 @@ SPLIT_NAMES = {
     "test": ("test", "testing"),
 }
 CHECKSUM_DIGITS = 16
-_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+# Bins, thumbnails and snapshots of Windows, macOS, Linux and file servers. Others start with a dot.
+_SYSTEM_NAMES = re.compile(
+    r"\$recycle\.bin|recycler|system volume information|found\.\d{3}|__macosx|lost\+found"
+    r"|network trash folder|temporary items|[#@](recycle|recycle\.bin|snapshot)|~snapshot"
+    r"|@(eadir|tmp|sharebin|sharesnap|recently-snapshot|transcode|__thumb)|dfsrprivate",
+    re.IGNORECASE,
+)
 _NAMED = 5
 
 
@@ -63,17 +70,34 @@ def split_called(name: str) -> str | None:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+    return name.startswith(".") or bool(_SYSTEM_NAMES.fullmatch(name))
+
+
+def opens_with(file: Path, text: bytes) -> bool:
+    """Whether there is such a file, with `text` near its start."""
+    if not os.path.isfile(file):
+        return False
+    with file.open("rb") as content:
+        return text in content.read(100)
+
+
+def is_output(folder: Path) -> bool:
+    """Whether it holds a run or a review's job. Other programs write files of those names too."""
+    return any(opens_with(folder / name, b'"bayes-avu ') for name in ("run.json", "job.json"))
+
+
+def read_checksum(path: Path) -> str:
+    """A short digest of the file's bytes, which names an image wherever it lies."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:CHECKSUM_DIGITS]
 
 
 def file_checksum(path: Path) -> str:
-    """A short digest of the file's bytes, which names an image wherever it lies."""
+    """As `read_checksum`. A file that cannot be opened gets one that equals no other."""
     try:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-    except OSError:  # Decoding names it or skips it. Here it must only equal no other.
-        digest = hashlib.sha256(bytes(path))
-    return digest.hexdigest()[:CHECKSUM_DIGITS]
+        return read_checksum(path)
+    except OSError:  # Decoding names it or skips it.
+        return hashlib.sha256(bytes(path)).hexdigest()[:CHECKSUM_DIGITS]
 
 
 def expanded(given: str | os.PathLike[str]) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS
-from bayes_avu.data.folders import read_classes
+from bayes_avu.data.folders import read_labelled_folder
 from bayes_avu.data.images import Images
 
 
@@ -50,8 +50,7 @@ class PublishedCorruptions:
         if self._as_arrays:
             images = self._read_array(name, level)
         else:
-            folder = self.root / name / str(level)
-            images = read_classes(folder, folder, self.class_names)
+            images = read_labelled_folder(self.root / name / str(level), self.class_names, None)
         kept = [i for i, n in enumerate(images.names) if _class_and_stem(n) not in self._excluded]
         if not kept:
             raise ValueError(f"{self.root} has no test images for {name} at level {level}")

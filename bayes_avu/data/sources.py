@@ -21,6 +21,7 @@ from bayes_avu.data.folders import (
     split_folders,
 )
 from bayes_avu.data.images import Images, Source
+from bayes_avu.data.listed_files import Row
 from bayes_avu.data.names import (
     DOWNLOAD_FOLDER,
     NAMED_SOURCES,
@@ -28,8 +29,7 @@ from bayes_avu.data.names import (
     locate,
     split_called,
 )
-from bayes_avu.data.rows import Row, answered_rows, read_rows
-from bayes_avu.data.tables import listed_images, source_of
+from bayes_avu.data.tables import answered_rows, listed_images, read_rows, splits_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls")
 # What Roboflow and Hugging Face call the table in each split's folder.
@@ -82,10 +82,6 @@ def _table_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _start(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
-
-
 def open_source(
     data: str, download_folder: str = DOWNLOAD_FOLDER, known: Sequence[str] = ()
 ) -> Source:
@@ -103,7 +99,8 @@ def open_source(
         return _digits()
     path = SAMPLE_FILE if data == "fashion-mnist-sample" else Path(data)
     if rows := _table_rows(path):
-        return source_of(path, rows, _start(path), known)
+        splits = splits_of(path, rows)
+        return Source.of(listed_images(path, rows), splits, known, path)
     return read_folder(path, known) if path.is_dir() else read_arrays(path)
 
 
@@ -120,8 +117,7 @@ def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
         _, images = open_source(data).splits.popitem()
     elif is_table(table := Path(data)):
         rows = read_rows(table)
-        rows = _of_split(rows, "test") or _of_split(rows, "val") or rows
-        images = listed_images(table, [row | {"label": "?"} for row in rows], table.parent, ["?"])
+        images = listed_images(table, _of_split(rows, "test") or _of_split(rows, "val") or rows)
     else:
         path = Path(data)
         return read_unlabelled_folder(path) if path.is_dir() else read_unlabelled_arrays(path)
@@ -143,8 +139,8 @@ def open_labelled(
     """
     path = Path(data := locate(data))
     if rows := _table_rows(path):
-        rows = _of_split(rows, split) or rows
-        return listed_images(path, rows, _start(path), class_names, new_classes)
+        listed = listed_images(path, _of_split(rows, split) or rows)
+        return listed.labelled(listed.columns["label"], class_names, path, new_classes)
     if path.is_dir():
         return read_labelled_folder(path, class_names, split, new_classes)
     source = open_source(data, download_folder)

@@ -148,6 +148,7 @@ def _rows(decisions: Decisions, root: Path) -> list[tuple[str, ...]]:
     columns = decisions.to_dict() | {
         "path": [file.relative_to(root).as_posix() for file in files],
         "checksum": Images(files, files).checksums(),
+        "guess": decisions.label.tolist(),  # So that an edited `label` shows.
         "answer": [""] * len(files),
     }
     cells = (
@@ -178,7 +179,7 @@ def write_decisions(
     files, root = image_files(images), images if images.is_dir() else images.parent
     written = deferred = drifted = 0
     encoding = "utf-8-sig" if byte_order_mark else "utf-8"
-    with replacing(out, share=True) as scratch:
+    with replacing(out) as scratch:
         with (
             scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
             progress_bar("Predicting", len(files), "image") as bar,
@@ -187,7 +188,7 @@ def write_decisions(
             writer = csv.writer(file)
             for decisions in decide_files(model, files, **options):
                 if not written:
-                    writer.writerow([*decisions.columns, "checksum", "answer"])
+                    writer.writerow([*decisions.columns, "checksum", "guess", "answer"])
                 writer.writerows(_rows(decisions, root))
                 written += len(decisions)
                 deferred += int((~decisions.accept).sum())

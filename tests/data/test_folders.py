@@ -1,3 +1,4 @@
+import json
 import struct
 import unicodedata
 import zlib
@@ -206,3 +207,49 @@ def test_a_new_class_is_refused_or_numbered_last(tmp_path, folders):
     found = open_labelled(root, ["cat", "dog"], None, new_classes=True)
     assert found.class_names == ["cat", "dog", "ant"]
     assert found.labels.tolist() == [1] * (len(folders) - 1) + [2]
+
+
+def as_output(folder, name="job.json"):
+    (folder / name).write_text(json.dumps({"format": "bayes-avu review job"}, indent=1))
+
+
+def test_our_own_output_and_the_bins_of_systems_hold_no_photos(tmp_path):
+    bins = ["$RECYCLE.BIN", "#recycle", "a/@eaDir", "@Recycle", ".Trash-1000", "b/#snapshot"]
+    root = tree(tmp_path, "a", "b", "b/print", "job/classes/a", "a/run", *bins)
+    as_output(tmp_path / "job")
+    as_output(tmp_path / "a/run", "run.json")
+    (tmp_path / "b/print/job.json").write_text('{"printer": 3}')
+    photos = ["a/1.png", "b/1.png", "b/print/1.png"]
+    assert list(walk_images(tmp_path)) == [tmp_path / name for name in photos]
+    assert open_source(root).splits["train"].names.tolist() == photos
+    assert open_labelled(root, ["a", "b"], None).names.tolist() == photos
+    assert len(list(walk_images(tmp_path / "job"))) == 1
+
+
+@pytest.mark.parametrize("guesses", ["model-guesses/", ""], ids=["set apart", "only in the table"])
+def test_a_reviews_class_folders_give_no_guess_and_no_random_case(tmp_path, guesses):
+    tree(tmp_path / "classes", "a/mon", "b/tue", f"b/{guesses}wed")
+    rows = ["path,label,source", "mon/1.png,a,person", "tue/1.png,b,person", "wed/1.png,b,model"]
+    if not guesses:
+        (tmp_path / "labels.csv").write_text("\n".join(rows))
+    for root in (str(tmp_path), str(tmp_path / "classes")):
+        with pytest.warns(SkippedImageWarning, match="1 images .* guess.*wed"):
+            trained = open_source(root).splits["train"]
+        with pytest.warns(SkippedImageWarning, match="1 images .* guess.*wed"):
+            given = open_labelled(root, ["a", "b"], None)
+        for images in (trained, given):
+            assert [path.parent.name for path in images.items] == ["mon", "tue"]
+            assert images.chances.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("done", [False, True])
+def test_class_folders_without_a_guess_are_ordinary_data_once_the_job_is_done(tmp_path, done):
+    root = tree(tmp_path / "classes", "a/mon", "b/tue")
+    as_output(tmp_path)
+    with pytest.raises(ValueError, match="no such file.*labels.csv"):
+        open_source(root)
+    (tmp_path / "labels.csv").write_text(
+        "path,label,source\nmon/1.png,a,person\ntue/1.png,b,person"
+    )
+    (tmp_path / "statement.json").write_text(json.dumps({"done": done, "by_model": 0}))
+    assert (open_source(root).splits["train"].chances is None) == done

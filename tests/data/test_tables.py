@@ -1,5 +1,7 @@
 import csv
 import io
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -231,6 +233,83 @@ def test_a_models_guess_is_never_taken_for_a_label(tmp_path):
     for guesses in (untouched, old, job):
         with pytest.raises(ValueError, match="a model's guesses"):
             open_labelled(guesses, ["cat", "dog"], "test")
+
+
+def test_an_edited_label_is_known_by_the_guess_beside_it(tmp_path):
+    rows = ["1.png,dog,cat,defer,", "2.png,CAT,cat,defer,", "3.png,dog,cat,accept,cat"]
+    files = ["1.png", "2.png", "3.png"]
+    table = lay_out(tmp_path, "t.csv", ["path,label,guess,decision,answer", *rows], files)
+    with pytest.warns(DataWarning, match="1 rows .* guess.* 2.png"):
+        images = open_source(table).splits["train"]
+    assert labelled(images) == {"1.png": "dog", "3.png": "cat"}
+    assert images.chances.tolist() == [0, 0]
+
+
+REVIEW_COLUMNS = ["path", "label", "source", "guess", "answered", "chance", "checksum"]
+REVIEW_ROWS = [
+    ["checked.png", "cat", "person", "", "cat", "0.25"],
+    ["corrected.png", "dog", "model", "cat", "", "0.25"],
+    ["guess.png", "'007", "model", "'007", "", "0"],
+    ["hard.png", "dog", "person", "", "dog", "0"],
+    ["unclear.png", "", "person", "", "", "0"],
+]
+
+
+def review_table(root, edits=None, without=()):
+    """`job/labels.csv` beside `photos/`. `edits` change the cells of the guess."""
+    lay_out(root, "job/job.json", [], [f"photos/{row[0]}" for row in REVIEW_ROWS])
+    job = {"format": "bayes-avu review job", "images": str(root / "photos")}
+    (root / "job/job.json").write_text(json.dumps(job))
+    rows = [
+        dict(zip(REVIEW_COLUMNS, [*row, file_checksum(root / "photos" / row[0])], strict=True))
+        for row in REVIEW_ROWS
+    ]
+    rows[2] |= edits or {}
+    columns = [column for column in REVIEW_COLUMNS if column not in without]
+    cells = [[row[column] for column in columns] for row in rows]
+    return lay_out(root, "job/labels.csv", [columns, *cells], [])
+
+
+@pytest.mark.parametrize(
+    "edits", [{}, {"source": "person"}, {"source": "me"}, {"guess": ""}, {"label": "7"}]
+)
+def test_a_reviews_table_gives_the_persons_labels_and_their_chances(tmp_path, edits):
+    table = review_table(tmp_path, edits)
+    for place in (table, shutil.copy(table, tmp_path / "photos")):
+        with pytest.warns(DataWarning, match="1 rows .* guess.*: guess.png"):
+            images = open_source(str(place)).splits["train"]
+        assert labelled(images) == {
+            "photos/checked.png": "cat",
+            "photos/corrected.png": "dog",
+            "photos/hard.png": "dog",
+        }
+        assert images.chances.tolist() == [0.25, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "without", [["guess", "answered", "chance", "checksum"], ["source", "guess"]]
+)
+def test_a_reviews_table_with_fewer_columns_still_gives_no_guess(tmp_path, without):
+    with pytest.warns(DataWarning, match="2 rows .* guess"):
+        images = open_source(review_table(tmp_path, without=without)).splits["train"]
+    assert images.names.tolist() == ["checked.png", "hard.png"]
+    assert images.chances.tolist() == [0 if "chance" in without else 0.25, 0]
+
+
+def test_a_review_in_which_the_person_labelled_everything_is_ordinary_data(tmp_path):
+    rows = ["path,label,source", "1.png,a,person", "2.png,b,person", "3.png,,person"]
+    images = open_source(lay_out(tmp_path, "labels.csv", rows, ["1.png", "2.png"])).splits["train"]
+    assert (len(images), images.chances) == (2, None)
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.DataWarning")
+def test_a_reviews_label_never_goes_on_other_content_or_with_a_false_chance(tmp_path):
+    table = review_table(tmp_path)
+    (tmp_path / "photos/hard.png").write_text("another photo")
+    with pytest.raises(ValueError, match="lacks: hard.png.*checksum"):
+        open_source(table)
+    with pytest.raises(ValueError, match="line 4 .* chance 25"):
+        open_source(review_table(tmp_path, {"guess": "", "answered": "cat", "chance": "25"}))
 
 
 @given(st.text(" '=0.7e-a\t", max_size=6))

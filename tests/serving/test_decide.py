@@ -22,7 +22,7 @@ def test_decide_gives_the_commands_table(all_runs, photos, tmp_path, method):
     written = pd.read_csv(tmp_path / "a.csv", dtype={"label": str, "candidates": str})
     alone = shutil.copy(run.path / "model.safetensors", tmp_path / "alone.safetensors")
     answers = pd.DataFrame(load(alone).decide([photos / name for name in written.path]))
-    assert [*answers, "checksum", "answer"] == list(written)
+    assert [*answers, "checksum", "guess", "answer"] == list(written)
     for name in ("confidence", "entropy", "mutual_information", "novelty"):
         np.testing.assert_allclose(answers[name], written[name], atol=1e-4)
     for name in ("label", "decision", "reason", "candidates"):

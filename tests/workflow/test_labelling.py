@@ -24,7 +24,7 @@ def test_rows_use_the_runs_preprocessing_names_calibration_and_rule(
     assert (
         ",".join(rows[0])
         == "path,label,confidence,entropy,mutual_information,decision,novelty,reason,candidates,"
-        "checksum,answer"
+        "checksum,guess,answer"
     )
 
     model = load(tmp_path / "run" / "model.safetensors")

@@ -233,7 +233,7 @@ def test_only_what_a_person_answered_is_learned_and_logged(run, usual, tmp_path)
 
 def test_corrected_labels_still_teach_and_a_whole_period_counts_in_the_bound(run, usual, tmp_path):
     rows, _ = predicted(run, usual, tmp_path / "a.csv")
-    checked = sum(row["decision"] == "defer" or row["label"] != row["path"][:2] for row in rows)
+    checked = sum(row["label"] != row["path"][:2] for row in rows)
     table = corrected(tmp_path / "a.csv", rows, "label")
     assert runs.update(run, data=table, out=tmp_path / "a").updates[-1]["reviewed"] == checked < 90
     whole = runs.update(run, data=table, out=tmp_path / "b", all_reviewed=True)
@@ -242,16 +242,15 @@ def test_corrected_labels_still_teach_and_a_whole_period_counts_in_the_bound(run
         runs.evaluate(whole, shifted=usual, corruptions="none")
 
 
-@pytest.mark.parametrize("columns", [11, 9], ids=["with checksums", "as format 2 wrote it"])
-def test_labels_never_go_on_another_days_photos(run, later, tmp_path, columns):
+@pytest.mark.parametrize("without", [[], ["checksum", "guess"]], ids=["whole", "no checksums"])
+def test_labels_never_go_on_another_days_photos(run, later, tmp_path, tmp_path_factory, without):
     monday = shutil.copytree(later[0], tmp_path / "monday")
     predicted(run, later[1], tmp_path / "tuesday.csv")
-    rows = [
-        dict(list(row.items())[:columns]) for row in predicted(run, monday, tmp_path / "a.csv")[0]
-    ]
-    table, options = corrected(tmp_path / "a.csv", rows, "label"), {"out": tmp_path / "new"}
-    monday.rename(archive := tmp_path / "archive")
-    with pytest.raises(ValueError, match="are not in .* --images"):
+    rows, _ = predicted(run, monday, tmp_path / "a.csv")
+    rows = [{name: cell for name, cell in row.items() if name not in without} for row in rows]
+    table, options = corrected(tmp_path / "a.csv", rows), {"out": tmp_path / "new"}
+    archive = monday.rename(tmp_path_factory.mktemp("elsewhere") / "archive")
+    with pytest.raises(ValueError, match="lacks: .* --images"):
         runs.update(run, data=table, **options)
     assert runs.update(run, data=table, images=archive, **options).updates[-1]["reviewed"] == 90
 
