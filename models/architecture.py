@@ -1,14 +1,14 @@
 """The description of a network: building from it, and telling whether it still fits one."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from types import FunctionType, MethodType
+from inspect import ismethod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import bayes_avu.models.resnets as resnets
 from bayes_avu.core.checks import check_count
@@ -16,11 +16,14 @@ from bayes_avu.core.choices import check_choice
 from bayes_avu.models.backbones import find_backbone
 from bayes_avu.models.layers import HeadedNetwork, StandardisedLinear, take_last_layer
 from bayes_avu.models.libraries import LIBRARIES, library
-from bayes_avu.models.weights import Pretrained, load_pretrained, read_weights
+from bayes_avu.models.weights import Pretrained, load_pretrained, load_state, read_weights
+from bayes_avu.networks.copies import private_copy
 
 _PACKAGES = ("bayes_avu", "torch", *LIBRARIES)
-# Attributes with these in their names change in ordinary use, and leave the logits alone.
-_INCIDENTAL = ("training", "architecture", "backward", "cache", "compiled", "momentum")
+_HOOKS = ("forward_hooks", "forward_pre_hooks")
+# BatchNorm's momentum changes in ordinary use, and leaves the logits alone.
+_MOMENTUM = re.compile(r"momentum=[^,]*")
+_PROBE_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -134,78 +137,46 @@ def select_outputs(net: nn.Module, rows: list[int]) -> None:
     vars(net)["architecture"] = replace(vars(net)["architecture"], num_classes=len(rows))
 
 
-def _same(actual: Any, stock: Any) -> bool:
-    if actual is stock:
-        return True
-    if isinstance(stock, Tensor):
-        return isinstance(actual, Tensor) and torch.equal(actual, stock.to(actual))
-    if isinstance(stock, list | tuple) and isinstance(actual, list | tuple):
-        return len(actual) == len(stock) and all(map(_same, actual, stock))
-    if type(actual) is not type(stock):
-        return False
-    if isinstance(stock, nn.Module):
-        return True  # Each layer is compared in its own turn.
-    if isinstance(stock, dict):
-        return _same(list(actual.items()), list(stock.items()))
-    if isinstance(stock, MethodType):
-        return _same(actual.__func__, stock.__func__)
-    if isinstance(stock, FunctionType):
-        return actual.__code__ is stock.__code__
-    if isinstance(stock, partial):
-        return _same(
-            (actual.func, actual.args, actual.keywords), (stock.func, stock.args, stock.keywords)
-        )
-    return bool(actual == stock) or (
-        hasattr(stock, "__dict__") and _same(vars(actual), vars(stock))
-    )
+def _outline(net: nn.Module) -> dict[str, Any]:
+    """What logits may not show: ties, dropout, or a change in a branch whose weights are zero."""
+    outline: dict[str, Any] = {name: tensor.shape for name, tensor in net.named_parameters()}
+    for name, layer in net.named_modules():
+        hooks = [len(table) for key, table in vars(layer).items() if key.endswith(_HOOKS)]
+        outline[name or "the network"] = type(layer), _MOMENTUM.sub("", layer.extra_repr()), hooks
+    return outline
 
 
-def _settings(layer: nn.Module, others: nn.Module) -> dict[str, Any]:
-    """All that `layer` holds but tensors and layers. `others` says which attributes are read."""
-    return {
-        name: list(value.values()) if name.endswith("_hooks") else value  # Their keys are counters.
-        for name, value in vars(layer).items()
-        if hasattr(others, name)
-        and not any(word in name for word in _INCIDENTAL)
-        and not name.endswith(("_parameters", "_buffers", "_modules"))
-    }
+def _replaced_method(net: nn.Module) -> str | None:
+    """One that was replaced on its class changes a new network too, but only in this process."""
+    for name, layer in net.named_modules():
+        for key in dir(type(layer)):
+            method = getattr(layer, key) if "forward" in key or key == "__call__" else None
+            if ismethod(method) and method.__module__.partition(".")[0] not in _PACKAGES:
+                return f"{name or 'the network'}: {key}"
+    return None
 
 
-def _changed_part(actual: nn.Module, stock: nn.Module) -> str | None:
-    if type(actual) is not type(stock):
-        return type(actual).__name__
-    for name in dir(type(actual)):
-        method = getattr(type(actual), name) if "forward" in name or name == "__call__" else None
-        if isinstance(method, FunctionType) and method.__module__.split(".")[0] not in _PACKAGES:
+@torch.no_grad()
+def _first_change(net: nn.Module, architecture: Architecture) -> str | None:
+    stock = build_network(architecture).eval()
+    actual, expected = _outline(net), _outline(stock)
+    for name in actual | expected:
+        if actual.get(name) != expected.get(name):
             return name
-    now, then = _settings(actual, stock), _settings(stock, stock)
-    return next((k for k in now | then if not _same(now.get(k), then.get(k))), None)
-
-
-def _tensors(net: nn.Module) -> dict[str, Any]:
-    """The shape and first name of each saved tensor, and the value of each unsaved buffer."""
-    first_names: dict[int, str] = {}
-    saved = {
-        name: (tuple(getattr(tensor, "shape", ())), first_names.setdefault(id(tensor), name))
-        for name, tensor in net.state_dict(keep_vars=True).items()
-    }
-    return {name: b for name, b in net.named_buffers() if "cache" not in name} | saved
-
-
-def _first_change(net: nn.Module, stock: nn.Module) -> str | None:
-    found, expected = (dict(each.named_modules(remove_duplicate=False)) for each in (net, stock))
-    for name in found | expected:
-        if name not in found or name not in expected:
-            return name
-        if part := _changed_part(found[name], expected[name]):
-            return f"{name or 'the network'}: {part}"
-    for name, layer in found.items():
-        if isinstance(layer, nn.Sequential | nn.ModuleDict) and not _same(
-            *([key for key, _ in each.named_children()] for each in (layer, expected[name]))
-        ):
-            return f"{name}: the order of its layers"
-    now, then = _tensors(net), _tensors(stock)
-    return next((k for k in now | then if not _same(now.get(k), then.get(k))), None)
+    if method := _replaced_method(net):
+        return method
+    side = architecture.size if architecture.library else _PROBE_SIDE
+    # From faint to strong, so that an activation that clips shows too.
+    probe = torch.randn(1, architecture.in_channels, side, side) * torch.linspace(0.1, 10, side)
+    weight = next(net.parameters())
+    probe = probe.to(weight)
+    try:
+        # With the very same tensors, in the same layout, equal networks round alike.
+        load_state(stock.to(weight), net.state_dict(), assign=True)
+        torch.testing.assert_close(private_copy(net)(probe), stock(probe), equal_nan=True)
+    except Exception:  # A changed network may fail in any way.
+        return "its logits"
+    return None
 
 
 def architecture_and_change(net: nn.Module) -> tuple[Architecture | None, str | None]:
@@ -219,5 +190,5 @@ def architecture_and_change(net: nn.Module) -> tuple[Architecture | None, str | 
     with suppress(AttributeError, ValueError):  # A new linear head may have other classes.
         architecture = replace(architecture, num_classes=head_of(net).out_features)
     with torch.random.fork_rng([]), torch.device("cpu"):
-        change = _first_change(net, build_network(architecture))
+        change = _first_change(net, architecture)
     return (None, change) if change else (architecture, None)

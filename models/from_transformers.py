@@ -143,7 +143,7 @@ def _preprocessing(processor: Any, channels: int) -> tuple[Preprocessing, str | 
 
 
 def _processor(name: str) -> Any:
-    for path in list(Repository(name).files(*_PROCESSOR_FILES)):
+    for path in Repository(name).files(*_PROCESSOR_FILES):
         # A processor_config.json may say nothing of images.
         if path.name == _PROCESSOR_FILES[1] or b'"image_processor"' in path.read_bytes():
             with _quietly():

@@ -1,11 +1,11 @@
-"""What a library of backbones must offer. Each has one module, `from_<library>.py`."""
+"""The libraries of backbones. Each has one module, `from_<library>.py`."""
 
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.preprocessing import Preprocessing
@@ -31,21 +31,17 @@ class Description(NamedTuple):
     inexact: str | None = None
 
 
-class Library(Protocol):
-    def describe(self, name: str, weights: Any) -> Description:
-        """Of the model that the user named, without fetching its weights."""
+def library(name: str) -> Any:
+    """Its module, which has two functions.
 
-    def network(
-        self, name: str, config: Config, size: int, classes: int, weights: Weights | None
-    ) -> nn.Module:
-        """From `[example, channel, size, size]` to `[example, classes]`, or to features for 0.
+    `describe(name, weights)` gives the `Description` of the model that the user named, without
+    fetching its weights.
 
-        `name` and `config` come from files that anyone may have written.
-        """
-
-
-def library(name: str) -> Library:
+    `network(name, config, size, classes, weights)` goes from `[example, channel, size, size]` to
+    `[example, classes]`, or to features for 0 classes. Its `name` and `config` come from files that
+    anyone may have written.
+    """
     check_choice("the model's library", name, LIBRARIES)
     if find_spec(name) is None:
         raise ValueError(f'this model needs {name}: pip install "bayes-avu[{name}]"')
-    return cast(Library, import_module(f"bayes_avu.models.from_{name}"))
+    return import_module(f"bayes_avu.models.from_{name}")

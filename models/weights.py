@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub as hub
 import torchvision
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ Pretrained = str | Path | Mapping[str, Tensor]
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar", ".npz")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# Older checkpoints lack BatchNorm's counter, which no prediction reads.
+_COUNTER = "num_batches_tracked"
 # DistributedDataParallel and torch.compile put these before each name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
@@ -46,26 +48,26 @@ class Repository:
     name: str
 
     def files(self, *filenames: str) -> Iterator[Path]:
-        """Those that the model has, each fetched when it is asked for.
-
-        Offline, a file that is not in the cache counts as absent if another of them is there.
+        """Those that the model has. The cached ones come first, and the hub is asked only about
+        files that the cache knows nothing of, each when its turn comes.
         """
         if (folder := Path(self.name).expanduser()).is_dir():
             yield from (path for name in filenames if (path := folder / name).is_file())
             return
         repository, _, revision = self.name.partition("@")
         options: dict[str, Any] = {"revision": revision} if revision else {}
-        unreached, found = None, False
         with downloading(f"{self.name!r} from the Hugging Face hub"):
+            cached = {
+                name: hub.try_to_load_from_cache(repository, name, **options) for name in filenames
+            }
+            yield from (Path(path) for path in cached.values() if isinstance(path, str))
             for name in filenames:
                 try:
-                    yield Path(huggingface_hub.hf_hub_download(repository, name, **options))
-                    found = True
+                    if cached[name] is None:
+                        yield Path(hub.hf_hub_download(repository, name, **options))
                 except EntryNotFoundError as error:
-                    if isinstance(error, LocalEntryNotFoundError):
-                        unreached = error
-            if unreached is not None and not found:
-                raise unreached
+                    if isinstance(error, LocalEntryNotFoundError):  # The hub did not answer.
+                        raise
 
     def _json(self, path: Path) -> dict[str, Any]:
         try:
@@ -101,12 +103,16 @@ def repository_of(source: Pretrained | None) -> Repository | None:
     return Repository(name) if path.is_dir() or (HUB_NAME.fullmatch(name) and not is_file) else None
 
 
+def _offered_by_torchvision(architecture: str) -> Mapping[str, Any]:
+    if architecture not in torchvision.models.list_models():
+        return {}
+    return torchvision.models.get_model_weights(architecture).__members__
+
+
 def torchvision_weights(architecture: str, source: Pretrained | None) -> Any:
     """torchvision's record of the weights that `source` names, or `None`."""
-    if not isinstance(source, str) or architecture not in torchvision.models.list_models():
-        return None
-    offered = torchvision.models.get_model_weights(architecture).__members__
-    return offered.get(source.rpartition("_Weights.")[2])
+    name = source.rpartition("_Weights.")[2] if isinstance(source, str) else ""
+    return _offered_by_torchvision(architecture).get(name)
 
 
 def read_weights(source: Pretrained, architecture: str) -> dict[str, Tensor]:
@@ -124,9 +130,7 @@ def _fetch(source: str | Path, architecture: str) -> Mapping[str, Tensor]:
             with downloading(weights.url):
                 return weights.get_state_dict(check_hash=True, weights_only=True)
         if path.suffix.lower() not in _FILE_SUFFIXES:
-            offered = {}
-            if architecture in torchvision.models.list_models():
-                offered = torchvision.models.get_model_weights(architecture).__members__
+            offered = _offered_by_torchvision(architecture)
             raise ValueError(
                 f"pretrained weights {source!r} are no file, no hub name such as "
                 f"timm/resnet18.a1_in1k, and none of torchvision's for {architecture} "
@@ -135,31 +139,29 @@ def _fetch(source: str | Path, architecture: str) -> Mapping[str, Tensor]:
     return read_safetensors(path)[0]
 
 
-def load_state(net: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+def load_state(net: nn.Module, tensors: Mapping[str, Tensor], assign: bool = False) -> None:
     """`load_state_dict`, with the layers' versions that files do not keep and MNASNet asks for."""
     state = net.state_dict()
     state.clear()
     state.update(tensors)
+    net.load_state_dict(state, assign=assign)
+
+
+def load_matching(net: nn.Module, weights: Mapping[str, Tensor], architecture: str) -> None:
+    """Load the tensors that `net` has. `weights` may hold more, such as its old head."""
+    state = net.state_dict()
+    misfit = f"the pretrained weights are not a {architecture}'s"
+    for name, tensor in state.items():
+        if name in weights:
+            if weights[name].shape != tensor.shape:
+                raise ValueError(
+                    f"{misfit}: {name} has shape {tuple(weights[name].shape)}, not "
+                    f"{tuple(tensor.shape)}"
+                )
+            state[name] = weights[name]
+        elif not name.endswith(_COUNTER):
+            raise ValueError(f"{misfit}: {name} is missing")
     net.load_state_dict(state)
-
-
-def load_matching(net: nn.Module, given: Mapping[str, Tensor], architecture: str) -> None:
-    """Load the tensors that `net` has. `given` may hold more, such as its old head."""
-    wanted = net.state_dict()
-    state = {name: wanted[name] for name in wanted if name.endswith("num_batches_tracked")} | dict(
-        given
-    )
-    for name, tensor in wanted.items():
-        if name not in state:
-            raise ValueError(
-                f"the pretrained weights are not a {architecture}'s: {name} is missing"
-            )
-        if state[name].shape != tensor.shape:
-            raise ValueError(
-                f"the pretrained weights are not a {architecture}'s: {name} has shape "
-                f"{tuple(state[name].shape)}, not {tuple(tensor.shape)}"
-            )
-    load_state(net, {name: state[name] for name in wanted})
 
 
 def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head: str) -> None:
@@ -169,17 +171,16 @@ def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head:
     the first layer answers a grey image as the pretrained one does.
     """
     wanted = net.state_dict()
-    given = read_weights(source, architecture)
-    counters = {name: wanted[name] for name in wanted if name.endswith("num_batches_tracked")}
-    given = counters | given
-    if differing := sorted(wanted.keys() ^ given.keys()):
+    weights = read_weights(source, architecture)
+    differing = sorted(name for name in wanted.keys() ^ weights if not name.endswith(_COUNTER))
+    if differing:
         raise ValueError(
             f"the pretrained weights are not a {architecture}'s: {len(differing)} tensors are "
             f"missing or extra, such as {', '.join(differing[:3])}"
         )
-    if len(given[f"{head}.weight"]) != len(wanted[f"{head}.weight"]):
-        given |= {name: wanted[name] for name in (f"{head}.weight", f"{head}.bias")}
-    first, channels = given["conv1.weight"], wanted["conv1.weight"].shape[1]
+    if len(weights[f"{head}.weight"]) != len(wanted[f"{head}.weight"]):
+        weights |= {name: wanted[name] for name in (f"{head}.weight", f"{head}.bias")}
+    first, channels = weights["conv1.weight"], wanted["conv1.weight"].shape[1]
     if first.shape[1] != channels:
-        given["conv1.weight"] = first.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
-    load_matching(net, given, architecture)
+        weights["conv1.weight"] = first.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
+    load_matching(net, weights, architecture)

@@ -266,25 +266,31 @@ def test_our_resnets_take_the_preprocessing_of_published_weights(folders):
     assert second.decoded_size == 232
 
 
-def test_a_sharded_model_is_found_in_the_offline_cache(folders, tmp_path, monkeypatch):
+def test_a_cached_model_opens_without_the_hub(folders, tmp_path, monkeypatch):
     (folder, features), x = folders["vit"], torch.randn(2, 3, 32, 32)
+    home, commit = tmp_path / "models--a--b", "a" * 40
+    snapshot = home / "snapshots" / commit
     source = transformers.ViTForImageClassification.from_pretrained(folder)
-    source.save_pretrained(tmp_path, max_shard_size=2000)
-    shutil.copy(folder / "preprocessor_config.json", tmp_path)
-    assert not (tmp_path / "model.safetensors").exists()
+    source.save_pretrained(snapshot, max_shard_size=2000)
+    shutil.copy(folder / "preprocessor_config.json", snapshot)
+    assert not (snapshot / "model.safetensors").exists()
+    (home / "refs").mkdir()
+    (home / "refs" / "v1").write_text(commit)
+    asked = []
 
-    def cached(repository, filename, revision):
-        assert (repository, revision) == ("a/b", "v1")
-        if not (tmp_path / filename).exists():
-            raise LocalEntryNotFoundError("offline")
-        return tmp_path / filename
+    def unreachable(repository, filename, revision):
+        asked.append((repository, filename, revision))
+        raise LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", cached)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     backbone = resolve_backbone("hf-hub:a/b@v1")
     torch.testing.assert_close(backbone.build(3).eval().body(x), features(x))
-    (tmp_path / "model.safetensors.index.json").unlink()
+    assert asked == []
+    (snapshot / "model.safetensors.index.json").unlink()
     with pytest.raises(ValueError, match="cannot get"):
         backbone.build(3)
+    assert asked == [("a/b", "model.safetensors", "v1")]
 
 
 def rewrite_file(path, pairs, **header_keys):

@@ -22,6 +22,7 @@ CHANGES = {
     "a pre-hook": lambda net: net.register_forward_pre_hook(lambda _, x: -x[0]),
     "a method": lambda net: setattr(net.layer1, "forward", torch.tanh),
     "a subclass": lambda net: setattr(net.bn1, "__class__", Doubled),
+    "a padding mode": lambda net: setattr(net.conv1, "padding_mode", "reflect"),
     "a tie": lambda net: setattr(net.layer1[0].conv1, "weight", net.layer1[0].conv2.weight),
     "a parametrisation": lambda net: nn.utils.parametrizations.weight_norm(net.conv1),
 }
@@ -57,6 +58,7 @@ def test_a_new_linear_head_and_harmless_changes_need_no_network(tmp_path):
     net.linear, net.note = nn.Linear(64, 3), "mine"
     net.register_forward_hook(print).remove()
     net(torch.randn(4, 3, 8, 8))
+    net.bn1.momentum = 0.01
     net.eval().conv1.requires_grad_(False)
     with pytest.raises(ValueError, match="10 class names for 3"):
         save(tmp_path / "m", net, class_names="abcdefghij")
