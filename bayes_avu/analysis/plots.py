@@ -93,8 +93,12 @@ def _legend(ax: Axes, handles: Mapping[str, Any]) -> Axes:
     return ax
 
 
+def _by_method(sources: Any, method: str = "") -> Mapping[str, Any]:
+    return sources if isinstance(sources, Mapping) else {method: sources}
+
+
 def _lines(ax: Axes, sources: Any, points: Callable[[Any], tuple[Any, Any]], **style: Any) -> Axes:
-    sources = sources if isinstance(sources, Mapping) else {"": sources}
+    sources = _by_method(sources)
     handles = {}
     for label, method_style in line_styles(sources).items():
         x, y = (np.array(torch.as_tensor(values).numpy()) for values in points(sources[label]))
@@ -228,29 +232,37 @@ def shift_boxes(
 
 
 def uncertainty_histogram(
-    clean: Scored,
-    shifted: Scored | None = None,
-    foreign: Scored | None = None,
+    clean: Predictions,
+    shifted: Predictions | None = None,
+    foreign: Predictions | None = None,
     *,
     uncertainty: Uncertainty = "entropy",
     method: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """One method's uncertainty on clean, shifted and out-of-distribution data, in its colour."""
-    given = {"clean": clean, "shifted": shifted, "OOD": foreign}
-    values = {n: p.outcomes.uncertainty(uncertainty).numpy() for n, p in given.items() if p}
-    edges = np.linspace(0, max(1e-6, *(each.max() for each in values.values())), 26)
-    colour = line_styles([method])[method]["color"]
-    styles: dict[str, dict[str, Any]] = {
-        "clean": {"fill": True, "alpha": 0.4, "color": colour},
-        "shifted": {"linewidth": 1.8, "color": colour},
-        "OOD": {"linewidth": 1.5, "color": "black", "linestyle": "dotted"},
+    """The uncertainty on clean, shifted and out-of-distribution data, in each method's colour.
+
+    `method` names the method of a prediction that is in no mapping.
+    """
+    values = {
+        (label, kind): prediction.outcomes.uncertainty(uncertainty).numpy()
+        for kind, source in (("clean", clean), ("shifted", shifted), ("OOD", foreign))
+        if source
+        for label, prediction in _by_method(source, method).items()
+    }
+    edges = np.linspace(0, max(1e-6, *map(np.max, values.values())), 26)
+    styles = line_styles(label for label, _ in values)
+    looks: dict[str, dict[str, Any]] = {
+        "clean": {"fill": True, "alpha": 0.4},
+        "shifted": {"linewidth": 1.8},
+        "OOD": {"linewidth": 1.5, "linestyle": "dotted"},
     }
     ax = _axes(ax, _AXIS_NAMES[uncertainty], "Share of examples")
-    handles = {
-        name: ax.stairs(np.histogram(each, edges)[0] / len(each), edges, **styles[name])
-        for name, each in values.items()
-    }
+    handles = {}
+    for (label, kind), each in values.items():
+        name = f"{label}, {kind}" if isinstance(clean, Mapping) else kind
+        shares = np.histogram(each, edges)[0] / len(each)
+        handles[name] = ax.stairs(shares, edges, color=styles[label]["color"], **looks[kind])
     return _legend(ax, handles)
 
 

@@ -1,6 +1,7 @@
 """What is left of a prediction once its draw and class axes are reduced away."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -8,18 +9,14 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core.choices import DeferralScore, check_choice
-from bayes_avu.core.uncertainty import check_uncertainty
+from bayes_avu.core.uncertainty import check_uncertainty, entropy_of
+from bayes_avu.core.views import pool_views
 
 
 def check_score(name: str, num_draws: int) -> None:
     check_choice("uncertainty", name, get_args(DeferralScore))
     if name != "min_entropy":
         check_uncertainty(name, num_draws)
-
-
-def min_entropy(confidence: Tensor) -> Tensor:
-    """−ln of the predicted class's probability, in nats."""
-    return confidence.log().abs()
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +59,9 @@ class Outcomes:
         return self.predicted == require_labels(self.labels)
 
     def uncertainty(self, name: str) -> Tensor:
+        """In nats. `min_entropy` is −ln of the predicted class's probability."""
         check_score(name, self.num_draws)
-        return min_entropy(self.confidence) if name == "min_entropy" else getattr(self, name)
+        return self.confidence.log().abs() if name == "min_entropy" else getattr(self, name)
 
     def one_of_each_group(self) -> Self:
         """One example of each group, picked at random with a fixed seed, in their present order.
@@ -84,12 +82,38 @@ class Outcomes:
         return sizes[group].double()
 
     def tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @classmethod
-    def concatenate(cls, parts: list[Self]) -> Self:
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
         return replace(parts[0], **join_columns([part.tensors() for part in parts]))
+
+
+def reduce_draws(
+    log_probs: Tensor, views: int, labels: Tensor | None = None
+) -> tuple[Tensor, Outcomes]:
+    """From `[draw, example, class]` to the `[example, class]` probabilities and their outcomes.
+
+    Every metric, rule and decision reads these figures, the ONNX graph's too, so it is traceable.
+    """
+    log_mean, by_view = pool_views(log_probs, views)
+    probs = log_mean.exp()
+    log_likelihood = squared_error = None
+    if labels is not None:
+        log_likelihood = log_mean.gather(-1, labels[:, None])[:, 0]
+        squared_error = probs.square().sum(-1) - 2 * log_likelihood.exp() + 1
+    information = entropy_of(by_view).mean(0) - entropy_of(log_probs).mean(0)
+    return probs, Outcomes(
+        num_draws=len(log_probs) // views,
+        num_classes=probs.shape[-1],
+        predicted=log_mean.argmax(-1),
+        confidence=probs.amax(-1).clamp_max(1),
+        entropy=entropy_of(log_mean),
+        mutual_information=information.clamp_min(0),
+        labels=labels,
+        log_likelihood=log_likelihood,
+        squared_error=squared_error,
+    )
 
 
 def join_columns(parts: list[dict[str, Tensor]]) -> dict[str, Any]:

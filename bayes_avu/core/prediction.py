@@ -11,15 +11,13 @@ from torch import Tensor
 
 from bayes_avu.core import checks
 from bayes_avu.core.conversion import as_inputs, as_labels
-from bayes_avu.core.outcomes import Outcomes, join_columns
+from bayes_avu.core.outcomes import Outcomes, join_columns, reduce_draws
 from bayes_avu.core.samples import Samples
 from bayes_avu.core.uncertainty import (
     at_least_float32,
-    check_uncertainty,
-    entropy_of,
+    expected_entropy,
     log_probabilities,
 )
-from bayes_avu.core.views import pool_views
 from bayes_avu.errors import NonFiniteError
 
 _ELEMENTS_PER_CHUNK = 2**22
@@ -84,6 +82,7 @@ def _checked_groups(groups: Any, examples: int) -> Tensor | None:
     return groups.long()
 
 
+@dataclass(init=False, repr=False, eq=False)
 class Prediction:
     """Class logits for each draw and example, with optional labels. Immutable, on the CPU.
 
@@ -108,8 +107,8 @@ class Prediction:
     groups: Tensor | None
     origin: DrawOrigin | None
     fitted_temperature: bool
-    temperature: float = 1.0
-    views: int = 1
+    temperature: float
+    views: int
 
     def __init__(
         self,
@@ -195,20 +194,13 @@ class Prediction:
     def _columns(self) -> dict[str, Tensor]:
         return {name: vars(self)[name] for name in _BY_EXAMPLE if vars(self)[name] is not None}
 
-    def _but(self, **changes: Any) -> "Prediction":
-        names = ("logits", "origin", "fitted_temperature", "temperature", "views")
-        arguments: dict[str, Any] = (
-            {name: getattr(self, name) for name in names} | self._columns() | changes
-        )
-        return Prediction(**arguments)
-
     def with_labels(self, labels: Any) -> "Prediction":
         """The same prediction, with these `[example]` labels, or with none."""
-        return self._but(labels=labels)
+        return replace(self, labels=labels)
 
     def with_groups(self, groups: Any) -> "Prediction":
         """The same prediction, with these `[example]` groups, or with none."""
-        return self._but(groups=groups)
+        return replace(self, groups=groups)
 
     def with_logits(
         self, logits: Any, *, fitted_temperature: bool = False, temperature: float = math.nan
@@ -219,7 +211,9 @@ class Prediction:
             temperature: What these logits are the present ones divided by.
         """
         total = self.temperature * temperature
-        return self._but(logits=logits, fitted_temperature=fitted_temperature, temperature=total)
+        return replace(
+            self, logits=logits, fitted_temperature=fitted_temperature, temperature=total
+        )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Prediction is immutable; make a new one")
@@ -235,7 +229,7 @@ class Prediction:
             rows = torch.arange(len(self), device="cpu")[examples]
             rows = rows[(rows < len(origin.inputs)).cumprod(0).bool()]
             origin = replace(origin, inputs=origin.inputs[rows] if len(rows) else None)
-        return self._but(logits=self.logits[:, examples], origin=origin, **columns)
+        return replace(self, logits=self.logits[:, examples], origin=origin, **columns)
 
     def __repr__(self) -> str:
         return (
@@ -259,46 +253,28 @@ class Prediction:
         return self.layer_novelty
 
     @cached_property
-    def _reduced(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Log mean probabilities, expected entropy and entropy within views, a chunk at a time."""
-        chunk = math.ceil(_ELEMENTS_PER_CHUNK / (self.num_draws * self.num_classes))
-        means, entropies, within = [], [], []
-        for logits in self.logits.split(chunk, dim=1):
-            log_probs = log_probabilities(logits)
-            log_mean, by_view = pool_views(log_probs, self.views)
-            means.append(log_mean)
-            entropies.append(entropy_of(log_probs).mean(0))
-            within.append(entropy_of(by_view).mean(0))
-        return torch.cat(means), torch.cat(entropies), torch.cat(within)
+    def _reduced(self) -> tuple[Tensor, Outcomes]:
+        """`reduce_draws`, a chunk at a time."""
+        size = math.ceil(_ELEMENTS_PER_CHUNK / (self.num_draws * self.num_classes))
+        chunks = self.logits.split(size, dim=1)
+        labels = [None] * len(chunks) if self.labels is None else self.labels.split(size)
+        reduced = [
+            reduce_draws(log_probabilities(logits), self.views, chunk_labels)
+            for logits, chunk_labels in zip(chunks, labels, strict=True)
+        ]
+        probs, parts = zip(*reduced, strict=True)
+        outcomes = replace(Outcomes.concatenate(parts), novelty=self.novelty, groups=self.groups)
+        return torch.cat(probs), outcomes
 
-    @cached_property
+    @property
     def outcomes(self) -> Outcomes:
-        """The per-example figures that metrics read."""
-        log_mean, expected_entropy, within_views = self._reduced
-        log_confidence, predicted = log_mean.max(-1)
-        entropy = entropy_of(log_mean)
-        log_likelihood = squared_error = None
-        if self.labels is not None:
-            log_likelihood = log_mean.gather(-1, self.labels[:, None])[:, 0]
-            squared_error = self.probs.square().sum(-1) - 2 * log_likelihood.exp() + 1
-        return Outcomes(
-            num_draws=self.num_draws // self.views,
-            num_classes=self.num_classes,
-            predicted=predicted,
-            confidence=log_confidence.exp().clamp_max(1),
-            entropy=entropy,
-            mutual_information=(within_views - expected_entropy).clamp_min(0),
-            labels=self.labels,
-            log_likelihood=log_likelihood,
-            squared_error=squared_error,
-            novelty=self.novelty,
-            groups=self.groups,
-        )
+        """The per-example figures that metrics and rules read."""
+        return self._reduced[1]
 
     @property
     def probs(self) -> Tensor:
         """`[example, class]`: the mean of the draws' probabilities; across views, geometric."""
-        return self._reduced[0].exp()
+        return self._reduced[0].clone()
 
     @property
     def predicted(self) -> Tensor:
@@ -318,13 +294,12 @@ class Prediction:
     @property
     def expected_entropy(self) -> Tensor:
         """`[example]`: the mean of the draws' entropies."""
-        return self._reduced[1].clone()
+        return torch.stack([expected_entropy(draw) for draw in self.logits]).mean(0)
 
     @property
     def mutual_information(self) -> Tensor:
         """`[example]`: `entropy` minus `expected_entropy`, within views. Needs two draws a view."""
-        check_uncertainty("mutual_information", self.outcomes.num_draws)
-        return self.outcomes.mutual_information.clone()
+        return self.outcomes.uncertainty("mutual_information").clone()
 
 
 Scored = Prediction | Outcomes

@@ -114,7 +114,7 @@ class DeferralRule:
         outcomes = prediction.outcomes
         if outcomes.novelty is not None:
             return self.stops(outcomes.novelty)
-        if self.novelty_limit is not None:
+        if self.novelty_limit is not None and len(outcomes):
             warnings.warn(
                 "the rule has a gate, but this prediction has no novelty, so the gate is left "
                 "open. Use predict(..., novelty=) as for the data that fitted the rule.",
@@ -132,10 +132,12 @@ class DeferralRule:
         """
         outcomes = prediction.outcomes
         scores = (outcomes.uncertainty(self.uncertainty), outcomes.predicted)
-        sure = self.is_sure(*scores) & ~self.unfamiliar(outcomes)
-        if (drifted := outcomes.drifted if drifted is None else drifted) is None:
-            return sure
-        return sure & (self.cautious.is_sure(*scores) | ~torch.as_tensor(drifted, device="cpu"))
+        accept = self.is_sure(*scores) & ~self.unfamiliar(outcomes)
+        if drifted is None:
+            drifted = outcomes.drifted
+        if drifted is None:
+            return accept
+        return accept & (self.cautious.is_sure(*scores) | ~torch.as_tensor(drifted, device="cpu"))
 
 
 def stated_risk(rule: DeferralRule) -> float | None:

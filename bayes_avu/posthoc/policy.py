@@ -1,17 +1,17 @@
 """All that is fitted after training, and the one function that makes a decision from it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bayes_avu.core.outcomes import min_entropy
+from bayes_avu.core.outcomes import Outcomes, reduce_draws
 from bayes_avu.core.prediction import Scored
-from bayes_avu.core.uncertainty import entropy_of, log_probabilities
-from bayes_avu.core.views import pool_views
+from bayes_avu.core.uncertainty import log_probabilities
+from bayes_avu.posthoc.bounds import DEFER_ALL
 from bayes_avu.posthoc.calibration import Calibration, calibration_from
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
@@ -50,27 +50,38 @@ def find_drift(reference: Scored | None, prediction: Scored) -> Tensor:
     return drifted if drifted.any() else ~drifted
 
 
-class Verdict(NamedTuple):
-    """`[example]` tensors, but for the `[example, class]` ones `probs` and `candidates`.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Verdict(Outcomes):
+    """Calibrated outcomes, with the decision on each. Metrics and a `DriftMonitor` can read it.
 
-    `novelty` and `unfamiliar` are `None` without novelty, and `candidates` without candidate sets.
-    `deferred_for_drift` marks the cases that only the cautious threshold defers. It is `None` if
-    nothing was said about drift.
+    It has `predicted`, `confidence`, `entropy`, `mutual_information` and `novelty`, and:
+
+    Attributes:
+        probs: `[example, class]`.
+        accept: `[example]` booleans: whether the machine may decide.
+        uncertified: Those of a predicted class that the rule always defers.
+        unfamiliar: Those that the gate stops. `None` without novelty.
+        deferred_for_drift: Those that only the cautious threshold defers. `None` if nothing was
+            said about drift.
+        candidates: `[example, class]` booleans. `None` without candidate sets.
+        draws_used: `[example]`, after sequential stopping.
     """
 
     probs: Tensor
     accept: Tensor
-    label: Tensor
-    confidence: Tensor
-    entropy: Tensor
-    mutual_information: Tensor
-    novelty: Tensor | None
+    uncertified: Tensor
     unfamiliar: Tensor | None
     candidates: Tensor | None
     deferred_for_drift: Tensor | None = None
+    draws_used: Tensor | None = None
 
-    def uncertainty(self, name: str) -> Tensor:
-        return min_entropy(self.confidence) if name == "min_entropy" else getattr(self, name)
+    def _replace(self, **changes: Any) -> "Verdict":
+        return replace(self, **changes)
+
+    @property
+    def label(self) -> Tensor:
+        """`predicted`, by the name that it has in tables and in the ONNX graph."""
+        return self.predicted
 
 
 @dataclass(frozen=True)
@@ -108,7 +119,9 @@ class Policy:
         views: int = 1,
         drifted: Tensor | None = None,
     ) -> Verdict:
-        """`decide`, sequential stopping and the ONNX graph all call this, so it must be traceable.
+        """Calibrate, reduce as `Prediction.outcomes` does, and apply the rule.
+
+        A model's `decide`, sequential stopping and the ONNX graph all call this.
 
         Args:
             logits: Uncalibrated `[draw, example, class]`.
@@ -116,21 +129,17 @@ class Policy:
             views: Draw d saw view `d % views`.
             drifted: As in `with_drift`.
         """
-        log_probs = self.log_probs(logits, layer_novelty)
-        log_mean, by_view = pool_views(log_probs, views)
-        probs, label, entropy = log_mean.exp(), log_mean.argmax(-1), entropy_of(log_mean)
-        information = (entropy_of(by_view).mean(0) - entropy_of(log_probs).mean(0)).clamp_min(0)
-        novelty = unfamiliar = None
-        familiar = torch.ones_like(label, dtype=torch.bool)
+        probs, outcomes = reduce_draws(self.log_probs(logits, layer_novelty), views)
         if layer_novelty is not None:
-            novelty = layer_novelty.mean(1)
-            unfamiliar = self.rule.stops(novelty)
-            familiar = ~unfamiliar
-        candidates = None if self.candidates is None else self.candidates.members(probs)
-        figures = (probs.amax(-1).clamp_max(1), entropy, information)
-        verdict = Verdict(probs, familiar, label, *figures, novelty, unfamiliar, candidates)
-        sure = self.rule.is_sure(verdict.uncertainty(self.rule.uncertainty), label)
-        verdict = verdict._replace(accept=torch.logical_and(sure, familiar))
+            outcomes = replace(outcomes, novelty=layer_novelty.mean(1))
+        verdict = Verdict(
+            **vars(outcomes),
+            probs=probs,
+            accept=self.rule.accept(outcomes),
+            uncertified=self.rule.thresholds_for(outcomes.predicted) == DEFER_ALL,
+            unfamiliar=None if layer_novelty is None else self.rule.unfamiliar(outcomes),
+            candidates=None if self.candidates is None else self.candidates.members(probs),
+        )
         return verdict if drifted is None else self.with_drift(verdict, drifted)
 
     def with_drift(self, verdict: Verdict, drifted: Tensor) -> Verdict:
@@ -139,10 +148,13 @@ class Policy:
         Args:
             drifted: One boolean, or `[example]`: where the cautious thresholds apply.
         """
-        sure = self.rule.cautious.is_sure(verdict.uncertainty(self.rule.uncertainty), verdict.label)
-        deferred = torch.logical_and(verdict.accept, torch.logical_and(drifted, ~sure))
-        accept = torch.logical_and(verdict.accept, ~deferred)
-        return verdict._replace(accept=accept, deferred_for_drift=deferred)
+        accept = verdict.accept & self.rule.accept(verdict, drifted)
+        return replace(
+            verdict,
+            accept=accept,
+            deferred_for_drift=verdict.accept & ~accept,
+            drifted=drifted.expand_as(accept),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """As files store it."""

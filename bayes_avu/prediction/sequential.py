@@ -1,7 +1,7 @@
 """Prediction that stops drawing for an input once its accept-or-defer decision is settled."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -30,39 +30,8 @@ _PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
 # An antithetic pair cancels what is linear in the weights. This share of the variance stays.
 _LEFT_BY_PAIRING = 0.35
 
-
-@dataclass(frozen=True, eq=False)
-class SequentialPrediction:
-    """Calibrated answers, each from as many draws as it needed.
-
-    Attributes:
-        probs: `[example, class]`.
-        entropy: `[example]`, in nats.
-        mutual_information: `[example]`, in nats.
-        accept: `[example]` booleans: whether the machine may decide.
-        draws_used: `[example]`.
-        novelty: `[example]`, if it was measured.
-    """
-
-    probs: Tensor
-    entropy: Tensor
-    mutual_information: Tensor
-    accept: Tensor
-    draws_used: Tensor
-    novelty: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.probs)
-
-    @property
-    def predicted(self) -> Tensor:
-        """`[example]`: the most probable class."""
-        return self.probs.argmax(-1)
-
-    @property
-    def confidence(self) -> Tensor:
-        """`[example]`: its probability."""
-        return self.probs.amax(-1)
+SequentialPrediction = Verdict
+"""What `predict_sequential` returns: a `Verdict` that has `draws_used`."""
 
 
 def _checkpoints(most: int, uncertainty: str, antithetic: bool, views: int) -> list[int]:
@@ -117,11 +86,9 @@ def _assess(
     views: int,
 ) -> tuple[Verdict, Tensor]:
     """The verdict on `[draw, example, class]`, and which examples more draws would not change."""
-    verdict, rule, count = (
-        policy.decide(logits, layer_novelty, views=views),
-        policy.rule,
-        len(logits),
-    )
+    verdict = policy.decide(logits, layer_novelty, views=views)
+    rule = policy.rule
+    count = len(logits)
     if count == most:
         return verdict, torch.ones_like(verdict.accept)
     log_probs = policy.log_probs(logits, layer_novelty)
@@ -155,21 +122,23 @@ def _assess(
     return verdict, settled if verdict.unfamiliar is None else settled | verdict.unfamiliar
 
 
-def settle(
+@torch.no_grad()
+def decide_sequentially(
     source: Draws,
     x: Tensor,
     policy: Policy,
     novelty: Novelty | None,
     standard_errors: float | None = None,
-) -> tuple[Verdict, Tensor]:
-    """The verdict on `[example, ...]` inputs, and the `[example]` draws that each needed."""
+) -> Verdict:
+    """The verdict on `[example, ...]` inputs, each from the draws that it needed."""
     uncertainty, most, views = policy.rule.uncertainty, source.num_draws, len(view_names(source))
     check_score(uncertainty, most // views)
     standard_errors = standard_errors or DEFAULT_STANDARD_ERRORS[uncertainty]
     # The two draws of a pair see different views, so they cancel less.
     antithetic = source.origin is not None and source.origin.antithetic and views == 1
     unsettled, logits = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
-    layers, used, results = None, torch.zeros_like(unsettled), dict[str, Any]()
+    layers = None
+    rows, parts = [], []
     for count in _checkpoints(most, uncertainty, antithetic, views):
         draws = range(len(logits), count)
         new, scores = logits_and_novelty(
@@ -183,16 +152,18 @@ def settle(
         verdict, settled = _assess(
             logits, remaining, policy, most, standard_errors, antithetic, views
         )
-        for name, values in verdict._asdict().items():
-            if name not in results:
-                results[name] = None if values is None else values.clone()
-            elif values is not None:
-                results[name][unsettled] = values
-        used[unsettled] = count
+        verdict = replace(verdict, draws_used=torch.full_like(unsettled, count))
+        parts.append(verdict[settled])
+        rows.append(unsettled[settled])
         unsettled, logits = unsettled[~settled], logits[:, ~settled]
         if not len(unsettled):
             break
-    return Verdict(**results), used
+    return replace(Verdict.concatenate(parts), num_draws=most // views)[torch.cat(rows).argsort()]
+
+
+def settle(*arguments: Any) -> tuple[Verdict, Any]:
+    verdict = decide_sequentially(*arguments)
+    return verdict, verdict.draws_used
 
 
 @torch.no_grad()
@@ -240,8 +211,5 @@ def predict_sequential(
         first = next(rest := batches(data))
         source = draws_of(model, num_samples=max_samples, seed=seed, inputs=first[0], **options)
         for x, _ in chain([first], rest):
-            found, used = settle(source, x, policy, novelty, standard_errors)
-            figures = (found.probs, found.entropy, found.mutual_information)
-            parts.append((*figures, found.accept, used, found.novelty))
-    columns = zip(*parts, strict=True)
-    return SequentialPrediction(*(torch.cat(c) for c in columns if c[0] is not None))
+            parts.append(decide_sequentially(source, x, policy, novelty, standard_errors))
+    return Verdict.concatenate(parts)

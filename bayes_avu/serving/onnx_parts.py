@@ -16,6 +16,18 @@ from bayes_avu.prediction.ensemble_draws import DROPOUTS
 from bayes_avu.prediction.views import view_names
 
 _GREY_WEIGHTS = (19595, 38470, 7471)  # Pillow's, in 65,536ths.
+_OUTPUTS = (
+    "probs",
+    "accept",
+    "label",
+    "confidence",
+    "entropy",
+    "mutual_information",
+    "novelty",
+    "unfamiliar",
+    "candidates",
+    "deferred_for_drift",
+)
 
 
 def _tensors(net: nn.Module) -> dict[str, Tensor]:
@@ -127,4 +139,5 @@ class Decider(nn.Module):
         if self.novelty is not None and descriptors is not None:
             layer_novelty = self.novelty.score(descriptors.split(self.novelty.sizes, 1))
         verdict = self.policy.decide(logits, layer_novelty, views=self.views, drifted=drifted)
-        return {name: value for name, value in verdict._asdict().items() if value is not None}
+        outputs = {name: getattr(verdict, name) for name in _OUTPUTS}
+        return {name: value for name, value in outputs.items() if value is not None}

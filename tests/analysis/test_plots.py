@@ -59,6 +59,12 @@ def test_histograms_show_shares(ax):
     assert [patch.get_data().values.sum() for patch in ax.patches] == pytest.approx([1, 1])
 
 
+def test_histograms_take_a_mapping_of_methods(ax):
+    plots.uncertainty_histogram({"svi": calibrated(50), "vanilla": calibrated(50, seed=1)}, ax=ax)
+    assert [text.get_text() for text in ax.get_legend().texts] == ["svi, clean", "vanilla, clean"]
+    assert ax.patches[0].get_facecolor() != ax.patches[1].get_facecolor()
+
+
 def test_training_curves_read_csv_rows_and_average_members(ax):
     rows = [{"epoch": "1", "nll": "1"}, {"epoch": "1", "nll": "3"}, {"epoch": "2", "nll": ""}]
     assert plots.training_curves({"ensemble": rows}, column="nll", ax=ax).lines[

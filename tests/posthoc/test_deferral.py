@@ -6,9 +6,17 @@ import torch
 from scipy.stats import binom
 from support import calibrated
 
-from bayes_avu import DeferralRule, Prediction, fit_deferral, fit_temperature
+from bayes_avu import (
+    Decisions,
+    DeferralRule,
+    DriftMonitor,
+    Policy,
+    Prediction,
+    find_drift,
+    fit_deferral,
+    fit_temperature,
+)
 from bayes_avu.errors import DeferralWarning
-from bayes_avu.posthoc.policy import Policy, find_drift
 
 
 def test_a_budget_defers_that_share_and_reports_the_binomial_bound():
@@ -143,6 +151,20 @@ def test_only_the_batch_that_has_drifted_gets_the_cautious_threshold():
     verdict = Policy(deferral=rule).decide(stream.logits, stream.novelty_by_layer, drifted=drifted)
     assert rule.accept(stream, drifted).tolist() == verdict.accept.tolist() == expected.tolist()
     assert rule.accept(replace(stream.outcomes, drifted=drifted)).tolist() == expected.tolist()
+
+
+def test_a_fair_sample_in_sorted_order_has_drifted_for_neither_test():
+    reference = Prediction(torch.randn(500, 3), novelty=torch.randn(500))
+    stream = Prediction(torch.randn(1024, 3), novelty=torch.randn(1024).sort().values)
+    assert DriftMonitor(reference).update(stream[-256:])
+    assert not DriftMonitor(reference).update(stream)
+    assert not find_drift(reference, stream).any()
+
+
+def test_a_class_without_a_certified_threshold_is_deferred_for_that_reason():
+    rule = DeferralRule(0.1, "entropy", 0.5, 0.1, 0.95, 9, per_class=[0], class_thresholds=[-1])
+    verdict = Policy(deferral=rule).decide(torch.tensor([[[20.0, 0], [0, 20], [0, 1]]]))
+    assert Decisions(verdict, "abc", None).reason.tolist() == ["uncertified", "", "unsure"]
 
 
 def test_a_rule_on_min_entropy_is_a_threshold_on_the_top_probability():
