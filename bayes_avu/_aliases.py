@@ -84,7 +84,7 @@ MOVED = {
     "workflow.objectives": "workflow.training.objectives",
     "workflow.optimization": "workflow.training.optimizer",
     "workflow.outcome_store": "workflow.store.outcomes",
-    "workflow.preparation": "workflow.pipeline.features workflow.training.splits "
+    "workflow.preparation": "workflow.pipeline.features workflow.training.job "
     "workflow.training.settings workflow.config.paths",
     "workflow.recipe": "workflow.config.recipe",
     "workflow.recipe_files": "workflow.config.recipe_files",
@@ -106,7 +106,7 @@ MOVED = {
     "workflow.training.lifecycle": "workflow.config.recipe_files",
     "workflow.training.optimization": "workflow.training.optimizer",
     "workflow.training.passes": "workflow.pipeline.features",
-    "workflow.training.preparation": "workflow.training.splits",
+    "workflow.training.preparation": "workflow.training.job",
     "workflow.training.resolving": "workflow.training.settings",
     "workflow.training.spread": "workflow.training.job workflow.pipeline.finalize",
     "workflow.updating": "workflow.update",

@@ -1,5 +1,10 @@
-"""A new run that has learned from reviewed cases too."""
+"""A new run that has learned from reviewed cases too.
 
+Reviewed cases are mostly the hard ones, so they say little about the risk of the rest. They teach
+the head. The rule is fitted again on the cases that were chosen at random, old and new.
+"""
+
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,25 +12,152 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import binom
+from torch import Tensor
 
-from bayes_avu.core.choices import did_you_mean
+from bayes_avu._support.versions import current_versions
+from bayes_avu.core.choices import DEFAULT_GATE, did_you_mean
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.data.images import Images
+from bayes_avu.errors import DataWarning
+from bayes_avu.posthoc.deferral import gate_limit
 from bayes_avu.workflow.config.recipe import DEFAULT_MAX_RISK, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.decision_table import inherit_predicted
-from bayes_avu.workflow.pipeline.finalize import class_indices, write_run
-from bayes_avu.workflow.pipeline.new_cases import NewCases, Start, learn
-from bayes_avu.workflow.reviewed import Reviewed, read_reviewed
+from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
+from bayes_avu.workflow.pipeline.held_out import FEWEST_CASES, random_sample
+from bayes_avu.workflow.pipeline.refit import Draft, cases_of, count_outcomes, refit
+from bayes_avu.workflow.reviewed import read_reviewed
 from bayes_avu.workflow.store.answers import Answer
+from bayes_avu.workflow.store.cases import NO_DOMAIN
 from bayes_avu.workflow.store.identity import digest
 from bayes_avu.workflow.store.record import RunRecord
 from bayes_avu.workflow.store.run_folder import RunFolder
 
 _FEWEST_OF_A_NEW_CLASS = 3
+_WORSE_BY_CHANCE = 0.01
+_NEVER = -1e4  # The logit of a class that a model does not have.
+_WORSE = "the updated model is worse on the run's held-out cases"
+
+
+def _take_corrections(draft: Draft, images: Images) -> tuple[Images, int]:
+    """Relabel the draft's own cases. Returns the images new to it, and how many changed."""
+    assert images.labels is not None
+    cases, tested = draft.cases, draft.membership.checksums("test")
+    rows = {} if cases is None else {name: row for row, name in enumerate(cases.features.checksums)}
+    places: dict[str, int] = {}
+    corrected = 0
+    for place, checksum in enumerate(images.checksums()):
+        if cases is not None and checksum in rows:
+            corrected += int(cases.labels[rows[checksum]] != images.labels[place])
+            cases.labels[rows[checksum]] = int(images.labels[place])
+        elif checksum not in draft.learned.checksums and checksum not in tested:
+            places.setdefault(checksum, place)
+    useful = len(places) + corrected
+    known = len(images) - useful
+    left_out = (
+        f"{known:,} that the run has already learned from, keeps for testing, or was given twice"
+    )
+    if useful < FEWEST_CASES:
+        raise ValueError(
+            f"an update needs at least {FEWEST_CASES} new reviewed images, and these are {useful}"
+            + (f", beside {left_out}" if known else "")
+        )
+    if known > 0:
+        warnings.warn(f"of the reviewed images, {left_out} are left out", DataWarning, stacklevel=2)
+    return images[np.array(list(places.values()), int)], corrected
+
+
+def _padded(answers: Prediction, labels: Tensor, num_classes: int) -> Prediction:
+    padding = (0, num_classes - answers.num_classes)
+    logits = torch.nn.functional.pad(answers.logits, padding, value=_NEVER)
+    return answers.with_logits(logits).with_labels(labels)
+
+
+def _refuse_if_worse(before: Prediction, after: Prediction) -> None:
+    """McNemar's exact test, on the run's earlier held-out cases."""
+    then, now = before.outcomes.correct, after.outcomes.correct
+    lost = int((then & ~now).sum())
+    won = int((now & ~then).sum())
+    if binom.sf(lost - 1, lost + won, 0.5) < _WORSE_BY_CHANCE:
+        raise ValueError(
+            f"{_WORSE}: it gets {int(now.sum()):,} of {len(now):,} right, and the run "
+            f"{int(then.sum()):,}. Nothing is written. Check the reviewed labels, or train again "
+            "on the old and the new images together"
+        )
+
+
+def learn(draft: Draft, images: Images, key: str, source: str, refuse_worse: bool = False) -> None:
+    """Refit the draft with a person's answers, and add to its `updates` what that changed.
+
+    Args:
+        draft: A finished run, or an untrained head on a frozen backbone.
+        images: Their `class_names` are the run's, in order, and then any new ones. Only those with
+            one of their `chances` count in the bound.
+        key: Names these answers, so that the same command knows its result again.
+        source: Where they came from.
+    """
+    model, parent, old, earlier = draft.model, draft.record, draft.cases, draft.held
+    num_classes = len(images.class_names)
+    added_classes = images.class_names[len(parent.class_names) :]
+    facts = {"key": key, "data": source, "images": len(images), "added_classes": added_classes}
+    draft.record = replace(
+        parent,
+        class_names=images.class_names,
+        updates=[*parent.updates, facts],
+        versions=current_versions(),
+        reused=[],
+        scale_growth=None,  # It told of the first training.
+    )
+    new_images, corrected = _take_corrections(draft, images)
+    cases: Any = old
+    if len(new_images):
+        new = cases_of(draft, new_images, random_sample(new_images, [images]))
+        cases = new if old is None else old.followed_by(new)
+    is_new = torch.arange(len(cases)) >= len(old or ())
+
+    # For each kind of case, the run's answers before the update, and the cases' rows.
+    compared: dict[str, tuple[Prediction, Tensor]] = {}
+    unfamiliar = torch.zeros_like(is_new)
+    if parent.fitted and is_new.any():
+        before = _padded(answers_from(model, new.features), new.labels, num_classes)
+        compared["reviewed cases"] = before, is_new
+        limit = model.policy.rule.novelty_limit or gate_limit(model.validation, DEFAULT_GATE)
+        if before.novelty is not None and limit is not None:
+            unfamiliar[is_new] = before.novelty > limit
+    if old is not None and old.certifies.any():
+        before = _padded(earlier.answers[earlier.certifies], old.labels[old.certifies], num_classes)
+        compared["earlier held-out cases"] = before, cases.certifies & ~is_new
+    if added_classes:
+        # Only examples of the old classes can keep a new one from taking theirs.
+        cases = replace(cases, learns=cases.learns | cases.calibrates)
+        if not (cases.labels[cases.learns] < len(parent.class_names)).any():
+            raise ValueError(
+                f"to add {added_classes[0]} to this run, give some images of its other classes too"
+            )
+
+    refit(draft, cases, unfamiliar)
+    answers, cases = draft.held.answers, draft.cases
+    if refuse_worse and "earlier held-out cases" in compared:
+        _refuse_if_worse(before, answers[cases.certifies & ~is_new])
+    facts["reviewed"] = int(is_new.sum()) + corrected
+    facts["at_random"] = int((cases.certifies & is_new).sum())
+    facts["unfamiliar"] = int(unfamiliar.sum())
+    facts["admitted"] = int((unfamiliar & (cases.domain != NO_DOMAIN)).sum())
+    facts["scores"] = {
+        name: {
+            "before": count_outcomes(before, parent.own),
+            "after": count_outcomes(answers[rows], draft.record.own),
+        }
+        for name, (before, rows) in compared.items()
+    }
 
 
 def _recipe(parent: RunRecord, overrides: Mapping[str, Any]) -> ResolvedRecipe:
-    if fixed := [key for key in overrides if not key.startswith(("calibration.", "data.skip_"))]:
-        raise ValueError(f"{fixed[0]} was settled in training; update takes calibration keys")
+    for key in overrides:
+        if not key.startswith(("calibration.", "data.skip_")):
+            raise ValueError(f"{key} was settled in training; update takes calibration keys")
     settings = parent.recipe.calibration
     asked = settings.per_class or settings.max_risk != DEFAULT_MAX_RISK
     # A risk that was asked for, or that the run has kept to, is not traded for a budget.
@@ -33,50 +165,25 @@ def _recipe(parent: RunRecord, overrides: Mapping[str, Any]) -> ResolvedRecipe:
     return changed(parent.recipe, strict | dict(overrides))
 
 
-def _new_cases(reviewed: Reviewed, known: list[str]) -> NewCases:
-    images = reviewed.images
-    assert images.labels is not None
-    names = images.class_names or known
-    for label in range(len(known), len(names)):
-        if (count := int((images.labels == label).sum())) < _FEWEST_OF_A_NEW_CLASS:
+def _check_new_classes(images: Images, known: list[str]) -> None:
+    for label, name in enumerate(images.class_names[len(known) :], len(known)):
+        count = np.count_nonzero(images.labels == label)
+        if count < _FEWEST_OF_A_NEW_CLASS:
             raise ValueError(
-                f"the run lacks the class {names[label]!r}, and {count} images are too few to add "
-                f"it; give at least {_FEWEST_OF_A_NEW_CLASS}{did_you_mean(names[label], known)}"
+                f"the run lacks the class {name!r}, and {count} images are too few to add it; "
+                f"give at least {_FEWEST_OF_A_NEW_CLASS}{did_you_mean(name, known)}"
             )
-    chances = np.where(reviewed.chosen == "random", 1.0, 0.0)
-    return NewCases(images, names, chances, bool(reviewed.confirmed.all()))
 
 
-def _answers(reviewed: Reviewed, new: NewCases) -> list[Answer]:
-    assert new.images.labels is not None
-    columns = (
-        new.images.checksums(),
-        new.images.labels,
-        reviewed.chosen,
-        new.chances,
-        reviewed.confirmed,
-    )
-    return [
-        Answer(checksum, new.class_names[label], str(chosen), float(chance) or None)  # type: ignore[arg-type]
-        for checksum, label, chosen, chance, confirmed in zip(*columns, strict=True)
-        if confirmed
-    ]
-
-
-def _finished(folder: RunFolder, key: str, source: str) -> RunRecord | None:
-    """The result of this very command, if `folder` holds it."""
-    if not folder.record_file.exists():
-        folder.check_free()
-        return None
-    record = folder.read_record()
-    last = record.updates[-1] if record.updates else {}
-    # Format 2 made its key from other things, so there the same command is known by its source.
-    if last.get("key") != key and not (record.updated_on_hard_cases and last["data"] == source):
-        raise ValueError(f"{folder.path} holds another run; choose another --out")
-    if not record.fitted:
-        return None
-    folder.load_model(record)
-    return record
+def _refuse_if_uncertified(parent: RunRecord, draft: Draft) -> None:
+    settings = draft.record.recipe.calibration
+    earned = (parent.own.deferral.max_risk, parent.recipe.calibration.per_class)
+    must_hold = parent.risk_bound is not None and earned == (settings.max_risk, settings.per_class)
+    if must_hold and not draft.record.own.deferral.coverage and not draft.held.vetoes.any():
+        raise ValueError(
+            f"{_WORSE}: they no longer certify its rule. Nothing is written. Go on with the run, "
+            "and update it when more are reviewed"
+        )
 
 
 def update(
@@ -88,32 +195,56 @@ def update(
     *,
     root: Path | None = None,
     all_reviewed: bool = False,
-) -> RunRecord:
+) -> None:
     """Retrain the head, and refit novelty, the calibration and the rule. `run` is left as it was.
 
     Args:
         root: Where a table's paths start.
         all_reviewed: A person checked every image of some folder or period, or a random choice.
     """
-    parent, folder = RunFolder(run), RunFolder(out)
-    start = Start.of_run(parent, device)
-    recipe, advice = (
-        _recipe(start.record, overrides),
-        "Name the folder where its paths start with --images",
-    )
-    reviewed = read_reviewed(data, parent, start.model, root, all_reviewed, advice)
-    new = _new_cases(reviewed, start.record.class_names)
-    class_indices(recipe.calibration.per_class, new.class_names)
-    given = [new.images.fingerprint(), new.images.checksums(), all_reviewed, overrides]
-    key, source = digest([start.record.run_id, *given]), str(data.resolve())
+    parent_folder, folder = RunFolder(run), RunFolder(out)
+    draft = Draft.read(parent_folder)
+    parent, model = draft.record, draft.model.to(device)
+    if not has_bayesian_head(model):
+        raise ValueError(
+            f"update trains the posterior of the last layer, and this {parent.recipe.method} run "
+            "has none. Train with a Bayesian method, or train again on the old and the new images "
+            "together"
+        )
+    if model.novelty is None or model.validation is None:
+        raise parent_folder.lacks_novelty()
+    draft.record = replace(parent, recipe=_recipe(parent, overrides))
+    advice = "Name the folder where its paths start with --images"
+    reviewed = read_reviewed(data, parent_folder, model, root, all_reviewed, advice)
+    images: Any = reviewed.images
+    chances = (reviewed.chosen == "random") * (1.0 if images.chances is None else images.chances)
+    images = replace(images, class_names=images.class_names or parent.class_names, chances=chances)
+    _check_new_classes(images, parent.class_names)
+    class_indices(draft.record.recipe.calibration.per_class, images.class_names)
+    checksums = images.checksums()
+    key = digest([parent.run_id, reviewed.images.fingerprint(), checksums, all_reviewed, overrides])
     with folder.locked():
-        if done := _finished(folder, key, source):
-            return done
-        record, model, evidence = learn(start, new, recipe)
-        record.updates[-1] |= {"key": key, "data": source}
-        folder.begin(replace(record, fitted={}), parent.read_membership(start.record))
-        folder.copy_answers(parent)
-        inherit_predicted(folder, parent)
-        folder.answers.append(_answers(reviewed, new))
-        write_run(folder, record, model, evidence)
-    return record
+        if folder.record_file.exists():
+            record = folder.read_record()
+            if not record.updates or record.updates[-1].get("key") != key:
+                raise ValueError(f"{folder.path} holds another run; choose another --out")
+            if record.fitted:
+                folder.load_model(record)
+                return
+        else:
+            folder.check_free()
+        learn(draft, images, key, str(data.resolve()), refuse_worse=True)
+        _refuse_if_uncertified(parent, draft)
+        draft.begin(folder)
+        folder.copy_answers(parent_folder)
+        inherit_predicted(folder, parent_folder)
+        rows = zip(
+            checksums, images.labels, reviewed.chosen.tolist(), chances.tolist(), strict=True
+        )
+        folder.answers.append(
+            [
+                Answer(checksum, images.class_names[label], chosen, chance or None)
+                for checksum, label, chosen, chance in rows
+            ]
+        )
+        draft.write(folder)

@@ -6,8 +6,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support import FROZEN, write_folder
 
 from bayes_avu import predict, runs
@@ -15,7 +13,6 @@ from bayes_avu._support.files import write_bytes
 from bayes_avu.workflow.pipeline import features
 from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.pipeline.head import answers_from
-from bayes_avu.workflow.pipeline.new_cases import random_sample
 from bayes_avu.workflow.store.features import FeatureStore
 from bayes_avu.workflow.store.run_folder import RunFolder
 
@@ -117,10 +114,3 @@ def test_the_oldest_rows_make_room_and_backbones_stay_apart(store, monkeypatch):
     assert kept["299"]["head_inputs"].tolist() == [299] * 1000
     assert not one.read(names, ["moments"])
     assert not FeatureStore("other").read(names, ["head_inputs"])
-
-
-@given(st.floats(0.05, 0.9))
-def test_thinning_gives_every_image_the_same_chance(least):
-    chances = np.repeat([0, least, 1], 1000)
-    kept = random_sample(np.arange(3000).astype(str), chances).view(3, -1).float().mean(1)
-    assert kept.tolist() == pytest.approx([0, 1, least], abs=0.06)

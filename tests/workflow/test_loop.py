@@ -14,7 +14,7 @@ from support import FROZEN, cli, write_folder
 
 from bayes_avu import DriftMonitor, metrics, predict, runs
 from bayes_avu.errors import DataWarning
-from bayes_avu.workflow.pipeline import head, new_cases
+from bayes_avu.workflow.pipeline import head, refit
 from bayes_avu.workflow.store.answers import AnswerLog
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
@@ -285,11 +285,14 @@ def dark(tmp_path_factory):
 def test_a_new_domain_stays_deferred_if_its_rule_would_accept_far_less(
     run, later, tmp_path, monkeypatch, coverage, admitted
 ):
-    def trial(update):
-        share = coverage if update.vetoes.any() else 0.6
+    def trial(draft, held, method=None):
+        if method is not None:
+            return fit(draft, held, method)
+        share = coverage if held.vetoes.any() else 0.6
         return SimpleNamespace(deferral=SimpleNamespace(coverage=share))
 
-    monkeypatch.setattr(new_cases._Update, "fitted", property(trial))
+    fit = refit.Draft.fit
+    monkeypatch.setattr(refit.Draft, "fit", trial)
     updated = runs.update(run, data=later[0], review_budget=0.2, out=tmp_path / "updated")
     assert ("still deferred" not in updated.describe()) == admitted
     assert (updated.model.decide(later[1]).accept.mean() > 0.5) == admitted

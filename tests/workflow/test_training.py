@@ -14,10 +14,10 @@ from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
 from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import weights_digest
-from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.training import job
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
 
@@ -137,7 +137,7 @@ def test_bf16_trains(tiny, tmp_path, all_runs):
 
 
 def test_posthoc_methods_reuse_the_weights_and_the_stored_logits(all_runs, tmp_path, monkeypatch):
-    monkeypatch.delattr(held_out, "by_split")
+    monkeypatch.delattr(job, "Backbone")
     reuse([all_runs["svi"]], {"method": "svi-avuts"}, tmp_path, CPU)
     expected = RunFolder(all_runs["svi"]).read_record().fitted["svi-avuts"]
     model = load(tmp_path / "model.safetensors")
@@ -187,13 +187,13 @@ def halves(answers):
 
 
 def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monkeypatch):
-    def flawless(*_):
+    def flawless(draft, *_):
         labels = torch.arange(108) % 3
         logits = torch.eye(3)[labels] * (1 + torch.rand(108, 1))
         answers = Prediction(logits, labels, novelty=torch.randn(108))
-        return held_out.Evidence(halves(answers))
+        draft.held = halves(answers)
 
-    monkeypatch.setattr(held_out, "by_split", flawless)
+    monkeypatch.setattr(job, "answer_validation", flawless)
     with pytest.warns(CalibrationWarning, match="contain no errors"):
         train(tiny(method="temp-scaling", training__epochs=0), tmp_path, CPU)
     assert load(tmp_path / "model.safetensors").calibration.temperature == 1

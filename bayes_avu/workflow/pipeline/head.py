@@ -1,27 +1,31 @@
-"""The last layer as a Pyro model of its own, trained by SVI on features computed beforehand."""
+"""The last layer as a Bayesian model of its own, trained by SVI on features computed beforehand."""
 
+import copy
 import math
 import time
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.prediction import Prediction
+from bayes_avu.core.sampling import Sampling
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
-from bayes_avu.inference.weights import raw_from_scale, seeded_draw
+from bayes_avu.inference.weights import raw_from_scale, scale_from_raw, seeded_draw
 from bayes_avu.models.architecture import head_of
-from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.prediction.features import ClassMoments
+from bayes_avu.models.layers import StandardisedLinear
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.features import count_views, head_name
 from bayes_avu.workflow.store.cases import Features
 
 _HISTORY_ROWS = 20
+_PRIOR_PARTS = ("prior_means", "prior_raw_scales")
 # For a head whose prior is an earlier posterior. Its steps are measured in that prior's width, so
 # that one rate suits any network.
 _FROM_POSTERIOR = {
@@ -33,199 +37,264 @@ _FROM_POSTERIOR = {
 }
 
 
-def has_bayesian_head(bnn: BayesianClassifier) -> bool:
-    return f"{head_name(bnn.net)}.weight" in bnn.bayesian_names
+def new_elbo(recipe: ResolvedRecipe, steps_per_epoch: int) -> AvUCElbo:
+    term = recipe.avuc_term(steps_per_epoch)
+    uncertainty = recipe.avuc.uncertainty if term["beta"] else "entropy"
+    return AvUCElbo(**term, uncertainty=uncertainty, num_particles=recipe.posterior.particles)
 
 
-def _places(bnn: BayesianClassifier) -> dict[str, int]:
-    """Where in `raw_scales` the head's `weight`, and its `bias` if that is Bayesian, stand."""
-    prefix = f"{head_name(bnn.net)}."
-    names = enumerate(bnn.bayesian_names)
+def has_bayesian_head(model: Any) -> bool:
+    return (
+        isinstance(model, BayesianClassifier)
+        and f"{head_name(model.net)}.weight" in model.bayesian_names
+    )
+
+
+def _places(model: BayesianClassifier, prefix: str) -> dict[str, int]:
+    """Where a layer's `weight`, and its `bias` if that is Bayesian, stand in `raw_scales`."""
+    names = enumerate(model.bayesian_names)
     return {name.removeprefix(prefix): place for place, name in names if name.startswith(prefix)}
 
 
-@torch.no_grad()
-def head_alone(bnn: BayesianClassifier) -> BayesianClassifier:
-    """A copy of the head's posterior and prior, on the CPU."""
-    layer, places = head_of(bnn.net), _places(bnn)
-    plain = nn.utils.skip_init(nn.Linear, layer.in_features, layer.out_features)
-    plain.load_state_dict(dict(layer.named_parameters()))
-    settings: dict = {n: getattr(bnn, n) for n in ("dataset_size", "prior_scale", "kl_weight")}
-    head = BayesianClassifier(plain, select=list(places), **settings)
-    for index, place in enumerate(places.values()):
-        head.raw_scales[index].copy_(bnn.raw_scales[place])
-        for part in ("prior_means", "prior_raw_scales"):
-            prior = getattr(getattr(bnn, part), str(place))
-            setattr(getattr(head, part), str(index), None if prior is None else prior.cpu().clone())
-    return head
+@dataclass(eq=False)
+class Head:
+    """A linear layer with a mean-field Normal posterior, on the CPU.
 
+    It never uses the global random generator, so it can work beside other threads. Its *inputs*
+    are the backbone's features after `standardise`.
 
-@torch.no_grad()
-def put_head(bnn: BayesianClassifier, head: BayesianClassifier) -> None:
-    head_of(bnn.net).load_state_dict(head.net.state_dict(), strict=False)
-    bnn.beta = head.beta
-    for index, place in enumerate(_places(bnn).values()):
-        bnn.raw_scales[place].copy_(head.raw_scales[index])
+    Attributes:
+        layer: Its parameters are the posterior's means.
+        raw_scales: The posterior's, for `weight` and perhaps `bias`.
+        prior_means: Likewise. Empty for a prior that is centred on 0.
+        prior_raw_scales: Empty unless the prior is an earlier posterior.
+        prefix: Of its tensors' names in the network, which seed their draws.
+        beta: The weight of the AvUC term in its last fit.
+    """
 
+    layer: nn.Linear
+    raw_scales: dict[str, Tensor]
+    prior_means: dict[str, Tensor] = field(default_factory=dict)
+    prior_raw_scales: dict[str, Tensor] = field(default_factory=dict)
+    prefix: str = ""
+    beta: float | None = None
 
-def _has_learned_prior(head: BayesianClassifier) -> bool:
-    return getattr(head.prior_raw_scales, "0") is not None
+    @classmethod
+    def blank(cls, width: int, num_classes: int, init_scale: float) -> Self:
+        """Untrained. Call `fit_axes` before any other method."""
+        with torch.device("meta"):
+            layer = StandardisedLinear(width, num_classes)
+        for tensor in layer.to_empty(device="cpu").state_dict().values():
+            tensor.zero_()
+        head = cls(layer, {name: mean.detach() for name, mean in layer.named_parameters()})
+        head.reset(init_scale)
+        return head
 
+    @classmethod
+    def of(cls, model: BayesianClassifier) -> Self:
+        """A copy of the model's last layer, with its posterior and its prior."""
+        prefix = f"{head_name(model.net)}."
+        head = cls(copy.deepcopy(head_of(model.net)).cpu(), {}, prefix=prefix)
+        for name, place in _places(model, prefix).items():
+            for part in ("raw_scales", *_PRIOR_PARTS):
+                tensor = getattr(getattr(model, part), str(place))
+                if tensor is not None:
+                    getattr(head, part)[name] = tensor.detach().cpu().clone()
+        return head
 
-@torch.no_grad()
-def untrained_head(bnn: BayesianClassifier, recipe: ResolvedRecipe) -> BayesianClassifier:
-    """`head_alone`, as it was before it learned from any of the cases that the run keeps."""
-    head = head_alone(bnn)
-    start = raw_from_scale(torch.tensor(recipe.posterior.init_scale))
-    for index, (mean, raw) in enumerate(zip(head.means().values(), head.raw_scales, strict=True)):
-        if _has_learned_prior(head):
-            mean.copy_(getattr(head.prior_means, str(index)))
-            raw.copy_(getattr(head.prior_raw_scales, str(index)))
-        else:
-            mean.zero_()
-            raw.fill_(start)
-    return head
+    def _lend_distributions(self, model: BayesianClassifier, prefix: str) -> None:
+        """On the CPU the model shares these tensors, so training it moves this head's scales."""
+        for name, place in _places(model, prefix).items():
+            device = model.raw_scales[place].device
+            model.raw_scales[place] = nn.Parameter(self.raw_scales[name].to(device))
+            for part in _PRIOR_PARTS:
+                if name in getattr(self, part):
+                    setattr(getattr(model, part), str(place), getattr(self, part)[name].to(device))
 
-
-@torch.no_grad()
-def add_classes(bnn: BayesianClassifier, class_names: list[str]) -> None:
-    """Grow the head to these classes. A new one starts as the mean of the old, and as wide."""
-    layer, count = head_of(bnn.net), len(class_names) - head_of(bnn.net).out_features
-    bnn.class_names = class_names
-    if not count:
-        return
-
-    def grown(rows: Tensor, new: Tensor | None = None) -> Tensor:
-        return torch.cat(
-            [rows, (rows.mean(0) if new is None else new).expand(count, *rows.shape[1:])]
+    def put_into(self, model: BayesianClassifier) -> None:
+        """Make it the model's last layer. The two then share their tensors."""
+        net = model.net
+        net.set_submodule(head_name(net), self.layer.to(head_of(net).weight.device))
+        self._lend_distributions(model, self.prefix)
+        model.beta = self.beta
+        attributes = vars(net)
+        attributes["architecture"] = replace(
+            attributes["architecture"], num_classes=self.layer.out_features
         )
 
-    wide = raw_from_scale(layer.weight.std())
-    for place in _places(bnn).values():
-        bnn.raw_scales[place] = nn.Parameter(grown(bnn.raw_scales[place], wide))
-        for part, new in ((bnn.prior_means, None), (bnn.prior_raw_scales, wide)):
-            if (prior := getattr(part, str(place))) is not None:
-                setattr(part, str(place), grown(prior, new))
-    for name, parameter in list(layer.named_parameters()):
-        setattr(layer, name, nn.Parameter(grown(parameter)))
-    layer.out_features += count
-    vars(bnn.net)["architecture"] = replace(
-        vars(bnn.net)["architecture"], num_classes=len(class_names)
-    )
-    if bnn.class_moments is not None:
-        layers = bnn.class_moments.layers.items()
-        bnn.class_moments = ClassMoments(
-            {n: torch.stack(list(map(grown, own))) for n, own in layers}
+    def _means(self) -> dict[str, Tensor]:
+        """Views of the Bayesian parameters."""
+        return {name: getattr(self.layer, name).detach() for name in self.raw_scales}
+
+    def fit_axes(self, features: Tensor) -> None:
+        """Fit `standardise` to `[example, feature]`, unless the prior rests on the present axes."""
+        if isinstance(self.layer, StandardisedLinear) and not self.prior_raw_scales:
+            self.layer.fit(features)
+
+    def standardise(self, features: Tensor) -> Tensor:
+        """`[..., feature]` inputs."""
+        if isinstance(self.layer, StandardisedLinear):
+            return self.layer.standardise(features)
+        return features
+
+    def reset(self, init_scale: float) -> None:
+        """Forget all that it has learned since it took its prior."""
+        for name, mean in self._means().items():
+            mean[:] = self.prior_means.get(name, 0)
+            start = self.prior_raw_scales.get(name, raw_from_scale(torch.tensor(init_scale)))
+            self.raw_scales[name] = start.expand_as(mean).clone()
+
+    def take_posterior_as_prior(self) -> None:
+        """It can then learn from new examples without the old ones."""
+        self.prior_means = copy.deepcopy(self._means())
+        self.prior_raw_scales = copy.deepcopy(self.raw_scales)
+
+    @torch.no_grad()
+    def centre_on(self, earlier: Callable[[Tensor], Tensor]) -> None:
+        """Centre a blank head, and its prior, on an earlier linear head with no more classes.
+
+        Args:
+            earlier: From `[example, feature]` features to `[example, class]` logits.
+        """
+        layer: Any = self.layer
+        # Its logits at the centre, and one step along each axis, fix a linear head.
+        steps = torch.linalg.inv(layer.projection.double()).float()
+        logits = earlier(torch.cat([layer.centre[None], layer.centre + steps]))
+        logits = logits - logits.mean(1, keepdim=True)
+        layer.bias[: logits.shape[1]] = logits[0]
+        layer.weight[: logits.shape[1]] = (logits[1:] - logits[0]).T
+        self.prior_means = copy.deepcopy(self._means())
+
+    @torch.no_grad()
+    def grow(self, num_classes: int) -> None:
+        """Each new class starts as the mean of the old ones, and is as uncertain as they differ."""
+        wide = raw_from_scale(self.layer.weight.std())
+        for name, raw in self.raw_scales.items():
+            self.raw_scales[name] = with_rows(raw, num_classes, wide)
+        for name, raw in self.prior_raw_scales.items():
+            self.prior_raw_scales[name] = with_rows(raw, num_classes, wide)
+        for name, mean in self.prior_means.items():
+            self.prior_means[name] = with_rows(mean, num_classes)
+        for name, mean in list(self.layer.named_parameters()):
+            setattr(self.layer, name, nn.Parameter(with_rows(mean, num_classes)))
+        self.layer.out_features = num_classes
+
+    @torch.enable_grad()
+    def fit(self, inputs: Tensor, labels: Tensor, recipe: ResolvedRecipe) -> list[dict[str, Any]]:
+        """Train on from where it is, by Adam on the recipe's ELBO. Returns the history's rows.
+
+        The learning rate falls to 0 along a cosine.
+
+        Args:
+            inputs: `[draw, example, feature]`. Each step takes one of the backbone's draws.
+            labels: `[example]`.
+        """
+        if self.prior_raw_scales:
+            recipe = changed(recipe, _FROM_POSTERIOR)
+        plain = nn.utils.skip_init(nn.Linear, self.layer.in_features, self.layer.out_features)
+        plain.load_state_dict(dict(self.layer.named_parameters()))
+        prior = recipe.posterior.model_dump(include={"prior_scale", "kl_weight"})
+        bnn = BayesianClassifier(
+            plain, dataset_size=len(labels), select=list(self.raw_scales), **prior
         )
-    if bnn.validation is not None:
-        bnn.validation = replace(bnn.validation, num_classes=len(class_names))
+        self._lend_distributions(bnn, "")
+        bnn.generator = seeded_generator(recipe.seed, "head")
 
+        training = recipe.training
+        per_epoch = math.ceil(len(labels) / training.batch_size)
+        elbo = new_elbo(recipe, per_epoch)
+        rates = (training.learning_rate, training.scale_learning_rate or training.learning_rate)
+        groups = [{"params": bnn.net.parameters()}, {"params": bnn.raw_scales}]
+        optimizer = torch.optim.Adam(groups, fused=True)
+        history: list[dict[str, Any]] = []
+        terms: list[Any] = []
+        clock = time.monotonic()
+        for epoch in range(training.epochs):
+            order = torch.randperm(len(labels), generator=bnn.generator)
+            for step, batch in enumerate(order.tensor_split(per_epoch), epoch * per_epoch):
+                factor = (1 + math.cos(math.pi * step / (training.epochs * per_epoch))) / 2
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * factor
+                optimizer.zero_grad()
+                x = inputs[step % len(inputs), batch]
+                loss = elbo.differentiable_loss(bnn.model, bnn.guide, x, labels[batch])
+                (loss / len(labels)).backward()
+                optimizer.step()
+                if self.prior_raw_scales:
+                    self._rescale_step(bnn.net)
+                terms.append(elbo.term_tensor)
+            if (training.epochs - epoch - 1) % math.ceil(training.epochs / _HISTORY_ROWS) == 0:
+                nll, kl, avuc = (torch.stack(terms).mean(0) / len(labels)).tolist()
+                history.append(
+                    {
+                        "member": 0,
+                        "epoch": epoch + 1,
+                        "nll": nll,
+                        "kl": kl,
+                        "avuc": avuc,
+                        "threshold": elbo.threshold,
+                        "learning_rate": rates[0] * factor,
+                        "seconds": round(time.monotonic() - clock, 2),
+                    }
+                )
+                terms.clear()
+                clock = time.monotonic()
+        self.layer.load_state_dict(bnn.net.state_dict(), strict=False)
+        self.beta = elbo.beta
+        return history
 
-def with_posterior_as_prior(bnn: BayesianClassifier) -> BayesianClassifier:
-    """The same model, whose head can learn from new cases without the old ones."""
-    new = bnn.posterior_as_prior(dataset_size=bnn.dataset_size)
-    new.class_moments, new.validation, new.policy = bnn.class_moments, bnn.validation, bnn.policy
-    return new
+    @torch.no_grad()
+    def _rescale_step(self, stepped: nn.Module) -> None:
+        """Scale each class's last step by its prior's width. `layer` holds the means before it."""
+        widths = scale_from_raw(self.prior_raw_scales["weight"]).mean(1)
+        for mean, new in zip(self.layer.parameters(), stepped.parameters(), strict=True):
+            mean.t().lerp_(new.t(), widths)
+            new.copy_(mean)
 
+    @torch.no_grad()
+    def logits(self, inputs: Tensor, sampling: Sampling) -> Tensor:
+        """`[draw, example, class]`, with the noise that the whole model's draws have in the head.
 
-def fit_standardisation(bnn: BayesianClassifier, head_inputs: Tensor) -> None:
-    """From `[example, feature]`, unless the head's prior rests on the one that it has."""
-    layer: Any = head_of(bnn.net)
-    if hasattr(layer, "standardise") and not _has_learned_prior(head_alone(bnn)):
-        layer.fit(head_inputs)
-
-
-def standardised(bnn: BayesianClassifier, head_inputs: Tensor) -> Tensor:
-    """What `head_alone` takes, from the backbone's `[..., feature]`."""
-    layer: Any = head_of(bnn.net)
-    if not hasattr(layer, "standardise"):
-        return head_inputs
-    return layer.standardise(head_inputs.to(layer.centre.device)).cpu()
-
-
-@torch.enable_grad()
-def fit_head(
-    head: BayesianClassifier, inputs: Tensor, labels: Tensor, recipe: ResolvedRecipe
-) -> list[dict[str, Any]]:
-    """Train in place, by Adam on the recipe's ELBO, with a rate that falls to 0 along a cosine.
-
-    It has a random generator of its own, so it can run beside other threads. Returns its history.
-
-    Args:
-        inputs: `standardised` `[draw, example, feature]`. Each step takes one draw.
-    """
-    widths = None
-    if _has_learned_prior(head):
-        recipe = changed(recipe, _FROM_POSTERIOR)
-        widths = head.priors()["weight"].stddev.mean(1)
-    training, head.dataset_size = recipe.training, len(labels)
-    head.generator = generator = seeded_generator(recipe.seed, "head")
-    per_epoch = math.ceil(len(labels) / training.batch_size)
-    term = recipe.avuc_term(per_epoch)
-    uncertainty = recipe.avuc.uncertainty if term["beta"] else "entropy"
-    elbo = AvUCElbo(**term, uncertainty=uncertainty, num_particles=recipe.posterior.particles)
-    rates = (training.learning_rate, training.scale_learning_rate or training.learning_rate)
-    means = list(head.net.parameters())
-    groups = [{"params": means}, {"params": list(head.raw_scales)}]
-    optimizer = torch.optim.Adam(groups, fused=True)
-
-    history, terms, clock = list[dict[str, Any]](), [], time.monotonic()
-    for epoch in range(training.epochs):
-        order = torch.randperm(len(labels), generator=generator)
-        for step, batch in enumerate(order.tensor_split(per_epoch), epoch * per_epoch):
-            factor = (1 + math.cos(math.pi * step / (training.epochs * per_epoch))) / 2
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * factor
-            optimizer.zero_grad()
-            x, y = inputs[step % len(inputs), batch], labels[batch]
-            (elbo.differentiable_loss(head.model, head.guide, x, y) / len(labels)).backward()
-            _step(optimizer, means, widths)
-            terms.append(elbo.term_tensor)
-        if (training.epochs - epoch - 1) % math.ceil(training.epochs / _HISTORY_ROWS) == 0:
-            nll, kl, avuc = (torch.stack(terms).mean(0) / len(labels)).tolist()  # type: ignore[arg-type]
-            row = {"member": 0, "epoch": epoch + 1, "nll": nll, "kl": kl, "avuc": avuc}
-            timing = {
-                "learning_rate": rates[0] * factor,
-                "seconds": round(time.monotonic() - clock, 2),
-            }
-            history.append(row | {"threshold": elbo.threshold} | timing)
-            terms, clock = [], time.monotonic()
-    return history
-
-
-@torch.no_grad()
-def _step(
-    optimizer: torch.optim.Optimizer, means: list[nn.Parameter], widths: Tensor | None
-) -> None:
-    """With `[class]` widths, each class's means move that many times as far."""
-    before = [] if widths is None else [mean.clone() for mean in means]
-    optimizer.step()
-    for mean, old in zip(means, before, strict=False):
-        assert widths is not None
-        mean.copy_(old.lerp(mean, widths.view(-1, *[1] * (mean.ndim - 1))))
-
-
-@torch.no_grad()
-def head_logits(bnn: BayesianClassifier, head: BayesianClassifier, inputs: Tensor) -> Tensor:
-    """`[draw, example, class]`, with the noise that `bnn`'s own draws have in its head.
-
-    Args:
-        inputs: `standardised` `[1 or draw, example, feature]`.
-    """
-    sampling, prefix, scales = bnn.sampling, head_name(bnn.net), head.scales()
-    logits = inputs.new_empty(sampling.num_samples, inputs.shape[1], head_of(bnn.net).out_features)
-    for draw in range(sampling.num_samples):
-        weights: dict[str, Any] = dict(head.net.named_parameters())
-        for name, scale in scales.items():
+        Args:
+            inputs: `[1 or draw, example, feature]`.
+        """
+        logits = inputs.new_empty(sampling.num_samples, inputs.shape[1], self.layer.out_features)
+        scales = {name: scale_from_raw(raw) for name, raw in self.raw_scales.items()}
+        for draw in range(sampling.num_samples):
+            weights: dict[str, Any] = dict(self.layer.named_parameters())
             noise = (sampling.seed, draw, sampling.antithetic)
-            weights[name] = seeded_draw(f"{prefix}.{name}", weights[name], scale, *noise)
-        logits[draw] = nn.functional.linear(inputs[draw % len(inputs)], **weights)
-    return logits
+            for name, scale in scales.items():
+                weights[name] = seeded_draw(self.prefix + name, weights[name], scale, *noise)
+            logits[draw] = linear(inputs[draw % len(inputs)], **weights)
+        return logits
+
+    @torch.no_grad()
+    def probit_logits(self, inputs: Tensor) -> Tensor:
+        """`[example, class]` without any draw: the means' logits, shrunk by their variance."""
+        variances = {name: scale_from_raw(raw) ** 2 for name, raw in self.raw_scales.items()}
+        variance = linear(inputs.square(), **variances).mean(1, keepdim=True)
+        return linear(inputs, *self.layer.parameters()) / (1 + math.pi / 8 * variance).sqrt()
 
 
-def answers_from(bnn: BayesianClassifier, features: Features, labels: Any = None) -> Prediction:
+def with_rows(rows: Tensor, count: int, new_row: Tensor | None = None) -> Tensor:
+    """`[row, ...]`, filled up to `count` rows. By default the new ones are the mean of the old."""
+    new_row = rows.mean(0) if new_row is None else new_row
+    return torch.cat([rows, new_row.expand(count - len(rows), *rows.shape[1:])])
+
+
+def answers_from(model: BayesianClassifier, features: Features, labels: Any = None) -> Prediction:
     """What `predict` would give for the images."""
-    logits = head_logits(bnn, head_alone(bnn), standardised(bnn, features.head_inputs))
-    novelty: Novelty | None = bnn.novelty
-    layers = novelty and novelty.score(features.descriptors)
-    return Prediction(logits, labels, layer_novelty=layers, views=count_views(bnn))
+    head = Head.of(model)
+    logits = head.logits(head.standardise(features.head_inputs), model.sampling)
+    layers = model.novelty and model.novelty.score(features.descriptors)
+    return Prediction(logits, labels, layer_novelty=layers, views=count_views(model))
+
+
+def fit_head(
+    bnn: BayesianClassifier, inputs: Tensor, labels: Tensor, recipe: ResolvedRecipe
+) -> None:
+    """Train a classifier whose network is one linear layer."""
+    names = enumerate(bnn.bayesian_names)
+    head = Head(bnn.net, {name: bnn.raw_scales[place].detach() for place, name in names})
+    head.prior_means = dict(zip(bnn.bayesian_names, bnn.prior_means.buffers(), strict=True))
+    head.fit(inputs, labels, recipe)

@@ -1,7 +1,7 @@
 """What a run keeps of its images, so that an update can do without them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,10 +11,13 @@ from torch import Tensor
 
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
 from bayes_avu.data.copies import copy_groups
+from bayes_avu.data.images import Images
+from bayes_avu.workflow.store.identity import digest
 
 CASES_FORMAT = ("cases", 3)
 LEARNED_FORMAT = ("learned images", 3)
 NO_DOMAIN = NO_FOLD = -1
+_COLUMNS = ("labels", "learns", "calibrates", "certifies", "domain", "fold")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +38,6 @@ class Features:
 
     def __len__(self) -> int:
         return len(self.checksums)
-
-    def __getitem__(self, examples: Tensor) -> "Features":
-        return Features(
-            self.checksums[examples.numpy()],
-            self.head_inputs[:, examples],
-            [points[examples] for points in self.descriptors],
-            self.thumbnails[examples],
-        )
 
     def followed_by(self, other: "Features") -> "Features":
         return Features(
@@ -65,6 +60,7 @@ class Cases:
         domain: The number of novelty's domain that it belongs to, or `NO_DOMAIN`.
         fold: Its fold in cross-fitting, or `NO_FOLD` if none of its group trains the head.
         fixed_domains: How many of novelty's first domains were fitted on images that are not here.
+        perturbed: The features of perturbed copies, for an adaptive temperature. Never stored.
     """
 
     features: Features
@@ -76,38 +72,38 @@ class Cases:
     domain: Tensor
     fold: Tensor
     fixed_domains: int = 0
+    perturbed: Features | None = None
 
     @classmethod
-    def of(cls, features: Features, labels: Any, groups: np.ndarray | None, **roles: Any) -> Self:
-        """Each of `roles` is one value for all, or one for each."""
-        count, roles = len(features), {"fold": NO_FOLD} | roles
+    def of(cls, features: Features, images: Images, **roles: Any) -> Self:
+        """In the first domain and in no fold. Each of `roles` is one value, or one for each."""
+        values = {"labels": images.labels, "domain": 0, "fold": NO_FOLD} | roles
         columns: dict = {
-            n: torch.as_tensor(role).expand(count).clone() for n, role in roles.items()
+            name: torch.asarray(value, copy=True).expand(len(images)).clone()
+            for name, value in values.items()
         }
-        groups = np.full(count, "") if groups is None else groups.astype(str)
-        return cls(features, torch.tensor(np.asarray(labels)), groups, **columns)
+        groups = np.full(len(images), "") if images.groups is None else images.groups.astype(str)
+        return cls(features, groups=groups, **columns)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _tensors(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    @property
+    def lacks_first_domain(self) -> bool:
+        """Whether the images that earned the run its rule are not among the cases."""
+        return self.fixed_domains > 0 and not (self.domain == 0).any()
 
     def followed_by(self, other: "Cases") -> "Cases":
-        joined: dict = {
-            n: torch.cat([own, getattr(other, n)]) for n, own in self._tensors().items()
-        }
+        columns: dict = {n: torch.cat([getattr(self, n), getattr(other, n)]) for n in _COLUMNS}
+        features = self.features.followed_by(other.features)
         groups = np.concatenate([self.groups, other.groups])
-        return replace(
-            self, features=self.features.followed_by(other.features), groups=groups, **joined
-        )
+        return replace(self, features=features, groups=groups, **columns)
 
     def write(self, path: Path, run_id: str | None) -> None:
         features = self.features
         header = {"run": run_id, "fixed_domains": self.fixed_domains}
         lists = {"checksums": features.checksums.tolist(), "groups": self.groups.tolist()}
-        stored = Stored(self._tensors(), header | lists)
+        stored = Stored({name: getattr(self, name) for name in _COLUMNS}, header | lists)
         stored.tensors.update(head_inputs=features.head_inputs, thumbnails=features.thumbnails)
         stored.put("descriptors", {str(i): own for i, own in enumerate(features.descriptors)})
         write_tensors(path, *CASES_FORMAT, *stored)
@@ -123,11 +119,9 @@ class Cases:
             [layers[str(layer)] for layer in range(len(layers))],
             tensors["thumbnails"],
         )
-        names = ("labels", "learns", "calibrates", "certifies", "domain", "fold")
-        columns: dict = {name: tensors[name] for name in names} | {
-            "groups": np.array(header["groups"])
-        }
-        cases = cls(features, fixed_domains=header["fixed_domains"], **columns)
+        columns: dict = {name: tensors[name] for name in _COLUMNS}
+        groups = np.array(header["groups"])
+        cases = cls(features, groups=groups, fixed_domains=header["fixed_domains"], **columns)
         return cases, header["run"]
 
 
@@ -136,28 +130,35 @@ class Learned:
     """The images that a model has learned from. They are never held out, or tested on.
 
     Attributes:
-        checksums: Of all of them.
+        checksums: Of all of them, and of the names of a training split's groups.
         thumbnails: uint8 `[image, byte]`, or `None` where only exact copies can be known.
     """
 
     checksums: frozenset[str] = frozenset()
     thumbnails: Tensor | None = None
 
-    def plus(self, checksums: Sequence[str] | np.ndarray, thumbnails: Tensor | None) -> "Learned":
-        parts = [own for own in (self.thumbnails, thumbnails) if own is not None]
-        return Learned(
-            self.checksums | set(map(str, checksums)), torch.cat(parts) if parts else None
-        )
+    @classmethod
+    def of(cls, checksums: frozenset[str], thumbnails: Tensor | None, groups: Any) -> Self:
+        """A training split, whose `[image]` groups may be `None`."""
+        names = set() if groups is None else set(groups) - {""}
+        return cls(checksums | set(map(digest, names)), thumbnails)
 
-    def knows(self, checksums: Sequence[str] | np.ndarray, thumbnails: Tensor) -> Tensor:
-        """`[image]` booleans: which of these images it has learned from, or has a near copy of."""
-        known = torch.tensor(
-            [checksum in self.checksums for checksum in checksums], dtype=torch.bool
-        )
+    def plus(self, checksums: np.ndarray, thumbnails: Tensor) -> "Learned":
+        if self.thumbnails is not None:
+            thumbnails = torch.cat([self.thumbnails, thumbnails])
+        return Learned(self.checksums | set(checksums.tolist()), thumbnails)
+
+    def knows(
+        self, checksums: Sequence[str] | np.ndarray, thumbnails: Tensor, groups: Any = None
+    ) -> Tensor:
+        """`[image]` booleans: which are learned ones, their near copies, or of their groups."""
+        known = torch.tensor([checksum in self.checksums for checksum in checksums]).bool()
+        if groups is not None:
+            known |= torch.tensor([digest(group) in self.checksums for group in groups]).bool()
         if self.thumbnails is None or not len(known):
             return known
-        groups = copy_groups(torch.cat([thumbnails, self.thumbnails]))
-        return known | torch.from_numpy(np.isin(groups[: len(known)], groups[len(known) :]))
+        copies = copy_groups(torch.cat([thumbnails, self.thumbnails]))
+        return known | torch.from_numpy(np.isin(copies[: len(known)], copies[len(known) :]))
 
     def write(self, path: Path, run_id: str | None) -> None:
         # As numbers, since a header has no room for a million of them.
@@ -172,6 +173,5 @@ class Learned:
         """The images, and the id of their run."""
         tensors, header = read_tensors(path, *LEARNED_FORMAT)
         numbers = tensors["checksums"].numpy().view(np.uint64).tolist()
-        return cls(frozenset(f"{own:016x}" for own in numbers), tensors.get("thumbnails")), header[
-            "run"
-        ]
+        checksums = frozenset(f"{number:016x}" for number in numbers)
+        return cls(checksums, tensors.get("thumbnails")), header["run"]

@@ -49,7 +49,9 @@ class HeldOut:
         return cls(answers, first, ~first, perturbed=perturbed)
 
     def write(self, path: Path, run_id: str | None) -> None:
-        columns = {n: getattr(self.answers, n) for n in ("logits", "labels", "layer_novelty")}
+        columns = {
+            n: getattr(self.answers, n) for n in ("logits", "labels", "layer_novelty", "groups")
+        }
         columns |= {name: getattr(self, name) for name in ("calibrates", "certifies", "vetoes")}
         header = {
             "run": run_id,
@@ -73,6 +75,7 @@ class HeldOut:
             tensors["logits"],
             tensors["labels"],
             layer_novelty=tensors.get("layer_novelty"),
+            groups=tensors.get("groups"),
             views=header.get("views", 1),
         )
         parts = dict(unstated)

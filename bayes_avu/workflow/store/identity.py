@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from bayes_avu.data.images import Images, Source
+from bayes_avu.data.splits import Splits
 
 
 def digest(content: Any) -> str:
@@ -31,6 +31,10 @@ def _marks(images: Images) -> list[str]:
     return [f"{own}:{label}" for own, label in zip(images.checksums(), images.labels, strict=True)]
 
 
+def _empty_splits() -> dict[str, list[str]]:
+    return {split: [] for split in Splits._fields}
+
+
 @dataclass(frozen=True)
 class Membership:
     """The content of `splits.json`.
@@ -40,13 +44,13 @@ class Membership:
         contents: For each of those, `checksum:label`. Empty in a run of format 1.
     """
 
-    names: dict[str, list[str]]
-    contents: dict[str, list[str]]
+    names: dict[str, list[str]] = field(default_factory=_empty_splits)
+    contents: dict[str, list[str]] = field(default_factory=_empty_splits)
 
     @classmethod
-    def of(cls, source: Source, splits: Mapping[str, Images]) -> "Membership":
-        names = {split: images.names.tolist() for split, images in splits.items()}
-        return cls(names, {split: _marks(source.select(own)) for split, own in names.items()})
+    def of(cls, source: Source, names: dict[str, list[str]]) -> "Membership":
+        """What the source holds under these names now."""
+        return cls(names, {split: _marks(source.select(names[split])) for split in names})
 
     @property
     def digest(self) -> str:

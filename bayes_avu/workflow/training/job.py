@@ -2,50 +2,121 @@
 
 import math
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from bayes_avu._support.progress import progress_bar
 from bayes_avu._support.ranks import rank, world_size
 from bayes_avu._support.runtime import wait_for_all_ranks
+from bayes_avu.core.prediction import Prediction
+from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.data.copies import copy_groups
 from bayes_avu.data.images import Images, Source
-from bayes_avu.data.splits import Splits
-from bayes_avu.errors import DataWarning
+from bayes_avu.data.splits import Splits, make_splits
+from bayes_avu.errors import DataWarning, PosteriorWarning
 from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.models.architecture import head_of
+from bayes_avu.posthoc.deferral import OUTLIER_NOVELTY
+from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
 from bayes_avu.prediction.batchnorm import reference_size
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import meant_for
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.pipeline import held_out
-from bayes_avu.workflow.pipeline.features import Backbone, readable_thumbnails
-from bayes_avu.workflow.pipeline.finalize import finalize, write_run
-from bayes_avu.workflow.pipeline.held_out import FEWEST_CASES, Evidence
-from bayes_avu.workflow.store.cases import Learned
+from bayes_avu.workflow.pipeline.features import Backbone, predict_images, readable_thumbnails
+from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
+from bayes_avu.workflow.pipeline.refit import Draft, cases_of, refit
+from bayes_avu.workflow.store.cases import Cases, Learned
+from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.identity import Membership, digest
 from bayes_avu.workflow.store.record import RunRecord
 from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.store.run_images import RunImages
 from bayes_avu.workflow.training.batches import TrainingBatches
-from bayes_avu.workflow.training.network import new_model
+from bayes_avu.workflow.training.network import new_model, preprocessing_of
 from bayes_avu.workflow.training.settings import open_data
-from bayes_avu.workflow.training.splits import first_splits
 from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer
 
 # Above this many training images, a run knows only their exact copies.
 _MOST_THUMBNAILS = 200_000
+_MOST_KEPT_BYTES = 2**29
+_IMAGES_FOR_STATISTICS = 1000
+# Of the predictive entropy. Scales that never left a pretrained start give about half of this.
+LEAST_INFORMATION_SHARE = 0.02
+# In units of novelty. A sound image may pass the gate's limit, but not by this much.
+_FAR_BEYOND_GATE = 3.0
+
+
+def _warn_of_copies(splits: Splits, picture: dict[str, int]) -> None:
+    """Only splits that were given can part copies."""
+    learned = {picture[name] for name in splits.train.names}
+    if copies := [
+        name for images in splits[1:] for name in images.names if picture[name] in learned
+    ]:
+        warnings.warn(
+            f"{len(copies)} validation or test images are duplicates or near copies of training "
+            f"images, such as {copies[0]}. They count in no bound and no score",
+            DataWarning,
+            stacklevel=3,
+        )
+
+
+def _standardised_for(images: Images, preprocessing: Preprocessing) -> Preprocessing:
+    channels = preprocessing.channels
+    unscaled = replace(preprocessing, mean=(0.0,) * channels, std=(1.0,) * channels)
+    pixels = unscaled(images.sample(_IMAGES_FOR_STATISTICS).pixels(**unscaled.decoding))
+    mean = tuple(round(value, 4) for value in pixels.mean((0, 2, 3)).tolist())
+    std = tuple(round(max(value, 0.01), 4) for value in pixels.std((0, 2, 3)).tolist())
+    return replace(preprocessing, mean=mean, std=std)
+
+
+def _first_splits(recipe: ResolvedRecipe, source: Source) -> tuple[Splits, Preprocessing]:
+    """Read every image and split those that are readable, with near copies kept together.
+
+    A frozen backbone sees each image once, so its pixels are not kept in memory.
+    """
+    preprocessing = preprocessing_of(recipe, source.class_names)
+    data, given, thumbnails = recipe.data, {}, []
+    for name, images in source.splits.items():
+        if not recipe.model.frozen:
+            decoding = preprocessing.decoding
+            images = images.decoded(skip_unreadable=data.skip_unreadable, check=False, **decoding)
+        given[name], small = readable_thumbnails(images, preprocessing, data.skip_unreadable)
+        thumbnails.append(small)
+    names, labels = (
+        np.concatenate([getattr(i, c) for i in given.values()]) for c in ("names", "labels")
+    )
+    copies = copy_groups(torch.cat(thumbnails), labels=labels)
+    splits = make_splits(
+        given,
+        validation=data.validation,
+        test=data.test,
+        cut_from=data.cut_from,
+        train_limit=data.train_limit,
+        seed=data.split_seed,
+        cross_fitted=recipe.model.frozen,
+        copies=copies,
+    )
+    _warn_of_copies(splits, dict(zip(names, copies, strict=True)))
+    if recipe.model.has_weights:
+        return splits, preprocessing
+    return splits, _standardised_for(splits.train, preprocessing)
 
 
 def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, Membership]:
-    splits, preprocessing = first_splits(recipe, source)
-    if recipe.model.frozen and len(splits.train) < FEWEST_CASES:
+    splits, preprocessing = _first_splits(recipe, source)
+    if recipe.model.frozen and len(splits.train) < held_out.FEWEST_CASES:
         raise ValueError(
-            f"cross-fitting needs at least {FEWEST_CASES} training images; "
+            f"cross-fitting needs at least {held_out.FEWEST_CASES} training images; "
             f"there are {len(splits.train)}"
         )
-    membership = Membership.of(source, splits._asdict())
+    membership = Membership.of(
+        source, {name: images.names.tolist() for name, images in splits._asdict().items()}
+    )
     sizes = {name: len(members) for name, members in membership.names.items()}
     record = RunRecord(recipe, source.class_names, preprocessing, source.fingerprint(), sizes)
     method = METHODS[recipe.method]
@@ -93,18 +164,113 @@ def _warn_of_weak_data(images: Images, record: RunRecord) -> None:
         warnings.warn(message, DataWarning, stacklevel=3)
 
 
-def _evidence(model: Classifier, splits: Splits, record: RunRecord, folder: RunFolder) -> Evidence:
+def _warn_of_outliers(draft: Draft, names: np.ndarray) -> None:
+    """Name the labelled images that are most likely junk, from their held-out novelty."""
+    novelty, limit = draft.held.answers.novelty, draft.record.own.deferral.novelty_limit
+    if novelty is None or limit is None:
+        return
+    count = int((novelty > max(limit, OUTLIER_NOVELTY) + _FAR_BEYOND_GATE).sum())
+    if count:
+        strangest = names[novelty.topk(min(count, 5)).indices.numpy()]
+        warnings.warn(
+            f"some labelled images ({count}) look like none of the others, and do not set "
+            f"the gate. Check that they belong: {', '.join(strangest)}",
+            DataWarning,
+            stacklevel=2,
+        )
+
+
+def _warn_if_one_network(answers: Prediction) -> None:
+    information, entropy = answers.mutual_information.mean(), answers.entropy.mean()
+    if information < LEAST_INFORMATION_SHARE * entropy:
+        warnings.warn(
+            f"the draws are in effect one network: their mutual information is {information:.2g} "
+            f"nats, {information / entropy:.1%} of the entropy. The answers are sound, but a "
+            "plain network would do as well. A higher training.scale_learning_rate widens the "
+            "posterior",
+            PosteriorWarning,
+            stacklevel=4,
+        )
+
+
+def learn_familiar(model: Classifier, train: Images) -> None:
+    """Fit the model's novelty, and the moments that adapting needs."""
+    images = train.sample(held_out.NOVELTY_IMAGES)
+    if len(images) >= FEWEST_EXAMPLES:
+        backbone = Backbone(model)
+        num_classes = len(model.class_names or ())
+        _, features, model.class_moments = backbone.features(images, num_classes=num_classes)
+        model.novelty = Novelty.fit(backbone.extractor.taps, features.descriptors)
+
+
+def _keeps_cases(model: Classifier, count: int) -> bool:
+    """Only a Bayesian head can be updated, and the features of every draw must not be too many."""
+    if model.novelty is None or not has_bayesian_head(model):
+        return False
+    floats = model.sampling.num_samples * head_of(model.net).in_features + sum(model.novelty.sizes)
+    return 4 * floats * count <= _MOST_KEPT_BYTES
+
+
+def answer_validation(draft: Draft, calibration: Images, deferral: Images, source: Source) -> None:
+    """Give the draft its trained model's answers on the validation images, and perhaps cases."""
+    model, recipe = draft.model, draft.record.recipe
+    images = Images.concatenate([calibration, deferral])
+    features = None
+    if _keeps_cases(model, len(images)):
+        backbone = Backbone(model)
+        features = backbone.in_each_draw(images, backbone.features(images)[1])
+        answers = answers_from(model, features, images.labels)
+        thumbnails = features.thumbnails
+    else:
+        with progress_bar("Calibrating", len(images), "image") as bar:
+            answers = predict_images(model, [images], recipe, bar.update)
+        _, thumbnails = readable_thumbnails(images, model.preprocessing)
+    copies = copy_groups(thumbnails, labels=images.labels)
+    if images.groups is not None:
+        groups = held_out.group_numbers(images.groups.astype(str), copies.astype(str), copies)
+        answers = answers.with_groups(groups)
+    calibrates = torch.arange(len(images)) < len(calibration)
+    certifies = ~calibrates & held_out.first_of_each(copies)
+    certifies &= held_out.random_sample(images, source.splits.values())
+    certifies &= ~draft.learned.knows([""] * len(images), thumbnails, images.groups)
+    perturbed = None
+    if METHODS[recipe.method].adaptive:
+        sets = held_out.perturbed_copies(calibration)
+        with progress_bar("Perturbing", sum(map(len, sets)), "image") as bar:
+            perturbed = predict_images(model, sets, recipe, bar.update, perturbed=True)
+    draft.held = HeldOut(answers, calibrates, certifies, perturbed=perturbed)
+    draft.cases = None
+    if features is not None:
+        cases = Cases.of(features, images, learns=False, calibrates=calibrates, certifies=certifies)
+        draft.cases = replace(cases, fixed_domains=1)
+
+
+def _calibrate(draft: Draft, splits: Splits, source: Source) -> None:
+    """A frozen backbone gets its head here, by folds. Another network has its validation images."""
+    record, train = draft.record, splits.train
     if record.recipe.model.frozen:
-        assert isinstance(model, BayesianClassifier)
-        _warn_of_weak_data(splits.train, record)
-        evidence, record.history = held_out.by_folds(model, splits.train, record.recipe)
-        return evidence
-    thumbnails, checksums = None, folder.read_membership(record).checksums("train")
-    if len(splits.train) <= _MOST_THUMBNAILS:
-        thumbnails = readable_thumbnails(splits.train, record.preprocessing)[1]
-    held_out.learn_familiar(model, splits.train)
-    learned = Learned(checksums, thumbnails)
-    return held_out.by_split(model, splits.calibration, splits.deferral, learned, record.recipe)
+        _warn_of_weak_data(train, record)
+        refit(draft, cases_of(draft, train, held_out.random_sample(train, source.splits.values())))
+        _warn_of_outliers(draft, train.names)
+        return
+    thumbnails = None
+    if len(train) <= _MOST_THUMBNAILS:
+        _, thumbnails = readable_thumbnails(train, record.preprocessing)
+    draft.learned = Learned.of(draft.membership.checksums("train"), thumbnails, train.groups)
+    learn_familiar(draft.model, train)
+    answer_validation(draft, splits.calibration, splits.deferral, source)
+    refit(draft)
+    _warn_of_outliers(draft, np.concatenate([splits.calibration.names, splits.deferral.names]))
+    # A head alone trains until it has settled, so there a narrow posterior is the right one.
+    if isinstance(draft.model, BayesianClassifier):
+        _warn_if_one_network(draft.held.answers)
+
+
+def _has_same_images(record: RunRecord, membership: Membership, source: Source) -> bool:
+    """The fingerprint is quick, but of a file it knows only the size."""
+    if record.data_fingerprint != source.fingerprint():
+        return False
+    return not membership.contents or Membership.of(source, membership.names) == membership
 
 
 def train(
@@ -122,32 +288,29 @@ def train(
     known = folder.read_record().class_names if folder.record_file.exists() else ()
     recipe, source = open_data(meant_for(recipe, folder.path), known)
     with folder.locked():
-        record, membership = folder.resumed_record(recipe, reused=[]), None
+        record = folder.resumed_record(recipe, reused=[])
         if record is None:
             record, splits, membership = _begin(recipe, source)
-        elif record.data_fingerprint != source.fingerprint():
-            raise ValueError(
-                f"the images in {recipe.data.path} are not those that the run in {folder.path} "
-                "began with. Choose another --out, or delete that folder"
-            )
-        elif record.fitted:
-            folder.load_model(record)
-            folder.read_membership(record)
-            folder.read_held_out()
-            folder.read_learned(record)
-            folder.begin(record, None)
-            return record
         else:
             images = RunImages(folder, record, source=source)
-            splits = Splits(
-                *(images.split(n, decode=not recipe.model.frozen) for n in Splits._fields)
-            )
+            membership = images.membership
+            if not _has_same_images(record, membership, source):
+                raise ValueError(
+                    f"the images in {recipe.data.path} are not those that the run in {folder.path} "
+                    "began with. Choose another --out, or delete that folder"
+                )
+            if record.fitted:
+                Draft.read(folder)
+                folder.begin(record, None)
+                return record
+            decode = not recipe.model.frozen
+            splits = Splits(*(images.split(name, decode=decode) for name in Splits._fields))
         batches = TrainingBatches(splits.train, record.recipe, record.preprocessing, device)
         # Before anything is written: a wrong `pretrained` must not leave a run to delete.
         model = _start_model(record, batches, device)
         first_scale = typical_scale(model)
         record.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
-        folder.begin(record, membership)
+        folder.begin(record, None if folder.record_file.exists() else membership)
         if not recipe.model.frozen:
             timing = (checkpoint_seconds, pause_after)
             trainer = Trainer(model, record, batches, splits.calibration, folder, device, *timing)
@@ -157,17 +320,10 @@ def train(
             Backbone(model.to(device)).fill(share, len(record.class_names))
             wait_for_all_ranks()
         if rank() == 0 and pause_after is None:
-            evidence = _evidence(model.to(device), splits, record, folder)
+            draft = Draft(record, model.to(device), membership)
+            _calibrate(draft, splits, source)
             if first_scale is not None:
                 record.scale_growth = (typical_scale(model) or 0) / first_scale
-            finalize(record, model, evidence.held)
-            write_run(folder, record, model, evidence)
-            answered = (
-                [splits.train] if recipe.model.frozen else [splits.calibration, splits.deferral]
-            )
-            names = np.concatenate([images.names for images in answered])
-            held_out.warn_of_outliers(
-                names, evidence.held.answers.novelty, record.own.deferral.novelty_limit
-            )
+            draft.write(folder)
         wait_for_all_ranks()
     return folder.read_record()

@@ -1,6 +1,6 @@
 """New runs from finished ones, without training."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +10,18 @@ from bayes_avu._support.ranks import rank
 from bayes_avu._support.runtime import wait_for_all_ranks
 from bayes_avu.core.choices import DEFAULT_GATE
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import check_run
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed, recipe_differences
 from bayes_avu.workflow.pipeline import held_out
-from bayes_avu.workflow.pipeline.finalize import class_indices, finalize, write_run
-from bayes_avu.workflow.pipeline.held_out import Evidence
+from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.pipeline.refit import Draft, refit
+from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.record import RunRecord
 from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.store.run_images import RunImages
+from bayes_avu.workflow.training.job import answer_validation, learn_familiar
 
 _AFTER_TRAINING = ("method", "prediction.", "calibration.")
 
@@ -64,33 +65,21 @@ def _check_reusable(recipe: Recipe, records: Sequence[RunRecord]) -> None:
         )
 
 
-def _members(models: Iterable[Classifier]) -> Ensemble:
-    return Ensemble(net for model in models if isinstance(model, Ensemble) for net in model.members)
-
-
-def _stored_evidence(parents: Sequence[RunFolder], parent: RunRecord, recipe: Recipe) -> Evidence:
-    held, *others = (folder.read_held_out() for folder in parents)
-    if held.widest is not None and recipe.method != parent.recipe.method:
-        raise ValueError(
-            f"{parents[0].path} keeps no random cases to fit {recipe.method} on; train it anew"
-        )
-    logits = torch.cat([part.answers.logits for part in (held, *others)])
-    held = replace(held, answers=held.answers.with_logits(logits))
+def _stored_answers(parents: Sequence[Draft], recipe: Recipe, path: Path) -> HeldOut:
+    """The first parent's, with the draws of all."""
+    held, record, cases = parents[0].held, parents[0].record, parents[0].cases
+    if held.widest is not None and recipe.method != record.recipe.method:
+        raise ValueError(f"{path} keeps no random cases to fit {recipe.method} on; train it anew")
+    answers = held.answers.with_logits(torch.cat([part.held.answers.logits for part in parents]))
+    if answers.groups is None and cases is not None and (cases.groups != "").any():
+        checksums = cases.features.checksums
+        answers = answers.with_groups(held_out.group_numbers(cases.groups, checksums, checksums))
+    held = replace(held, answers=answers)
     if not recipe.calibration.gate:
         held = replace(held, novelty_limit=None)
     if METHODS[recipe.method].adaptive or held.widest is not None:
-        held = replace(held, earlier=parent.own.calibration)
-    return Evidence(held, parents[0].read_learned(parent), parents[0].read_cases(parent))
-
-
-def _new_evidence(
-    model: Classifier, parent: RunFolder, folder: RunFolder, record: RunRecord
-) -> Evidence:
-    images, learned = RunImages(folder, record), parent.read_learned(parent.read_record())
-    if model.novelty is None:
-        held_out.learn_familiar(model, images.split("train", held_out.NOVELTY_IMAGES))
-    validation = images.split("calibration"), images.split("deferral")
-    return held_out.by_split(model, *validation, learned, record.recipe)
+        held = replace(held, earlier=record.own.calibration)
+    return held
 
 
 def reuse(
@@ -117,21 +106,29 @@ def reuse(
             for member, parent in enumerate(records)
             for row in parent.history
         ]
-        models = [parent.load_model(own) for parent, own in zip(parents, records, strict=True)]
-        model = models[0] if len(models) == 1 else _members(models)
-        model.class_names, model.preprocessing = record.class_names, record.preprocessing
-        model.sampling, model.novelty = recipe.sampling(), models[0].novelty
-        reference = model.validation
+        drafts = [Draft.read(parent) for parent in parents]
+        model = first = drafts[0].model
+        if len(drafts) > 1:
+            model = Ensemble(net for draft in drafts for net in draft.model.members)
+            model.class_names, model.preprocessing = record.class_names, record.preprocessing
+            model.novelty = first.novelty
+        model.sampling = recipe.sampling()
+        draft = replace(drafts[0], record=record, model=model)
         lacks_novelty = model.novelty is None and recipe.calibration.gate > 0
         anew = _needs_new_answers(recipe, records[0]) or lacks_novelty
-        evidence = None if anew else _stored_evidence(parents, records[0], recipe)
-        folder.begin(record, parents[0].read_membership(records[0]))
+        if not anew:
+            draft.held = _stored_answers(drafts, recipe, parents[0].path)
+        draft.begin(folder)
         if rank() == 0:
-            evidence = evidence or _new_evidence(model.to(device), parents[0], folder, record)
-            finalize(record, model, evidence.held)
-            if record.updates:  # The alarm's reference also covers the domains before the update.
-                model.validation = reference
+            if anew:
+                images = RunImages(folder, record)
+                if model.to(device).novelty is None:
+                    learn_familiar(model, images.split("train", held_out.NOVELTY_IMAGES))
+                validation = images.split("calibration"), images.split("deferral")
+                answer_validation(draft, *validation, images.source)
+            refit(draft)
+            if record.updates:
                 folder.copy_answers(parents[0])
-            write_run(folder, record, model, evidence)
+            draft.write(folder)
         wait_for_all_ranks()
     return folder.read_record()
