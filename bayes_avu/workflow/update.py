@@ -7,6 +7,7 @@ the head. The rule is fitted again on the cases that were chosen at random, old 
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,10 @@ from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
 from bayes_avu.workflow.pipeline.held_out import FEWEST_CASES, random_sample
 from bayes_avu.workflow.pipeline.refit import Draft, cases_of, count_outcomes, refit
 from bayes_avu.workflow.reviewed import read_reviewed
+from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.answers import Answer
 from bayes_avu.workflow.store.cases import NO_DOMAIN
 from bayes_avu.workflow.store.identity import digest
-from bayes_avu.workflow.store.record import RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
 
 _FEWEST_OF_A_NEW_CLASS = 3
 _WORSE_BY_CHANCE = 0.01
@@ -88,7 +88,14 @@ def _refuse_if_worse(before: Prediction, after: Prediction) -> None:
         )
 
 
-def learn(draft: Draft, images: Images, key: str, source: str, refuse_worse: bool = False) -> None:
+def learn(
+    draft: Draft,
+    images: Images,
+    key: str,
+    source: str,
+    refuse_worse: bool = False,
+    may_admit: bool = True,
+) -> None:
     """Refit the draft with a person's answers, and add to its `updates` what that changed.
 
     Args:
@@ -97,12 +104,13 @@ def learn(draft: Draft, images: Images, key: str, source: str, refuse_worse: boo
             one of their `chances` count in the bound.
         key: Names these answers, so that the same command knows its result again.
         source: Where they came from.
+        may_admit: Whether unfamiliar images may become familiar.
     """
-    model, parent, old, earlier = draft.model, draft.record, draft.cases, draft.held
+    model, parent, old, earlier = draft.model, draft.run, draft.cases, draft.held
     num_classes = len(images.class_names)
     added_classes = images.class_names[len(parent.class_names) :]
     facts = {"key": key, "data": source, "images": len(images), "added_classes": added_classes}
-    draft.record = replace(
+    draft.run = replace(
         parent,
         class_names=images.class_names,
         updates=[*parent.updates, facts],
@@ -137,7 +145,7 @@ def learn(draft: Draft, images: Images, key: str, source: str, refuse_worse: boo
                 f"to add {added_classes[0]} to this run, give some images of its other classes too"
             )
 
-    refit(draft, cases, unfamiliar)
+    refit(draft, cases, unfamiliar if may_admit else None)
     answers, cases = draft.held.answers, draft.cases
     if refuse_worse and "earlier held-out cases" in compared:
         _refuse_if_worse(before, answers[cases.certifies & ~is_new])
@@ -148,13 +156,13 @@ def learn(draft: Draft, images: Images, key: str, source: str, refuse_worse: boo
     facts["scores"] = {
         name: {
             "before": count_outcomes(before, parent.own),
-            "after": count_outcomes(answers[rows], draft.record.own),
+            "after": count_outcomes(answers[rows], draft.run.own),
         }
         for name, (before, rows) in compared.items()
     }
 
 
-def _recipe(parent: RunRecord, overrides: Mapping[str, Any]) -> ResolvedRecipe:
+def _recipe(parent: Run, overrides: Mapping[str, Any]) -> ResolvedRecipe:
     for key in overrides:
         if not key.startswith(("calibration.", "data.skip_")):
             raise ValueError(f"{key} was settled in training; update takes calibration keys")
@@ -175,11 +183,11 @@ def _check_new_classes(images: Images, known: list[str]) -> None:
             )
 
 
-def _refuse_if_uncertified(parent: RunRecord, draft: Draft) -> None:
-    settings = draft.record.recipe.calibration
+def _refuse_if_uncertified(parent: Run, draft: Draft) -> None:
+    settings = draft.run.recipe.calibration
     earned = (parent.own.deferral.max_risk, parent.recipe.calibration.per_class)
     must_hold = parent.risk_bound is not None and earned == (settings.max_risk, settings.per_class)
-    if must_hold and not draft.record.own.deferral.coverage and not draft.held.vetoes.any():
+    if must_hold and not draft.run.own.deferral.coverage and not draft.held.vetoes.any():
         raise ValueError(
             f"{_WORSE}: they no longer certify its rule. Nothing is written. Go on with the run, "
             "and update it when more are reviewed"
@@ -202,9 +210,9 @@ def update(
         root: Where a table's paths start.
         all_reviewed: A person checked every image of some folder or period, or a random choice.
     """
-    parent_folder, folder = RunFolder(run), RunFolder(out)
-    draft = Draft.read(parent_folder)
-    parent, model = draft.record, draft.model.to(device)
+    parent = Run.finished(run)
+    draft = Draft.read(parent, path=out, recipe=_recipe(parent, overrides))
+    model = draft.model.to(device)
     if not has_bayesian_head(model):
         raise ValueError(
             f"update trains the posterior of the last layer, and this {parent.recipe.method} run "
@@ -212,39 +220,39 @@ def update(
             "together"
         )
     if model.novelty is None or model.validation is None:
-        raise parent_folder.lacks_novelty()
-    draft.record = replace(parent, recipe=_recipe(parent, overrides))
+        raise parent.lacks_novelty()
     advice = "Name the folder where its paths start with --images"
-    reviewed = read_reviewed(data, parent_folder, model, root, all_reviewed, advice)
+    reviewed = read_reviewed(data, parent, model, root, all_reviewed, advice)
     images: Any = reviewed.images
     chances = (reviewed.chosen == "random") * (1.0 if images.chances is None else images.chances)
     images = replace(images, class_names=images.class_names or parent.class_names, chances=chances)
     _check_new_classes(images, parent.class_names)
-    class_indices(draft.record.recipe.calibration.per_class, images.class_names)
+    settings = draft.run.recipe.calibration
+    class_indices(settings.per_class, images.class_names)
     checksums = images.checksums()
-    key = digest([parent.run_id, reviewed.images.fingerprint(), checksums, all_reviewed, overrides])
-    with folder.locked():
-        if folder.record_file.exists():
-            record = folder.read_record()
-            if not record.updates or record.updates[-1].get("key") != key:
-                raise ValueError(f"{folder.path} holds another run; choose another --out")
-            if record.fitted:
-                folder.load_model(record)
-                return
-        else:
-            folder.check_free()
-        learn(draft, images, key, str(data.resolve()), refuse_worse=True)
+    fingerprint = replace(images, chances=None).fingerprint()
+    key = digest([parent.run_id, fingerprint, checksums, all_reviewed, overrides])
+    with locked(out):
+        begun = Run.begun(out)
+        if begun and (not begun.updates or begun.updates[-1].get("key") != key):
+            raise ValueError(f"{out} holds another run; choose another --out")
+        if begun and begun.fitted:
+            begun.load_model()
+            return
+        # Labels that nobody is seen to have checked cannot show that a risk suits new images.
+        may_admit = reviewed.confirmed.all() or settings.review_budget or settings.fallback_budget
+        learn(draft, images, key, str(data.resolve()), refuse_worse=True, may_admit=bool(may_admit))
         _refuse_if_uncertified(parent, draft)
-        draft.begin(folder)
-        folder.copy_answers(parent_folder)
-        inherit_predicted(folder, parent_folder)
+        draft.begin()
+        draft.run.copy_answers(parent)
+        inherit_predicted(draft.run, parent)
         rows = zip(
             checksums, images.labels, reviewed.chosen.tolist(), chances.tolist(), strict=True
         )
-        folder.answers.append(
+        draft.run.answers.append(
             [
                 Answer(checksum, images.class_names[label], chosen, chance or None)
-                for checksum, label, chosen, chance in rows
+                for checksum, label, chosen, chance in compress(rows, reviewed.confirmed)
             ]
         )
-        draft.write(folder)
+        draft.write()

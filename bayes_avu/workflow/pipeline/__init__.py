@@ -1,4 +1,1 @@
-"""The one way to a model that can decide: features, held-out answers, finalize, the model file.
-
-Training, `--from`, `update`, a review job and the 8-bit export differ only in what they hand it.
-"""
+"""The one way to a model that can decide: features, a head, held-out answers, and `refit`."""

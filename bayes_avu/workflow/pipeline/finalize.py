@@ -21,12 +21,11 @@ from bayes_avu.posthoc.drift import MOST_REFERENCES
 from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature, fit_threshold
 from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
+from bayes_avu.workflow.run import Fitted
 from bayes_avu.workflow.store.held_out import HeldOut
-from bayes_avu.workflow.store.record import Fitted
 
 # With a weaker bound than this, nothing shows that accepted cases are even mostly right.
 _WEAKEST_FALLBACK = 0.5
-_NO_BUDGET = 1e-12
 
 
 def class_indices(per_class: bool | list[str], class_names: list[str]) -> bool | list[int]:
@@ -102,23 +101,15 @@ def _fit_rule(
         return DeferralRule(DEFER_ALL, settings.score, 0.0, None, confidence, 0, settings.max_risk)
 
     def for_budget(budget: float, confidence: float) -> DeferralRule:
-        pool = outcomes[held.certifies | vetoes]
-        if not len(pool) and held.widest is not None:
-            return unproven(held.widest)
-        rule = fit(
-            pool or outcomes, review_budget=budget, confidence=confidence, within=held.widest
+        pool = held.certifies | vetoes
+        within_budget = partial(
+            fit, review_budget=budget, confidence=confidence, within=held.widest
         )
-        if not len(sample):
-            return unproven(rule)
-        if len(sample) == len(pool):
-            return rule
-        # The vetoes have set the threshold too, but only the sample can say what risk it has.
-        as_it_is = partial(
-            fit, review_budget=_NO_BUDGET, within=rule, novelty_limit=rule.novelty_limit
-        )
-        if rule.risk_bound > as_it_is(pool, confidence=confidence).risk_bound:
-            confidence = (1 + confidence) / 2  # A tie left the choice between two thresholds.
-        return replace(rule, risk_bound=as_it_is(sample, confidence=confidence).risk_bound)
+        if len(sample):
+            return within_budget(outcomes[pool], certifies=held.certifies[pool])
+        if pool.any():
+            return unproven(within_budget(outcomes[pool]))
+        return unproven(held.widest or within_budget(outcomes))
 
     if settings.review_budget:
         return for_budget(settings.review_budget, settings.confidence)
@@ -184,10 +175,12 @@ def alarm_reference(outcomes: Outcomes, domain: Tensor | None = None) -> Outcome
         for number, values in zip(domain.unique(), each, strict=True):
             ranks = (values.argsort().argsort() + 0.5) / len(values)
             novelty[domain == number] = torch.stack([v.quantile(ranks) for v in each]).amax(0)
-    unlabelled = replace(
-        outcomes, novelty=novelty, labels=None, log_likelihood=None, squared_error=None
-    )
-    return unlabelled[:: math.ceil(len(outcomes) / MOST_REFERENCES)]
+    unlabelled = without_labels(replace(outcomes, novelty=novelty)).one_of_each_group()
+    return replace(unlabelled, groups=None)[:: math.ceil(len(unlabelled) / MOST_REFERENCES)]
+
+
+def without_labels(outcomes: Outcomes) -> Outcomes:
+    return replace(outcomes, labels=None, log_likelihood=None, squared_error=None)
 
 
 def finalize(record: Any, model: Any, held: HeldOut) -> None:
@@ -197,4 +190,5 @@ def finalize(record: Any, model: Any, held: HeldOut) -> None:
 
 
 def write_run(folder: Any, record: Any, model: Any, draft: Any) -> None:
-    draft.write(folder)
+    draft.run = replace(record, path=folder.path)
+    draft.write()

@@ -20,10 +20,12 @@ class NewCases(NamedTuple):
 class Start(Draft):
     def __init__(self, model: Any, record: Any, learned: Any) -> None:
         super().__init__(record, model, Membership({}, {}), learned)
+        self.record = record
 
     @classmethod
     def of_run(cls, folder: Any, device: Any) -> Any:
-        draft = Draft.read(folder)
+        draft = Draft.read(folder.read_finished_record())
+        vars(draft)["record"] = draft.run
         draft.model.to(device)
         return draft
 
@@ -31,4 +33,4 @@ class Start(Draft):
 def learn(start: Draft, new: NewCases, recipe: Any, refuse_worse: bool) -> tuple[Any, Any, Any]:
     images = replace(new.images, class_names=new.class_names, chances=new.chances)
     update.learn(start, images, "", "", refuse_worse)
-    return start.record, start.model, start
+    return start.run, start.model, start

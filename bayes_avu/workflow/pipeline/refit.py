@@ -27,13 +27,12 @@ from bayes_avu.storage.posterior import write_reference_beside
 from bayes_avu.workflow.config.methods import METHODS, sharing_training_with
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import Backbone, count_views
-from bayes_avu.workflow.pipeline.finalize import alarm_reference, fit_method
+from bayes_avu.workflow.pipeline.finalize import alarm_reference, fit_method, without_labels
 from bayes_avu.workflow.pipeline.head import Head, with_rows
+from bayes_avu.workflow.run import Fitted, Run
 from bayes_avu.workflow.store.cases import NO_DOMAIN, Cases, Learned
 from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.identity import Membership, digest, weights_digest
-from bayes_avu.workflow.store.record import Fitted, RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
 
 # Some of the usual images are unfamiliar by chance, and all of those are among the deferred ones.
 _LEAST_UNFAMILIAR_SHARE = 0.2
@@ -50,7 +49,7 @@ class Draft:
         cases: What it keeps of its labelled images, if it can be updated without them.
     """
 
-    record: RunRecord
+    run: Run
     model: Any
     membership: Membership = field(default_factory=Membership)
     learned: Learned = field(default_factory=Learned)
@@ -58,48 +57,51 @@ class Draft:
     cases: Cases | None = None
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Self:
-        """A finished run. Each of its files is checked to be its own."""
-        record = folder.read_finished_record()
+    def read(cls, finished: Run, **changes: Any) -> Self:
+        """Each of the run's files is checked to be its own.
+
+        Args:
+            **changes: Of its record. A draft that is to be written needs its own `path`.
+        """
         return cls(
-            record,
-            folder.load_model(record),
-            folder.read_membership(record),
-            folder.read_learned(record),
-            folder.read_held_out(),
-            folder.read_cases(record),
+            replace(finished, **changes),
+            finished.load_model(),
+            finished.read_membership(),
+            finished.read_learned(),
+            finished.read_held_out(),
+            finished.read_cases(),
         )
 
-    def begin(self, folder: RunFolder) -> None:
+    def begin(self) -> None:
         """Mark the folder as this run's, and as unfinished."""
-        folder.begin(replace(self.record, fitted={}), self.membership)
+        replace(self.run, fitted={}).begin(self.membership)
 
-    def write(self, folder: RunFolder) -> None:
+    def write(self) -> None:
         """The record is written last: it is what marks a run as finished."""
-        record, model = self.record, self.model
-        record.run_id = model.run_id = digest(
-            [weights_digest(model), asdict(record.own), asdict(model.sampling), record.class_names]
+        run, model = self.run, self.model
+        run.run_id = model.run_id = digest(
+            [weights_digest(model), asdict(run.own), asdict(model.sampling), run.class_names]
         )
-        self.held.write(folder.validation_file, record.run_id)
-        self.learned.write(folder.learned_file, record.run_id)
-        record.kept = [folder.learned_file.name]
+        self.held.write(run.validation_file, run.run_id)
+        self.learned.write(run.learned_file, run.run_id)
+        run.kept = [run.learned_file.name]
         if self.cases is not None:
-            self.cases.write(folder.cases_file, record.run_id)
-            record.kept.append(folder.cases_file.name)
-        folder.write_history(record.history)
-        save(folder.model_file, model, include_reference=False)
+            self.cases.write(run.cases_file, run.run_id)
+            run.kept.append(run.cases_file.name)
+        run.write_history(run.history)
+        save(run.model_file, model, include_reference=False)
         if isinstance(model, BayesianClassifier):
-            write_reference_beside(folder.model_file, model)
-        folder.write_record(record)
-        folder.checkpoint_file.unlink(missing_ok=True)
-        for note in record.own.notes:
-            warnings.warn(f"{record.recipe.method}: {note}", CalibrationWarning, stacklevel=3)
+            write_reference_beside(run.model_file, model)
+        run.write_record()
+        run.checkpoint_file.unlink(missing_ok=True)
+        for note in run.own.notes:
+            warnings.warn(f"{run.recipe.method}: {note}", CalibrationWarning, stacklevel=3)
 
     def fit(self, held: HeldOut, method: str | None = None) -> Fitted:
         """What a method, by default the run's own, would make of these answers."""
-        recipe = self.record.recipe
+        recipe = self.run.recipe
         posthoc = METHODS[method or recipe.method].posthoc
-        return fit_method(held, posthoc, recipe.calibration, self.record.class_names)
+        return fit_method(held, posthoc, recipe.calibration, self.run.class_names)
 
 
 def cases_of(draft: Draft, images: Images, at_random: Tensor) -> Cases:
@@ -108,12 +110,12 @@ def cases_of(draft: Draft, images: Images, at_random: Tensor) -> Cases:
     Args:
         at_random: `[image]` booleans, from `random_sample`.
     """
-    model, record = draft.model, draft.record
+    model, run = draft.model, draft.run
     backbone = Backbone(model)
     # The images of an update are too few, and too unusual, to show what each class is like.
-    num_classes = 0 if record.updates else len(record.class_names)
+    num_classes = 0 if run.updates else len(run.class_names)
     read, features, moments = backbone.features(
-        images, record.recipe.data.skip_unreadable, num_classes
+        images, run.recipe.data.skip_unreadable, num_classes
     )
     model.class_moments = moments or model.class_moments
     features = backbone.in_each_draw(read, features)
@@ -126,7 +128,7 @@ def cases_of(draft: Draft, images: Images, at_random: Tensor) -> Cases:
         domain = torch.full_like(cases.domain, NO_DOMAIN)
         return replace(cases, domain=domain, fixed_domains=len(model.novelty.domains))
     model.novelty = Novelty(backbone.extractor.taps, ())
-    if METHODS[record.recipe.method].adaptive and not record.updates:
+    if METHODS[run.recipe.method].adaptive and not run.updates:
         return replace(cases, perturbed=backbone.perturbed(read, features))
     return cases
 
@@ -139,21 +141,21 @@ def refit(draft: Draft, cases: Cases | None = None, unfamiliar: Tensor | None = 
             them, and `draft.held` becomes their cross-fitted answers. Else it is used as it is.
         unfamiliar: `[example]` booleans: the new cases that the model's gate has stopped.
     """
-    model, record = draft.model, draft.record
+    model, run = draft.model, draft.run
     if cases is not None:
         _cross_fit(draft, cases, unfamiliar)
-    method = record.recipe.method
+    method = run.recipe.method
     # A rule to stay within is on the scale of one calibration, and says nothing of the others.
     methods = [method] if draft.held.widest else sharing_training_with(method)
-    record.fitted = {name: draft.fit(draft.held, name) for name in methods}
-    model.policy = record.own.policy
-    outcomes = record.own.calibration.apply(draft.held.answers).outcomes
-    if not record.updates:
+    run.fitted = {name: draft.fit(draft.held, name) for name in methods}
+    model.policy = run.own.policy
+    outcomes = run.own.calibration.apply(draft.held.answers).outcomes
+    if not run.updates:
         model.validation = model.novelty and alarm_reference(outcomes)
     elif cases is not None:
         model.validation = _reference_of_domains(draft.cases, outcomes, model.validation)
     if isinstance(model, BayesianClassifier):
-        record.mutual_information = draft.held.answers.mutual_information.mean().item()
+        run.mutual_information = draft.held.answers.mutual_information.mean().item()
 
 
 def count_outcomes(answers: Prediction, fitted: Fitted) -> dict[str, int]:
@@ -181,23 +183,23 @@ def _grow(model: BayesianClassifier, head: Head, num_classes: int) -> None:
 
 def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
     """Give the draft its new head, novelty, cases and held-out answers."""
-    model, record, old = draft.model, draft.record, draft.cases
+    model, run, old = draft.model, draft.run, draft.cases
     features = cases.features
     is_new = torch.arange(len(cases)) >= len(old or ())
     copies = copy_groups(features.thumbnails, features.head_inputs[0], cases.labels)
     counts_once = held_out.first_of_each(copies)
     groups = held_out.group_numbers(cases.groups, features.checksums, copies)
     cases = replace(cases, certifies=cases.certifies & (counts_once | ~is_new))
-    cases = held_out.in_folds(cases, groups, record.recipe)
+    cases = held_out.in_folds(cases, groups, run.recipe)
 
     head = Head.of(model)
-    if record.fitted and (old is None or not old.learns.any()):
+    if run.fitted and (old is None or not old.learns.any()):
         head.take_posterior_as_prior()  # It learned from images that are not among the cases.
-    model.class_names = record.class_names
-    _grow(model, head, len(record.class_names))
+    model.class_names = run.class_names
+    _grow(model, head, len(run.class_names))
     sets = [features] if cases.perturbed is None else [features, cases.perturbed]
-    logits, history = held_out.cross_fit_head(model, head, cases, record.recipe, sets)
-    record.history = record.history or history
+    logits, history = held_out.cross_fit_head(model, head, cases, run.recipe, sets)
+    run.history = run.history or history
     fixed = Novelty(model.novelty.taps, model.novelty.domains[: cases.fixed_domains])
 
     def answered(cases: Cases, vetoes: Tensor) -> tuple[Novelty, HeldOut]:
@@ -210,7 +212,7 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
         if (cases.groups != "").any():
             answers = answers.with_groups(groups)
         held = HeldOut(answers, cases.calibrates, cases.certifies, vetoes, *perturbed)
-        return novelty, _beside_earlier_fit(held, cases, record)
+        return novelty, _beside_earlier_fit(held, cases, run)
 
     novelty, held = answered(cases, torch.zeros_like(is_new))
     enough = max(held_out.FEWEST_CASES, _LEAST_UNFAMILIAR_SHARE * int(is_new.sum()))
@@ -221,10 +223,7 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
         wider_cases = replace(cases, domain=domain, calibrates=cases.calibrates | unfamiliar)
         wider_novelty, wider = answered(wider_cases, unfamiliar & counts_once)
         least_coverage = _LEAST_COVERAGE_KEPT * draft.fit(held).deferral.coverage
-        if (
-            not record.recipe.calibration.gate
-            or draft.fit(wider).deferral.coverage > least_coverage
-        ):
+        if not run.recipe.calibration.gate or draft.fit(wider).deferral.coverage > least_coverage:
             cases, novelty, held = wider_cases, wider_novelty, wider
 
     sample = cases.certifies & is_new
@@ -242,19 +241,19 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
     draft.learned = draft.learned.plus(features.checksums[taught], features.thumbnails[taught])
 
 
-def _beside_earlier_fit(held: HeldOut, cases: Cases, record: RunRecord) -> HeldOut:
+def _beside_earlier_fit(held: HeldOut, cases: Cases, run: Run) -> HeldOut:
     """With what an update takes from the run's earlier fit, and a gate that suits each domain."""
     if not held.calibrates.any():
         held = replace(held, calibrates=~held.calibrates)
-    if not record.updates:
+    if not run.updates:
         return held
-    gate = record.recipe.calibration.gate
+    gate = run.recipe.calibration.gate
     domains = [number for number in cases.domain.unique() if number != NO_DOMAIN]
     limits = [gate_limit(held.answers.outcomes[cases.domain == number], gate) for number in domains]
-    if record.fitted:
-        held = replace(held, earlier=record.own.calibration)
+    if run.fitted:
+        held = replace(held, earlier=run.own.calibration)
     if cases.lacks_first_domain:
-        rule = record.own.deferral
+        rule = run.own.deferral
         held = replace(held, calibrates=torch.zeros_like(held.calibrates), widest=rule)
         limits.append(rule.novelty_limit if gate else None)
     limit = max((limit for limit in limits if limit is not None), default=None)
@@ -269,7 +268,6 @@ def _reference_of_domains(cases: Any, outcomes: Outcomes, earlier: Outcomes | No
     outcomes, domain = outcomes[familiar], cases.domain[familiar]
     if earlier is not None and cases.lacks_first_domain:
         domain = torch.cat([domain.new_zeros(len(earlier)), domain])
-        # The two number their groups differently, and only one has labels.
-        blank: dict = dict.fromkeys(("labels", "log_likelihood", "squared_error", "groups"))
-        outcomes = Outcomes.concatenate([replace(part, **blank) for part in (earlier, outcomes)])
+        # The earlier reference has no groups, and parts that are joined need the same columns.
+        outcomes = Outcomes.concatenate([earlier, replace(without_labels(outcomes), groups=None)])
     return alarm_reference(outcomes, domain)

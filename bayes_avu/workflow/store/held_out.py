@@ -1,6 +1,5 @@
 """The answers that a calibration and a rule are fitted on."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +13,7 @@ from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.deferral import DeferralRule
 
 VALIDATION_FORMAT = ("validation logits", 3)
+_ANSWER_COLUMNS = ("logits", "labels", "layer_novelty", "groups")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +49,7 @@ class HeldOut:
         return cls(answers, first, ~first, perturbed=perturbed)
 
     def write(self, path: Path, run_id: str | None) -> None:
-        columns = {
-            n: getattr(self.answers, n) for n in ("logits", "labels", "layer_novelty", "groups")
-        }
+        columns = {name: getattr(self.answers, name) for name in _ANSWER_COLUMNS}
         columns |= {name: getattr(self, name) for name in ("calibrates", "certifies", "vetoes")}
         header = {
             "run": run_id,
@@ -63,28 +61,16 @@ class HeldOut:
         write_tensors(path, *VALIDATION_FORMAT, tensors, header)
 
     @classmethod
-    def read(cls, path: Path, unstated: Mapping[str, Any]) -> tuple[Self, str | None]:
-        """The answers, and the id of their run.
-
-        Args:
-            unstated: What formats 1 and 2 left to the run's record: slices for the roles, and other
-                attributes.
-        """
+    def read(cls, path: Path, *_: Any) -> tuple[Self, str | None]:
+        """The answers, and the id of their run."""
         tensors, header = read_tensors(path, *VALIDATION_FORMAT)
-        answers = Prediction(
-            tensors["logits"],
-            tensors["labels"],
-            layer_novelty=tensors.get("layer_novelty"),
-            groups=tensors.get("groups"),
-            views=header.get("views", 1),
+        columns: dict = {name: tensors.get(name) for name in _ANSWER_COLUMNS}
+        held = cls(
+            Prediction(**columns, views=header["views"]),
+            tensors["calibrates"],
+            tensors["certifies"],
+            tensors.get("vetoes"),
+            novelty_limit=header["novelty_limit"],
+            widest=header["widest"] and DeferralRule(**header["widest"]),
         )
-        parts = dict(unstated)
-        if "certifies" in tensors:
-            parts = {name: tensors.get(name) for name in ("calibrates", "certifies", "vetoes")}
-            parts["novelty_limit"] = header["novelty_limit"]
-            parts["widest"] = header["widest"] and DeferralRule(**header["widest"])
-        else:
-            for name in [name for name, part in parts.items() if isinstance(part, slice)]:
-                parts[name] = torch.zeros(len(answers), dtype=torch.bool)
-                parts[name][unstated[name]] = True
-        return cls(answers, **parts), header.get("run")
+        return held, header.get("run")

@@ -1,7 +1,1 @@
 """From a recipe to a trained, calibrated model."""
-
-from functools import partial
-
-from bayes_avu import _aliases
-
-__getattr__ = partial(_aliases.find, __name__)  # An earlier release had a module of this name.

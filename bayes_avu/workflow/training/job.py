@@ -24,18 +24,16 @@ from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
 from bayes_avu.prediction.batchnorm import reference_size
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.config.paths import meant_for
+from bayes_avu.workflow.config.paths import RECORD_FILE
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import Backbone, predict_images, readable_thumbnails
 from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
 from bayes_avu.workflow.pipeline.refit import Draft, cases_of, refit
+from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.cases import Cases, Learned
 from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.identity import Membership, digest
-from bayes_avu.workflow.store.record import RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.store.run_images import RunImages
 from bayes_avu.workflow.training.batches import TrainingBatches
 from bayes_avu.workflow.training.network import new_model, preprocessing_of
 from bayes_avu.workflow.training.settings import open_data
@@ -107,7 +105,7 @@ def _first_splits(recipe: ResolvedRecipe, source: Source) -> tuple[Splits, Prepr
     return splits, _standardised_for(splits.train, preprocessing)
 
 
-def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, Membership]:
+def _new_run(path: Path, recipe: ResolvedRecipe, source: Source) -> tuple[Run, Splits, Membership]:
     splits, preprocessing = _first_splits(recipe, source)
     if recipe.model.frozen and len(splits.train) < held_out.FEWEST_CASES:
         raise ValueError(
@@ -118,28 +116,35 @@ def _begin(recipe: ResolvedRecipe, source: Source) -> tuple[RunRecord, Splits, M
         source, {name: images.names.tolist() for name, images in splits._asdict().items()}
     )
     sizes = {name: len(members) for name, members in membership.names.items()}
-    record = RunRecord(recipe, source.class_names, preprocessing, source.fingerprint(), sizes)
+    run = Run(
+        path,
+        recipe=recipe,
+        class_names=source.class_names,
+        preprocessing=preprocessing,
+        data_fingerprint=source.fingerprint(),
+        split_sizes=sizes,
+    )
     method = METHODS[recipe.method]
     shaping = recipe.model_dump(include={"seed", "model", "posterior", "augmentation", "training"})
-    record.splits_digest = membership.digest
-    record.origin = digest([shaping, method.network, membership.digest, asdict(preprocessing)])
-    record.term = digest(recipe.avuc.model_dump()) if method.avuc else None
-    return record, splits, membership
+    run.splits_digest = membership.digest
+    run.origin = digest([shaping, method.network, membership.digest, asdict(preprocessing)])
+    run.term = digest(recipe.avuc.model_dump()) if method.avuc else None
+    return run, splits, membership
 
 
-def _start_model(record: RunRecord, batches: TrainingBatches, device: torch.device) -> Classifier:
-    recipe = record.recipe
+def _start_model(run: Run, batches: TrainingBatches, device: torch.device) -> Classifier:
+    recipe = run.recipe
     model = new_model(
         recipe,
-        record.class_names,
+        run.class_names,
         len(batches.images),
         device,
-        (batches.images, record.preprocessing),
+        (batches.images, run.preprocessing),
     )
-    model.class_names, model.preprocessing = record.class_names, record.preprocessing
+    model.class_names, model.preprocessing = run.class_names, run.preprocessing
     model.sampling = recipe.sampling()
     if isinstance(model, BayesianClassifier) and not recipe.model.frozen:
-        size = reference_size(record.preprocessing.channels * record.preprocessing.size**2)
+        size = reference_size(run.preprocessing.channels * run.preprocessing.size**2)
         model.set_reference(batches.reference(size))
     return model
 
@@ -154,19 +159,19 @@ def typical_scale(model: Classifier) -> float | None:
     return math.exp(total / sum(scale.numel() for scale in scales))
 
 
-def _warn_of_weak_data(images: Images, record: RunRecord) -> None:
-    if not record.recipe.model.has_weights:
-        message = f"{record.recipe.model.name} is frozen with random weights; give --pretrained"
+def _warn_of_weak_data(images: Images, run: Run) -> None:
+    if not run.recipe.model.has_weights:
+        message = f"{run.recipe.model.name} is frozen with random weights; give --pretrained"
         warnings.warn(message, DataWarning, stacklevel=3)
-    counts = torch.tensor(images.labels).bincount(minlength=len(record.class_names))
-    if lone := [name for name, count in zip(record.class_names, counts, strict=True) if count < 2]:
+    counts = torch.tensor(images.labels).bincount(minlength=len(run.class_names))
+    if lone := [name for name, count in zip(run.class_names, counts, strict=True) if count < 2]:
         message = f"these classes have too few training images to check: {', '.join(lone)}"
         warnings.warn(message, DataWarning, stacklevel=3)
 
 
 def _warn_of_outliers(draft: Draft, names: np.ndarray) -> None:
     """Name the labelled images that are most likely junk, from their held-out novelty."""
-    novelty, limit = draft.held.answers.novelty, draft.record.own.deferral.novelty_limit
+    novelty, limit = draft.held.answers.novelty, draft.run.own.deferral.novelty_limit
     if novelty is None or limit is None:
         return
     count = int((novelty > max(limit, OUTLIER_NOVELTY) + _FAR_BEYOND_GATE).sum())
@@ -213,7 +218,7 @@ def _keeps_cases(model: Classifier, count: int) -> bool:
 
 def answer_validation(draft: Draft, calibration: Images, deferral: Images, source: Source) -> None:
     """Give the draft its trained model's answers on the validation images, and perhaps cases."""
-    model, recipe = draft.model, draft.record.recipe
+    model, recipe = draft.model, draft.run.recipe
     images = Images.concatenate([calibration, deferral])
     features = None
     if _keeps_cases(model, len(images)):
@@ -247,15 +252,15 @@ def answer_validation(draft: Draft, calibration: Images, deferral: Images, sourc
 
 def _calibrate(draft: Draft, splits: Splits, source: Source) -> None:
     """A frozen backbone gets its head here, by folds. Another network has its validation images."""
-    record, train = draft.record, splits.train
-    if record.recipe.model.frozen:
-        _warn_of_weak_data(train, record)
+    run, train = draft.run, splits.train
+    if run.recipe.model.frozen:
+        _warn_of_weak_data(train, run)
         refit(draft, cases_of(draft, train, held_out.random_sample(train, source.splits.values())))
         _warn_of_outliers(draft, train.names)
         return
     thumbnails = None
     if len(train) <= _MOST_THUMBNAILS:
-        _, thumbnails = readable_thumbnails(train, record.preprocessing)
+        _, thumbnails = readable_thumbnails(train, run.preprocessing)
     draft.learned = Learned.of(draft.membership.checksums("train"), thumbnails, train.groups)
     learn_familiar(draft.model, train)
     answer_validation(draft, splits.calibration, splits.deferral, source)
@@ -266,9 +271,9 @@ def _calibrate(draft: Draft, splits: Splits, source: Source) -> None:
         _warn_if_one_network(draft.held.answers)
 
 
-def _has_same_images(record: RunRecord, membership: Membership, source: Source) -> bool:
+def _has_same_images(run: Run, membership: Membership, source: Source) -> bool:
     """The fingerprint is quick, but of a file it knows only the size."""
-    if record.data_fingerprint != source.fingerprint():
+    if run.data_fingerprint != source.fingerprint():
         return False
     return not membership.contents or Membership.of(source, membership.names) == membership
 
@@ -279,51 +284,52 @@ def train(
     device: torch.device,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     pause_after: int | None = None,
-) -> RunRecord:
+) -> Run:
     """Train and calibrate in `out`, from where an earlier call with this recipe stopped.
 
     `pause_after` that many epochs leaves the run unfinished, with its checkpoint.
     """
-    folder = RunFolder(out)
-    known = folder.read_record().class_names if folder.record_file.exists() else ()
-    recipe, source = open_data(meant_for(recipe, folder.path), known)
-    with folder.locked():
-        record = folder.resumed_record(recipe, reused=[])
-        if record is None:
-            record, splits, membership = _begin(recipe, source)
+    out = Path(out)
+    recipe, source = open_data(recipe, Run(out) if (out / RECORD_FILE).exists() else None)
+    frozen = recipe.model.frozen
+    with locked(out):
+        run = Run.resumed(out, recipe, reused=[])
+        is_new = run is None
+        if run is None:
+            run, splits, membership = _new_run(out, recipe, source)
         else:
-            images = RunImages(folder, record, source=source)
-            membership = images.membership
-            if not _has_same_images(record, membership, source):
+            membership = run.read_membership()
+            if not _has_same_images(run, membership, source):
                 raise ValueError(
-                    f"the images in {recipe.data.path} are not those that the run in {folder.path} "
-                    "began with. Choose another --out, or delete that folder"
+                    f"the images in {recipe.data.path} are not those that the run in {out} began "
+                    "with. Choose another --out, or delete that folder"
                 )
-            if record.fitted:
-                Draft.read(folder)
-                folder.begin(record, None)
-                return record
-            decode = not recipe.model.frozen
-            splits = Splits(*(images.split(name, decode=decode) for name in Splits._fields))
-        batches = TrainingBatches(splits.train, record.recipe, record.preprocessing, device)
+            if run.fitted:
+                Draft.read(run)
+                run.begin(None)
+                return run
+            run.source = source
+            splits = Splits(*(run.split(name, decode=not frozen) for name in Splits._fields))
+        batches = TrainingBatches(splits.train, recipe, run.preprocessing, device)
         # Before anything is written: a wrong `pretrained` must not leave a run to delete.
-        model = _start_model(record, batches, device)
+        model = _start_model(run, batches, device)
         first_scale = typical_scale(model)
-        record.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
-        folder.begin(record, None if folder.record_file.exists() else membership)
-        if not recipe.model.frozen:
-            timing = (checkpoint_seconds, pause_after)
-            trainer = Trainer(model, record, batches, splits.calibration, folder, device, *timing)
-            record.history = trainer.train()
+        run.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
+        run.begin(membership if is_new else None)
+        if not frozen:
+            trainer = Trainer(
+                model, run, batches, splits.calibration, device, checkpoint_seconds, pause_after
+            )
+            run.history = trainer.train()
         elif world_size() > 1:
             share = splits.train[rank() :: world_size()]
-            Backbone(model.to(device)).fill(share, len(record.class_names))
+            Backbone(model.to(device)).fill(share, len(run.class_names))
             wait_for_all_ranks()
         if rank() == 0 and pause_after is None:
-            draft = Draft(record, model.to(device), membership)
+            draft = Draft(run, model.to(device), membership)
             _calibrate(draft, splits, source)
             if first_scale is not None:
-                record.scale_growth = (typical_scale(model) or 0) / first_scale
-            draft.write(folder)
+                run.scale_growth = (typical_scale(model) or 0) / first_scale
+            draft.write()
         wait_for_all_ranks()
-    return folder.read_record()
+    return Run(out)

@@ -17,16 +17,14 @@ from bayes_avu.workflow.config.recipe_files import changed, recipe_differences
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.finalize import class_indices
 from bayes_avu.workflow.pipeline.refit import Draft, refit
+from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.held_out import HeldOut
-from bayes_avu.workflow.store.record import RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.store.run_images import RunImages
 from bayes_avu.workflow.training.job import answer_validation, learn_familiar
 
 _AFTER_TRAINING = ("method", "prediction.", "calibration.")
 
 
-def _needs_new_answers(recipe: Recipe, parent: RunRecord) -> bool:
+def _needs_new_answers(recipe: Recipe, parent: Run) -> bool:
     old = parent.recipe
     same_fit = (recipe.method, recipe.calibration.uncertainty) == (
         old.method,
@@ -35,41 +33,43 @@ def _needs_new_answers(recipe: Recipe, parent: RunRecord) -> bool:
     return recipe.prediction != old.prediction or (METHODS[recipe.method].adaptive and not same_fit)
 
 
-def _check_reusable(recipe: Recipe, records: Sequence[RunRecord]) -> None:
-    trained_as = {METHODS[record.recipe.method].trained_as for record in records}
-    if len(records) > 1:
+def _check_reusable(recipe: Recipe, parents: Sequence[Run]) -> None:
+    trained_as = {METHODS[parent.recipe.method].trained_as for parent in parents}
+    if len(parents) > 1:
         members = {METHODS[name] for name in trained_as}
         plain = all(member.network == "plain" and not member.avuc for member in members)
         if METHODS[recipe.method].network != "ensemble" or not plain:
             raise ValueError(
                 "several --from runs make an ensemble of vanilla runs, and nothing else"
             )
-        if len({record.recipe.seed for record in records}) < len(records):
+        if len({parent.recipe.seed for parent in parents}) < len(parents):
             raise ValueError("the members of an ensemble need different seeds")
     elif trained_as != {METHODS[recipe.method].trained_as}:
         served = [name for name, method in METHODS.items() if method.trained_as in trained_as]
         raise ValueError(
-            f"{recipe.method} cannot reuse a {records[0].recipe.method} run, which serves "
+            f"{recipe.method} cannot reuse a {parents[0].recipe.method} run, which serves "
             f"{', '.join(served)}"
         )
-    ignored = _AFTER_TRAINING + (("seed", "model.ensemble_size") if len(records) > 1 else ())
-    for record in records:
-        if differences := recipe_differences(record.recipe, recipe, ignored):
+    ignored = _AFTER_TRAINING + (("seed", "model.ensemble_size") if len(parents) > 1 else ())
+    for parent in parents:
+        if differences := recipe_differences(parent.recipe, recipe, ignored):
             raise ValueError(f"--from reuses finished training, but {differences}")
-        if record.data_fingerprint != records[0].data_fingerprint:
+        if parent.data_fingerprint != parents[0].data_fingerprint:
             raise ValueError("the --from runs were trained on different images")
-    if records[0].cross_fitted and _needs_new_answers(recipe, records[0]):
+    if parents[0].cross_fitted and _needs_new_answers(recipe, parents[0]):
         raise ValueError(
             "a cross-fitted run keeps no images apart to predict again, so --from cannot change "
             "its draws or fit an adaptive temperature; train it anew with those settings"
         )
 
 
-def _stored_answers(parents: Sequence[Draft], recipe: Recipe, path: Path) -> HeldOut:
+def _stored_answers(parents: Sequence[Draft], recipe: Recipe) -> HeldOut:
     """The first parent's, with the draws of all."""
-    held, record, cases = parents[0].held, parents[0].record, parents[0].cases
-    if held.widest is not None and recipe.method != record.recipe.method:
-        raise ValueError(f"{path} keeps no random cases to fit {recipe.method} on; train it anew")
+    held, parent, cases = parents[0].held, parents[0].run, parents[0].cases
+    if held.widest is not None and recipe.method != parent.recipe.method:
+        raise ValueError(
+            f"{parent.path} keeps no random cases to fit {recipe.method} on; train it anew"
+        )
     answers = held.answers.with_logits(torch.cat([part.held.answers.logits for part in parents]))
     if answers.groups is None and cases is not None and (cases.groups != "").any():
         checksums = cases.features.checksums
@@ -78,57 +78,60 @@ def _stored_answers(parents: Sequence[Draft], recipe: Recipe, path: Path) -> Hel
     if not recipe.calibration.gate:
         held = replace(held, novelty_limit=None)
     if METHODS[recipe.method].adaptive or held.widest is not None:
-        held = replace(held, earlier=record.own.calibration)
+        held = replace(held, earlier=parent.own.calibration)
     return held
 
 
 def reuse(
     runs: Sequence[str | Path], overrides: dict, out: str | Path, device: torch.device
-) -> RunRecord:
+) -> Run:
     """A new run from finished ones, without training: another calibration, or their ensemble."""
-    folder, parents = RunFolder(out), [RunFolder(check_run(run).resolve()) for run in runs]
-    records = [parent.read_finished_record() for parent in parents]
+    out = Path(out)
+    parents = [Run.finished(check_run(run).resolve()) for run in runs]
     joined = {"method": "ensemble", "model.ensemble_size": len(runs)} if len(runs) > 1 else {}
-    recipe = changed(records[0].recipe, joined | overrides)
-    if METHODS[recipe.method].adaptive and recipe.format_version == 1:
+    recipe = changed(parents[0].recipe, joined | overrides)
+    _check_reusable(recipe, parents)
+    drafts = [Draft.read(parent) for parent in parents]
+    model = drafts[0].model
+    if METHODS[recipe.method].adaptive and model.novelty is None:
         recipe = changed(recipe, {"calibration.gate": DEFAULT_GATE} | overrides)
-    _check_reusable(recipe, records)
-    class_indices(recipe.calibration.per_class, records[0].class_names)
+    class_indices(recipe.calibration.per_class, parents[0].class_names)
     reused = [str(parent.path) for parent in parents]
-    with folder.locked():
-        record = folder.resumed_record(recipe, reused)
-        if record is not None and record.fitted:
-            folder.load_model(record)
-            return record
-        record = replace(records[0], recipe=recipe, reused=reused, fitted={}, run_id=None)
-        record.history = [
-            row | {"member": row["member"] + member}
-            for member, parent in enumerate(records)
-            for row in parent.history
-        ]
-        drafts = [Draft.read(parent) for parent in parents]
-        model = first = drafts[0].model
+    history = [
+        row | {"member": row["member"] + member}
+        for member, parent in enumerate(parents)
+        for row in parent.history
+    ]
+    with locked(out):
+        run = Run.resumed(out, recipe, reused)
+        if run is not None and run.fitted:
+            run.load_model()
+            return run
+        run = replace(
+            parents[0], path=out, recipe=recipe, reused=reused, history=history, run_id=None
+        )
         if len(drafts) > 1:
+            novelty = model.novelty
             model = Ensemble(net for draft in drafts for net in draft.model.members)
-            model.class_names, model.preprocessing = record.class_names, record.preprocessing
-            model.novelty = first.novelty
+            model.class_names, model.preprocessing = run.class_names, run.preprocessing
+            model.novelty = novelty
         model.sampling = recipe.sampling()
-        draft = replace(drafts[0], record=record, model=model)
+        draft = replace(drafts[0], run=run, model=model)
         lacks_novelty = model.novelty is None and recipe.calibration.gate > 0
-        anew = _needs_new_answers(recipe, records[0]) or lacks_novelty
+        anew = _needs_new_answers(recipe, parents[0]) or lacks_novelty
         if not anew:
-            draft.held = _stored_answers(drafts, recipe, parents[0].path)
-        draft.begin(folder)
+            draft.held = _stored_answers(drafts, recipe)
+        draft.begin()
         if rank() == 0:
             if anew:
-                images = RunImages(folder, record)
                 if model.to(device).novelty is None:
-                    learn_familiar(model, images.split("train", held_out.NOVELTY_IMAGES))
-                validation = images.split("calibration"), images.split("deferral")
-                answer_validation(draft, *validation, images.source)
+                    learn_familiar(model, run.split("train", held_out.NOVELTY_IMAGES))
+                answer_validation(
+                    draft, run.split("calibration"), run.split("deferral"), run.source
+                )
             refit(draft)
-            if record.updates:
-                folder.copy_answers(parents[0])
-            draft.write(folder)
+            if run.updates:
+                run.copy_answers(parents[0])
+            draft.write()
         wait_for_all_ranks()
-    return folder.read_record()
+    return Run(out)

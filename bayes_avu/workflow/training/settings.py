@@ -1,7 +1,6 @@
 """The settings that depend on the data and the model, filled in once."""
 
 import warnings
-from collections.abc import Sequence
 
 from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
 from bayes_avu.data.images import Source
@@ -10,8 +9,9 @@ from bayes_avu.errors import DataWarning
 from bayes_avu.models.backbones import BACKBONES, usual_weights
 from bayes_avu.workflow.config.paths import ready_to_train
 from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
-from bayes_avu.workflow.config.recipe_files import changed, stored_recipe
+from bayes_avu.workflow.config.recipe_files import changed, recipe_differences, stored_recipe
 from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.training.network import backbone_of
 
 LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
@@ -65,17 +65,21 @@ def resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
         "training.learning_rate": LEARNING_RATE["pretrained" if whole_network else "scratch"],
         "training.head_factor": PRETRAINED_HEAD_FACTOR if protected else 1.0,
     }
-    if protected and recipe.format_version > 1:
+    if protected:
         defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
     given = recipe.settings()
     filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
-    if model.frozen and recipe.format_version > 2:
+    if model.frozen:
         filled = changed(filled, {"prediction.draws": _fitting_draws(recipe, source)})
     return stored_recipe(filled.model_dump())
 
 
-def open_data(recipe: Recipe, known: Sequence[str] = ()) -> tuple[ResolvedRecipe, Source]:
+def open_data(recipe: Recipe, begun: Run | None = None) -> tuple[ResolvedRecipe, Source]:
+    """A run that has `begun` keeps its order of classes, and what was filled in for it then."""
     recipe = ready_to_train(recipe)
+    known = begun.class_names if begun else ()
     source = open_source(str(recipe.data.path), recipe.data.download_folder, known=known)
     class_indices(recipe.calibration.per_class, source.class_names)
+    if begun and not recipe_differences(begun.recipe, recipe):
+        return stored_recipe(recipe.model_dump()), source
     return resolved(recipe, source), source

@@ -19,9 +19,8 @@ from bayes_avu.inference.ensemble import Ensemble
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.pipeline.features import predict_images
+from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.store import checkpoint
-from bayes_avu.workflow.store.record import RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
 from bayes_avu.workflow.training.batches import TrainingBatches
 from bayes_avu.workflow.training.objectives import Objective, new_objective
 from bayes_avu.workflow.training.optimizer import learning_rate, new_optimizer
@@ -45,16 +44,15 @@ class Trainer:
     """
 
     model: Classifier
-    record: RunRecord
+    run: Run
     batches: TrainingBatches
     validation: Images
-    folder: RunFolder
     device: torch.device
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     pause_after: int | None = None
 
     def __post_init__(self) -> None:
-        self.recipe = self.record.recipe
+        self.recipe = self.run.recipe
         self.method, self.unread = METHODS[self.recipe.method], list[Tensor]()
 
     def _adopt(self) -> None:
@@ -63,18 +61,18 @@ class Trainer:
         warmup = round((avuc.warmup_epochs or 0) * self.batches.steps_per_epoch)
         # A threshold that is learned or refitted depends on the warm-up's batches.
         shared = avuc.threshold is not None and not avuc.refit_epochs and progress.step <= warmup
-        allowed = (self.record.term, None) if shared else (self.record.term,)
-        if progress.origin != self.record.origin or progress.term not in allowed:
-            raise self.folder.refuse(self.folder.checkpoint_file, "delete it to start again")
-        if progress.term != self.record.term and progress.avuc_state is not None:
+        allowed = (self.run.term, None) if shared else (self.run.term,)
+        if progress.origin != self.run.origin or progress.term not in allowed:
+            raise self.run.refuse(self.run.checkpoint_file, "delete it to start again")
+        if progress.term != self.run.term and progress.avuc_state is not None:
             progress.avuc_state |= {"threshold": avuc.threshold, "steps": progress.step}
 
     def train(self) -> list[dict]:
         """Returns a row of metrics for each epoch."""
         self.progress, optimizer_state = checkpoint.Progress(), dict[int, dict[str, Tensor]]()
-        if self.folder.checkpoint_file.exists():
+        if self.run.checkpoint_file.exists():
             self.progress, optimizer_state = checkpoint.read_checkpoint(
-                self.folder.checkpoint_file, self.model
+                self.run.checkpoint_file, self.model
             )
             self._adopt()
         self.model.to(self.device)
@@ -108,7 +106,7 @@ class Trainer:
                     break
                 self._train_epoch(epoch)
         except NonFiniteError as error:
-            kept = "The last good checkpoint is kept. " * self.folder.checkpoint_file.exists()
+            kept = "The last good checkpoint is kept. " * self.run.checkpoint_file.exists()
             cause = str(error).partition("\n")[0]  # Pyro appends a table of every site.
             raise NonFiniteError(
                 f"training diverged at step {self.progress.step + 1}: {cause}. {kept}"
@@ -187,10 +185,10 @@ class Trainer:
     def _save(self) -> None:
         self._read_terms()
         if rank() == 0:
-            self.progress.origin, self.progress.term = self.record.origin, self.record.term
+            self.progress.origin, self.progress.term = self.run.origin, self.run.term
             self.progress.avuc_state = self.objective.stateful.state_dict()
             checkpoint.write_checkpoint(
-                self.folder.checkpoint_file, self.model, self.optimizer, self.progress
+                self.run.checkpoint_file, self.model, self.optimizer, self.progress
             )
-            self.folder.write_history(self.progress.history)
+            self.run.write_history(self.progress.history)
         self.saved_at = time.monotonic()
