@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bayes_avu.core.outcomes import Outcomes, check_score
+from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.decoding import Item, decode_many
@@ -27,8 +27,7 @@ from bayes_avu.prediction.decisions import Decisions
 from bayes_avu.prediction.draws import Drawable, draws_of
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.prediction.predictive import predict
-from bayes_avu.prediction.sequential import settle
-from bayes_avu.prediction.views import view_names
+from bayes_avu.prediction.sequential import decide_sequentially
 
 
 class Classifier(Drawable):
@@ -79,7 +78,7 @@ class Classifier(Drawable):
     def candidates(self, candidates: CandidateSets | None) -> None:
         self.policy = replace(self.policy, candidates=candidates)
 
-    def decide(self, images: Any, **options: Any) -> Decisions:
+    def decide(self, images: Any, *, drifted: bool | None = None, **options: Any) -> Decisions:
         """Label images, and say of each whether a person must see it, as `bayes-avu predict` does.
 
         Any number of threads may call it on one model.
@@ -87,24 +86,26 @@ class Classifier(Drawable):
         Args:
             images: Paths, PIL images or uint8 `[height, width, channel?]` arrays, of any size and
                 in any mix; one of them alone; or a folder.
+            drifted: Whether the rule's cautious thresholds apply. By default `find_drift` judges
+                that. A call with a few images cannot tell, so pass a `DriftMonitor`'s `alarmed`.
             **options: `sequential=True` stops drawing once a decision is settled.
                 `skip_unreadable=True` warns of a file that cannot be read, and leaves it out.
                 `adapt=True` takes BatchNorm's statistics from these images.
-                `drifted` says whether the rule's cautious thresholds apply. By default they do for
-                each batch of about 256 images that has drifted. A call with a few images cannot
-                tell, so pass a `DriftMonitor`'s `alarmed`.
                 `num_samples` and `max_memory_mb` are as in `predict`.
 
         Raises:
             bayes_avu.errors.UnreadableImageError: It names the file.
         """
-        if parts := list(decide_in_batches(self, images, **options)):
-            return Decisions.concatenate(parts)
+        if not isinstance(drifted, bool | np.bool_ | None):
+            raise ValueError(f"drifted is True or False, such as monitor.alarmed; got {drifted!r}")
+        parts = list(decide_in_batches(self, images, drifted=False, **options))
+        if parts:
+            return judge_drift(self, Decisions.concatenate(parts), drifted)
         if isinstance(images, str | os.PathLike):
             raise ValueError(f"{images} holds no readable images")
-        logits = torch.empty(1, 0, len(self.class_names or ".."), device="cpu")
-        verdict = Policy(deferral=self.deferral).decide(logits)
-        return Decisions.from_verdict(verdict, [], self.class_names, 1)
+        logits = torch.empty(2, 0, len(self.class_names or ".."), device="cpu")
+        verdict = Policy(deferral=self.deferral).decide(logits, layer_novelty=logits[0])
+        return Decisions(verdict, [], self.class_names)
 
 
 def deciding_parts(model: Classifier) -> tuple[Preprocessing, DeferralRule]:
@@ -149,60 +150,34 @@ def named_items(images: Any) -> Iterator[tuple[str, Item]]:
 
 
 def _verdict(policy: Policy, prediction: Prediction) -> Verdict:
-    check_score(policy.rule.uncertainty, prediction.num_draws // prediction.views)
-    if prediction.novelty is None:
-        policy.rule.unfamiliar(prediction)  # It warns if that leaves a gate open.
     return policy.decide(prediction.logits, prediction.novelty_by_layer, views=prediction.views)
 
 
-def _decisions(
-    model: Classifier, paths: Sequence[str], verdict: Verdict, num_draws: int, drifted: bool | None
-) -> Decisions:
-    """`num_draws` counts those of each view."""
+def judge_drift(model: Classifier, decisions: Decisions, drifted: bool | None = None) -> Decisions:
+    """All of one call's decisions, with the cautious thresholds where the images have drifted."""
+    verdict = decisions.outcomes
     if drifted is None:
-        figures = (verdict.confidence, verdict.entropy, verdict.mutual_information)
-        classes = verdict.probs.shape[1]
-        outcomes = Outcomes(num_draws, classes, verdict.label, *figures, novelty=verdict.novelty)
-        rows = find_drift(model.validation, outcomes)
-    elif isinstance(drifted, bool | np.bool_):
-        rows = torch.full_like(verdict.accept, bool(drifted))
+        rows = find_drift(model.validation, verdict)
     else:
-        raise ValueError(f"drifted is True or False, such as monitor.alarmed; got {drifted!r}")
-    verdict = model.policy.with_drift(verdict, rows)
-    decisions = Decisions.from_verdict(verdict, paths, model.class_names, num_draws)
-    return replace(decisions, drifted=rows.numpy())
+        rows = torch.full_like(verdict.accept, bool(drifted))
+    return Decisions(model.policy.with_drift(verdict, rows), decisions.path, model.class_names)
 
 
 def decisions_from(
     model: Classifier, paths: Sequence[str], prediction: Prediction, drifted: bool | None = None
 ) -> Decisions:
-    """The model's decisions on its own uncalibrated prediction. `drifted` is as in `decide`."""
-    verdict = _verdict(model.policy, prediction)
-    return _decisions(model, paths, verdict, prediction.outcomes.num_draws, drifted)
+    """The model's decisions on its own uncalibrated prediction."""
+    return judge_drift(
+        model, Decisions(_verdict(model.policy, prediction), paths, model.class_names), drifted
+    )
 
 
-def _adapted(
-    model: Classifier, paths: Sequence[str], x: Tensor, drifted: bool | None, options: dict
-) -> Decisions:
+def _adapted(model: Classifier, x: Tensor, options: dict) -> Verdict:
     """The figures are the truer prediction's. To be accepted, a case must pass in both."""
     predictions = predict_adapted(model, x, *_adapting_parts(model), **options)
     truer, stricter = (_verdict(model.policy, prediction) for prediction in predictions)
-    sure = model.policy.rule.is_sure(truer.uncertainty(model.policy.rule.uncertainty), truer.label)
-    verdict = truer._replace(
-        accept=sure & stricter.accept, novelty=stricter.novelty, unfamiliar=stricter.unfamiliar
-    )
-    return _decisions(model, paths, verdict, predictions[0].outcomes.num_draws, drifted)
-
-
-@torch.no_grad()
-def _sequential(
-    model: Classifier, paths: Sequence[str], x: Tensor, drifted: bool | None, options: dict
-) -> Decisions:
-    """It stops by the usual threshold even after drift, or the batch would change the figures."""
-    source = draws_of(model, **options)
-    verdict, used = settle(source, x, model.policy, model.novelty)
-    num_draws = source.num_draws // len(view_names(source))
-    return replace(_decisions(model, paths, verdict, num_draws, drifted), draws=used.numpy())
+    truer = replace(truer, novelty=stricter.novelty, unfamiliar=stricter.unfamiliar)
+    return replace(truer, accept=model.policy.rule.accept(truer) & stricter.accept)
 
 
 def decide_in_batches(
@@ -234,7 +209,13 @@ def decide_in_batches(
         if not readable:
             continue
         paths, x = [batch[index][0] for index in readable], preprocessing(as_tensor(pixels))
-        if sequential or adapt:
-            yield (_sequential if sequential else _adapted)(model, paths, x, drifted, options)
+        if sequential:
+            # It stops by the usual threshold even after drift, or the batch would move the figures.
+            verdict = decide_sequentially(
+                draws_of(model, **options), x, model.policy, model.novelty
+            )
+        elif adapt:
+            verdict = _adapted(model, x, options)
         else:
-            yield decisions_from(model, paths, predict(model, x, **options), drifted)
+            verdict = _verdict(model.policy, predict(model, x, **options))
+        yield judge_drift(model, Decisions(verdict, paths, model.class_names), drifted)
