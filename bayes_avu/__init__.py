@@ -1,11 +1,15 @@
 """Bayesian image classifiers on Pyro that know when they are wrong."""
 
-import lazy_loader
+from pathlib import Path
 
-from bayes_avu._support import checkout
+import lazy_loader
 
 __version__ = "0.3.0"
 
-checkout.use_own_folders()
+# In a checkout, `models` and `recipes` lie outside the package's folder. A wheel has them inside.
+_PACKAGE = Path(__file__).parent
+if not (_PACKAGE / "models").is_dir():
+    __path__ += [str(_PACKAGE.parent), str(_PACKAGE.parent / "experiments")]
+
 # The names in `__init__.pyi` load on first use, so that `bayes-avu --help` does not wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,7 +20,7 @@ def _write_photos(run: "runs.Run", out: Path) -> dict[str, Truth]:
     from bayes_avu.data.corruptions import corrupt
 
     pixels, labels = run.images("test", run.settings["evaluation.limit"])
-    names, shifted = run.model.class_names or [], corrupt(pixels, *_NEW_CAMERA)
+    names, shifted = run.class_names, corrupt(pixels, *_NEW_CAMERA)
     folders, truths = {"usual": pixels, "shifted": shifted, "fresh": shifted}, {}
     for part, (name, images) in enumerate(folders.items()):
         (out / name).mkdir(parents=True, exist_ok=True)
@@ -49,16 +49,15 @@ def _watched(run: "runs.Run", folder: Path, device: str) -> str:
 
 
 def _reviewed(run: "runs.Run", folder: Path, truth: Truth, out: Path, device: str) -> str:
-    job = runs.review(folder, run=run, out=out, max_error=_MAX_ERROR, seed=0, device=device)
-    try:
+    with runs.review(folder, run=run, out=out, max_error=_MAX_ERROR, seed=0, device=device) as job:
         while paths := job.next(50):
             job.answer({path: truth[path.resolve()] for path in paths})
         return f"   {job.finish()}"
-    finally:
-        job.close()
 
 
-def run_demo(out: Path, set: Sequence[str] = (), device: str = "auto") -> Iterator[str]:
+def run_demo(
+    out: Path = Path("bayes-avu-demo"), set: Sequence[str] = (), device: str = "auto"
+) -> Iterator[str]:
     """Yields what to tell the user, step by step. Called again, it resumes."""
     photos = (out := out.expanduser()) / "photos"
     yield "1. Train a Bayesian ResNet-8 on Fashion-MNIST with AvUCElbo, and fit its rule."

@@ -7,13 +7,15 @@ a dict such as `{"training.epochs": 5}`, or a list of `key=value` strings. Bad i
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import lazy_loader
+
 from bayes_avu.core.choices import check_choice
 from bayes_avu.data.names import existing, locate
-from bayes_avu.workflow.config.methods import METHODS, PAPER_METHODS
+from bayes_avu.workflow.config.methods import METHODS as METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
 from bayes_avu.workflow.config.paths import check_output, check_run, meant_for, ready_to_train
 from bayes_avu.workflow.config.recipe_files import (
@@ -24,6 +26,8 @@ from bayes_avu.workflow.config.recipe_files import (
 )
 
 if TYPE_CHECKING:
+    import torch
+
     from bayes_avu.workflow.audit_file import Audit
     from bayes_avu.workflow.decision_table import Predicted
     from bayes_avu.workflow.export import Exported
@@ -32,60 +36,52 @@ if TYPE_CHECKING:
     from bayes_avu.workflow.review.job import Job
     from bayes_avu.workflow.run import Run
 
-__all__ = [
-    "METHODS",
-    "Job",
-    "Run",
-    "audit",
-    "compare",
-    "evaluate",
-    "export",
-    "monitor",
-    "open",
-    "predict",
-    "report",
-    "review",
-    "settings",
-    "train",
-    "update",
+# `Job` and `Run` load on first use, since they need torch.
+__getattr__ = lazy_loader.attach("bayes_avu.workflow", [], {"review.job": ["Job"], "run": ["Run"]})[
+    0
 ]
-
-# They load on first use, since they need torch.
-_HOMES = {"Job": "review.job", "Run": "run"}
 
 Place = str | os.PathLike
 Changes = Mapping[str, Any] | Iterable[str] | None
 
 
-def _overrides(command: str, options: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
+def _overrides(command: str, options: Mapping[str, Any], changes: Changes = None) -> dict[str, Any]:
     if not isinstance(changes, Mapping):
         changes = parse_overrides([changes] if isinstance(changes, str) else changes or [])
-    check_overrides(overrides := overrides_from(command, options, changes))
+    overrides = overrides_from(command, options, changes)
+    check_overrides(overrides)
     return overrides
 
 
-def _runs(given: Place | Iterable[Place]) -> list[Path]:
-    return [check_run(Path(run)) for run in ([given] if isinstance(given, Place) else given)]
+def _runs(places: Place | Iterable[Place]) -> list[Path]:
+    return [check_run(run) for run in ([places] if isinstance(places, Place) else places)]
+
+
+def _existing(place: Place | None) -> Path | None:
+    return existing(Path(place)) if place else None
 
 
 def _folder(out: Place) -> Path:
-    if (path := Path(out).expanduser()).is_file():
+    path = Path(out).expanduser()
+    if path.is_file():
         raise ValueError(f"{out} is a file; --out names a folder")
     return path
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"bayes_avu.workflow.{_HOMES[name]}"), name)
+def _device(name: str) -> "torch.device":
+    """It imports torch, so it comes after every check that needs none."""
+    check_device(name)
+    from bayes_avu._support.runtime import choose_device
+
+    return choose_device(name)
 
 
 def open(run: Place) -> "Run":
     """A run that is already on disk."""
-    path = check_run(Path(run))
+    check_run(run)
     from bayes_avu.workflow.run import Run
 
-    return Run(path)
+    return Run(run)
 
 
 def settings(recipe: Place | None = None, *, set: Changes = None, **options: Any) -> dict[str, Any]:
@@ -101,32 +97,35 @@ def train(
     set: Changes = None,
     device: str = "auto",
     checkpoint_seconds: float = 60.0,
-    pause_after: int | None = None,
     **options: Any,
 ) -> "Run":
     """Train and calibrate a model. Called again, it resumes.
 
     Args:
         recipe: A TOML file, or a shipped recipe such as `"photos"`.
-        out: The run's folder.
+        out: The run's folder. If it holds a run, what is not given comes from that run's recipe.
         from_: Finished runs to calibrate anew or to join, in place of training.
-        pause_after: Stop after this many epochs, and leave the run unfinished.
         **options: `data`, `model`, `pretrained`, `size`, `method`, `epochs`, `seed`, `max_risk`,
             `review_budget`, `per_class`, `candidates`, `precision`, `skip_unreadable`.
     """
-    overrides, parents, folder = _overrides("train", options, set), _runs(from_), _folder(out)
+    overrides = _overrides("train", options, set)
+    parents = _runs(from_)
+    folder = _folder(out)
+    if not checkpoint_seconds >= 0:
+        raise ValueError(f"checkpoint_seconds must be at least 0; got {checkpoint_seconds}")
     if parents and recipe:
         raise ValueError("--from takes its recipe from that run; change keys with flags or --set")
-    chosen = None if parents else ready_to_train(meant_for(read_recipe(recipe, overrides), folder))
+    if not parents:
+        chosen = ready_to_train(meant_for(read_recipe(recipe, overrides), folder))
     check_device(device)
     from bayes_avu._support.runtime import running_on
     from bayes_avu.workflow.training import job, reuse
 
-    with running_on(device) as own:
-        if chosen is None:
-            reuse.reuse(parents, overrides, folder, own)
+    with running_on(device) as torch_device:
+        if parents:
+            reuse.reuse(parents, overrides, folder, torch_device)
         else:
-            job.train(chosen, folder, own, checkpoint_seconds, pause_after)
+            job.train(chosen, folder, torch_device, checkpoint_seconds)
     return open(folder)
 
 
@@ -137,29 +136,28 @@ def evaluate(run: Place, *, set: Changes = None, device: str = "auto", **options
         **options: `shifted` and `ood` (one source or a list), `corruptions`, `corrupted_data`,
             `limit`, `shift_limit`, `draws`, `data`, `precision`, `skip_unreadable`.
     """
-    overrides, (path,) = _overrides("evaluate", options, set), _runs(run)
+    overrides = _overrides("evaluate", options, set)
+    path = check_run(run)
     for source in (*overrides.get("evaluation.ood", ()), *overrides.get("evaluation.shifted", ())):
         locate(source)
     if "data.path" in overrides:
         locate(overrides["data.path"])
-    if published := overrides.get("evaluation.corrupted_data"):
-        existing(published)
+    _existing(overrides.get("evaluation.corrupted_data"))
     check_device(device)
     from bayes_avu._support.runtime import running_on
     from bayes_avu.workflow.evaluation import job
 
-    with running_on(device) as own:
-        job.evaluate(path, own, overrides)
+    with running_on(device) as torch_device:
+        job.evaluate(path, torch_device, overrides)
     return open(path)
 
 
 def report(runs: Place | Iterable[Place], *more: Place, out: Place | None = None) -> "Report":
     """Write one HTML page on evaluated runs: by default `report.html`, inside a single run."""
-    if not (paths := _runs(runs) + _runs(more)):
+    paths = _runs(runs) + _runs(more)
+    if not paths:
         raise ValueError("a report needs at least one run")
-    page = check_output(
-        Path(out or (paths[0] if len(paths) == 1 else Path()) / "report.html"), paths
-    )
+    page = check_output(out or (paths[0] if len(paths) == 1 else Path()) / "report.html", paths)
     from bayes_avu.workflow.report.page import write_report
     from bayes_avu.workflow.report.results import gather
 
@@ -180,16 +178,21 @@ def compare(
     Args:
         methods: By default the paper's ten, or on a frozen backbone its Bayesian ones.
     """
-    overrides, folder = _overrides("compare", options, set), _folder(out)
-    chosen = ready_to_train(read_recipe(recipe, overrides))
-    usual = [name for name, own in PAPER_METHODS.items() if own.bayesian or not chosen.model.frozen]
-    recipes_to_compare(chosen, names := names_in(methods or usual))
+    asked = read_recipe(recipe, _overrides("compare", options, set))
+    usual = [name for name in PAPER_METHODS if METHODS[name].bayesian or not asked.model.frozen]
+    recipes = {}
+    for each in recipes_to_compare(asked, names_in(methods or usual)):
+        folder = _folder(out) / each.method
+        recipes[folder] = ready_to_train(meant_for(each, folder))
     check_device(device)
     from bayes_avu._support.runtime import running_on
-    from bayes_avu.workflow import comparison
+    from bayes_avu.workflow.training import job
 
-    with running_on(device) as own:
-        return list(map(open, comparison.compare(chosen, names, folder, own)))
+    with running_on(device) as torch_device:
+        for folder, each in recipes.items():
+            job.train(each, folder, torch_device)
+            evaluate(folder, device=device)
+    return list(map(open, recipes))
 
 
 def predict(
@@ -213,22 +216,20 @@ def predict(
         bom: Mark the file as UTF-8, which Excel needs.
         **options: `draws`, `max_memory_mb`.
     """
-    overrides, (path,), inputs = (
-        _overrides("predict", options, None),
-        _runs(run),
-        existing(Path(images)),
-    )
-    table = check_output(Path(out), [path, inputs])
-    check_choice("precision", precision := precision or "fp32", ("fp32", "bf16"))
-    check_device(device)
-    from bayes_avu._support.runtime import choose_device
+    overrides = _overrides("predict", options)
+    path = check_run(run)
+    inputs = existing(Path(images))
+    table = check_output(out, [path, inputs])
+    precision = precision or "fp32"
+    check_choice("precision", precision, ("fp32", "bf16"))
+    torch_device = _device(device)
     from bayes_avu.workflow.decision_table import write_decisions
 
     return write_decisions(
         path,
         inputs,
         table,
-        choose_device(device),
+        torch_device,
         overrides=overrides,
         precision=precision,
         byte_order_mark=bom,
@@ -249,8 +250,9 @@ def export(
     """
     if int8 and images:
         raise ValueError("--int8 is fitted and scored on the run's own images; leave out --images")
-    (path,), inputs = _runs(run), existing(Path(images)) if images else None
-    file = check_output(Path(out), [path], text=False)
+    path = check_run(run)
+    inputs = _existing(images)
+    file = check_output(out, [path], text=False)
     from bayes_avu.workflow.export import export_run
 
     return export_run(path, file, inputs, int8)
@@ -264,13 +266,10 @@ def audit(file: Place, *, out: Place | None = None, set: Changes = None, **optio
         out: The report. By default the file's name with `.html`, in this folder.
         **options: `max_risk`, `review_budget`, `confidence`.
     """
-    calibration, path = (
-        read_recipe(
-            None, {"calibration.min_entropy": False} | _overrides("audit", options, set)
-        ).calibration,
-        existing(Path(file)),
-    )
-    page = check_output(Path(out or Path(path.name).with_suffix(".html")), [path])
+    overrides = {"calibration.min_entropy": False} | _overrides("audit", options, set)
+    calibration = read_recipe(None, overrides).calibration
+    path = existing(Path(file))
+    page = check_output(out or Path(path.name).with_suffix(".html"), [path])
     from bayes_avu.workflow.audit_file import audit_file
 
     return audit_file(path, calibration, page)
@@ -296,16 +295,19 @@ def update(
             and not only the deferred ones. Only then do they count in the risk bound.
         **options: `max_risk`, `review_budget`, `per_class`, `candidates`, `skip_unreadable`.
     """
-    overrides, (path,), folder = _overrides("update", options, set), _runs(run), _folder(out)
-    reviewed, root = existing(Path(data)), existing(Path(images)) if images else None
+    overrides = _overrides("update", options, set)
+    path = check_run(run)
+    folder = _folder(out)
+    reviewed = existing(Path(data))
+    root = _existing(images)
     if folder.resolve().is_relative_to(path.resolve()):
         raise ValueError(f"update leaves {run} as it was, so --out must lie outside it")
-    check_device(device)
-    from bayes_avu._support.runtime import choose_device
+    torch_device = _device(device)
     from bayes_avu.workflow import update as job
 
-    own = choose_device(device)
-    job.update(path, reviewed, folder, own, overrides, root=root, all_reviewed=all_reviewed)
+    job.update(
+        path, reviewed, folder, torch_device, overrides, root=root, all_reviewed=all_reviewed
+    )
     return open(folder)
 
 
@@ -331,22 +333,19 @@ def monitor(
         out: The plot. By default beside `state`.
         reset: Forget earlier calls, and so clear the alarm.
     """
-    (path,), inputs = _runs(run), existing(Path(images))
-    labels = existing(Path(reviewed)) if reviewed else None
+    path = check_run(run)
+    inputs = existing(Path(images))
+    labels = _existing(reviewed)
     state_file = Path(state).expanduser() if state else path / "monitor.json"
     read = [path, inputs, *([labels] if labels else [])]
     if state:
         check_output(state_file, read, text=False)
-    plot = check_output(
-        Path(out or state_file.with_suffix(".png")), [*read, state_file], text=False
-    )
-    check_device(device)
-    from bayes_avu._support.runtime import choose_device
+    plot = check_output(out or state_file.with_suffix(".png"), [*read, state_file], text=False)
+    torch_device = _device(device)
     from bayes_avu.workflow import monitor as job
 
     switches = {"reset": reset, "all_reviewed": all_reviewed, "skip_unreadable": skip_unreadable}
-    own = choose_device(device)
-    return job.monitor(path, inputs, state_file, plot, own, reviewed=labels, **switches)
+    return job.monitor(path, inputs, state_file, plot, torch_device, reviewed=labels, **switches)
 
 
 def review(
@@ -378,14 +377,15 @@ def review(
     """
     from bayes_avu.workflow.review.settings import Request
 
-    overrides, name = _overrides("review", options, set), os.fspath(recipe) if recipe else None
-    asked, parent = (name, overrides) if name or overrides else None, _runs(run)[0] if run else None
+    overrides = _overrides("review", options, set)
+    name = os.fspath(recipe) if recipe else None
+    asked = (name, overrides) if name or overrides else None
+    parent = check_run(run) if run else None
     places = existing(Path(images)), _folder(out)
     request = Request.checked(
         *places, classes, parent, asked, max_error, per_class, choose_by, seed
     )
-    check_device(device)
-    from bayes_avu._support.runtime import choose_device
+    torch_device = _device(device)
     from bayes_avu.workflow.review.job import Job
 
-    return Job(request, choose_device(device))
+    return Job(request, torch_device)

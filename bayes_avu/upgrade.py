@@ -102,6 +102,11 @@ def upgrade(path: Path, kind: str, version: int, content: Content, tensors: Cont
         _upgrade_run(content)
     elif kind == "evaluation":
         _drop_unearned_bounds(_run_beside(path), content["fitted"])
+    elif kind == "monitor state" and content["monitor"] and "batches" not in content["monitor"]:
+        monitor = content["monitor"]
+        monitor["batches"] = [0, monitor["seen"]]
+        if not any(monitor["recent_groups"]):
+            monitor["recent_groups"] = [-1] * len(monitor["recent_groups"])
     elif kind == "model" and version < 3:
         _upgrade_model(content, path)
     elif kind == "validation logits" and version < 3:

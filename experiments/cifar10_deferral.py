@@ -13,7 +13,6 @@ from study.answers import CLEAN, Answers, OtherShifts, Place, ValidationAnswers
 from study.deferral_scores import deferral_scores, scored
 from study.figures import CALIBRATIONS, best_coverage, effect, rounded, rule_for
 from study.protocol import SEEDS, Row, add_rows, common_parser, require_checkpoint, track_settings
-from study.shared_warmup import train_sharing_warmup
 from torch import Tensor
 
 from bayes_avu import Calibration, Prediction, find_drift, metrics, runs
@@ -92,7 +91,7 @@ def add_run(options: argparse.Namespace, network: str, seed: int) -> None:
     changes = {"method": network, "seed": seed}
     settings, work = track_settings(options, options.track, changes), options.work
     folder = work / options.track / f"{network}-{seed}"
-    run = train_sharing_warmup(settings, folder, options.device, work / "warm-ups")
+    run = runs.train(set=settings, out=folder, device=options.device)
     answers, other = Answers(run, options.device), OtherShifts(run, options.device)
 
     def add(table: str, rows: list[Row], *identity: str) -> None:

@@ -24,7 +24,6 @@ from study.protocol import (
     seeds_of,
     track_settings,
 )
-from study.shared_warmup import train_sharing_warmup
 from study.variants import ADAPTED, MAIN_RUNS, REPORTED, VARIANTS
 
 from bayes_avu import metrics, runs
@@ -62,13 +61,11 @@ class Study:
             return runs.train(from_=parent, set=VARIANTS[name], out=folder, device=device)
         changes = {"method": name, "seed": seed} | VARIANTS.get(name, {})
         settings = track_settings(self.options, self.track, changes)
-        return train_sharing_warmup(settings, folder, device, self.options.work / "warm-ups")
+        return runs.train(set=settings, out=folder, device=device)
 
     def add(self, label: str, seed: int, final: Calibrated, facts: Row) -> None:
         identity: Row = {"track": self.track, "method": label, "seed": seed}
         work, row = self.options.work, final.figures()
-        # Only corruptions that tuned nothing are scored, so the two kinds of column agree.
-        row |= {f"untuned_shift_{n}": row[f"shift_{n}"] for n in ("accuracy", "ece", "uce")}
         row["set_size"] = len(next(iter(final.shifted.values())))
         add_rows(self.table(label), [identity | rounded(row | facts)], tuple(identity), work)
 

@@ -18,7 +18,8 @@ from study.protocol import (
     require_checkpoint,
     track_settings,
 )
-from study.shared_warmup import train_sharing_warmup
+
+from bayes_avu import runs
 
 CHEAPER = {"prediction.draws": 4, "evaluation.shift_limit": 500}
 
@@ -30,7 +31,7 @@ def run_trial(options: argparse.Namespace, trial: str) -> None:
     started, device = time.process_time(), options.device
     folder = options.work / "tuning" / options.track / trial.replace(" ", ",")
     settings = track_settings(options, options.track, CHEAPER, *trial.split())
-    run = train_sharing_warmup(settings, folder, device, options.work / "warm-ups")
+    run = runs.train(set=settings, out=folder, device=device)
     answers = ValidationAnswers(run, device)
     fits = (CALIBRATIONS[name](answers.halves[0], answers.perturbed) for name in (None, "adaptive"))
     raw, row = (Calibrated.of(answers, fit).figures() for fit in fits)

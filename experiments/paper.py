@@ -6,12 +6,17 @@ one --methods each can run side by side.
 """
 
 import argparse
-import csv
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from bayes_avu import fit_avuts, fit_temperature, runs
+from study.answers import Answers, Place
+from study.protocol import add_rows
+
+from bayes_avu import fit_avuts, fit_temperature, metrics, runs
 
 RECIPE = "cifar10-paper"
 METHODS = ("svi", "svi-avuc")
@@ -27,15 +32,15 @@ PUBLISHED_AUROC = {
     ("svi", "AvUTS"): 93.79,
     ("svi-avuc", "none"): 99.35,
 }
-PERCENTAGES = {
-    "accuracy": ("accuracy", "clean"),
-    "ece": ("ece", "clean"),
-    "uce": ("uce", "clean"),
-    "shift_accuracy": ("accuracy", "shift"),
-    "shift_ece": ("ece", "shift"),
-    "shift_uce": ("uce", "shift"),
-    "ood_auroc": ("entropy_auroc", "ood"),
-}
+FIGURES = {"accuracy": metrics.accuracy, "ece": metrics.ece, "uce": metrics.uce}
+
+
+class PaperAnswers(Answers):
+    """On test images, under every corruption."""
+
+    def places(self) -> Iterator[Place]:
+        settings = self.run.settings
+        return product(settings["evaluation.corruptions"], settings["evaluation.levels"])
 
 
 def scaled_schedule(epochs: int) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def scaled_schedule(epochs: int) -> dict[str, Any]:
     }
 
 
-def train_and_score(method: str, options: argparse.Namespace) -> None:
+def trained(method: str, options: argparse.Namespace) -> runs.Run:
     settings = scaled_schedule(options.epochs) | {
         "method": method,
         "seed": options.seed,
@@ -61,21 +66,28 @@ def train_and_score(method: str, options: argparse.Namespace) -> None:
         "evaluation.ood": [options.ood],
         "evaluation.shift_limit": options.shift_limit,
     }
-    run = runs.train(RECIPE, set=settings, out=options.out / method, device=options.device)
-    for name, fit in TEMPERATURES.items():
-        # No figure here depends on the deferral rule.
-        run.add_method(name, fit(run.validation), run.methods[method].deferral)
-    runs.evaluate(run, device=options.device)
+    return runs.train(RECIPE, set=settings, out=options.out / method, device=options.device)
 
 
-def rows_of(run: runs.Run) -> list[dict[str, Any]]:
-    method, epochs, rows = run.settings["method"], run.settings["training.epochs"], []
-    for temperature, name in {"none": method, **{name: name for name in TEMPERATURES}}.items():
-        row = {"method": method, "epochs": epochs, "fit": temperature}
-        row["temperature"] = round(run.methods[name].calibration.temperature, 2)
-        for column, (metric, kind) in PERCENTAGES.items():
-            row[column] = round(100 * run.score(metric, kind, name), 2)
-        rows.append(row | {"published_svhn_auroc": PUBLISHED_AUROC.get((method, temperature), "")})
+def rows_of(run: runs.Run, device: str) -> list[dict[str, Any]]:
+    """One for each temperature, in percent. The run's folder keeps what was predicted."""
+    method = run.settings["method"]
+    answers = PaperAnswers(run, device)
+    foreign = answers.out_of_distribution(run.settings["evaluation.ood"][0])
+    calibrations = {"none": run.methods[method].calibration}
+    calibrations |= {name: fit(run.validation) for name, fit in TEMPERATURES.items()}
+    rows = []
+    for name, calibration in calibrations.items():
+        clean = calibration.apply(answers.clean)
+        shifted = [calibration.apply(each).outcomes for each in answers.shifted.values()]
+        figures = {column: metric(clean) for column, metric in FIGURES.items()}
+        for column, metric in FIGURES.items():
+            figures[f"shift_{column}"] = fmean(map(metric, shifted))
+        figures["ood_auroc"] = metrics.detection_scores(clean, calibration.apply(foreign)).auroc
+        row = {"method": method, "epochs": run.settings["training.epochs"], "fit": name}
+        row["temperature"] = round(calibration.temperature, 2)
+        row |= {column: round(100 * figure, 2) for column, figure in figures.items()}
+        rows.append(row | {"published_svhn_auroc": PUBLISHED_AUROC.get((method, name), "")})
     return rows
 
 
@@ -94,16 +106,10 @@ def main() -> None:
     options = parser.parse_args()
     try:
         for method in options.methods:
-            train_and_score(method, options)
+            rows = rows_of(trained(method, options), options.device)
+            add_rows(options.out / "paper.csv", rows, ("method", "fit"), options.out)
     except ValueError as error:
         parser.error(str(error))
-
-    scored = [options.out / name for name in METHODS]
-    rows = [r for p in scored if (p / "evaluation.json").exists() for r in rows_of(runs.open(p))]
-    with (options.out / "paper.csv").open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
     print((options.out / "paper.csv").read_text())
 
 

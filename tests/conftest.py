@@ -72,14 +72,11 @@ def tiny(shapes):
 @pytest.fixture(scope="session")
 def all_runs(tmp_path_factory, tiny):
     """All ten methods, trained and evaluated, by run name. Tests must not change them."""
-    from bayes_avu.workflow.comparison import compare
-    from bayes_avu.workflow.config.methods import PAPER_METHODS
+    from bayes_avu import runs
 
-    recipe = tiny(evaluation__ood=["digits"], evaluation__limit=90)
-    runs = compare(
-        recipe, list(PAPER_METHODS), tmp_path_factory.mktemp("runs"), torch.device("cpu")
-    )
-    return {run.name: run for run in runs}
+    settings = tiny(evaluation__ood=["digits"], evaluation__limit=90).settings()
+    compared = runs.compare(set=settings, out=tmp_path_factory.mktemp("runs"))
+    return {run.path.name: run.path for run in compared}
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,5 @@
+import shutil
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -103,6 +105,19 @@ def test_analyze_posterior_reads_stored_draws(script, tmp_path, no_plots):
     script("analyze_posterior.py", tmp_path / "draws.safetensors", "--out", tmp_path)
     for name, values in draws.items():
         assert np.allclose(exported(tmp_path).posterior[name].values[0], values)
+
+
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.TemperatureBoundWarning")
+def test_the_papers_protocol_scores_each_temperature(script, all_runs, tmp_path):
+    from paper import rows_of
+
+    run = runs.open(shutil.copytree(all_runs["svi-avuc"], tmp_path / "run"))
+    plain, by_nll, *others = rows_of(run, "cpu")
+    assert len(others) == 2
+    assert plain["temperature"] == 1 != by_nll["temperature"]
+    for metric in ("accuracy", "ece"):
+        assert plain[metric] == pytest.approx(100 * run.score(metric), abs=0.01)
+    assert plain["ood_auroc"] == pytest.approx(100 * run.score("entropy_auroc", "ood"), abs=0.01)
 
 
 def test_the_papers_schedule_scales_with_the_epochs(script):

@@ -1,5 +1,6 @@
 """Files that each format version wrote. Most channels are zero, to keep them small."""
 
+import itertools
 import json
 import shutil
 import tarfile
@@ -225,6 +226,67 @@ def test_format_3_runs_are_reported_monitored_updated_and_resumed(third):
     with pytest.raises(ValueError, match="already learned from"):
         runs.update("updated", data="new", out="twice")
     assert runs.update("frozen", data="new", out="again").updates[-1]["reviewed"] == 40
+
+
+def each_after_each(names):
+    """A shortest sequence in which every name directly follows every name, itself included."""
+    unused = {name: list(names) for name in names}
+    stack, sequence = [names[0]], []
+    while stack:  # An Euler circuit of the complete graph.
+        if unused[stack[-1]]:
+            stack.append(unused[stack[-1]].pop())
+        else:
+            sequence.append(stack.pop())
+    return sequence
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_every_command_works_after_every_other(version, tmp_path, monkeypatch):
+    """Commands that write into the run come in every order. The others must leave it as it is."""
+    monkeypatch.chdir(unpacked(version, tmp_path))
+    run, digits = Path("finished"), load_digits()
+    for file in (run / "run.json", run / "recipe.toml"):
+        text = file.read_text().replace("ROOT/", "")
+        file.write_text(
+            text.replace('"w.safetensors"', json.dumps(str(tmp_path / "w.safetensors")))
+        )
+    pictures = (15 * digits.images).astype(np.uint8)
+    new = write_folder(
+        Path("fresh"), {f"{digits.target[i]}/{i}.png": pictures[i] for i in range(1700, 1724)}
+    )
+    before = load(run).decide(new)
+    limits = itertools.count(100)
+    writers = {
+        # A harmless key changes each time, so that the record is written again.
+        "train": lambda: runs.train(out=run, set={"evaluation.shift_limit": next(limits)}),
+        "evaluate": lambda: runs.evaluate(run, corruptions="none"),
+        "predict": lambda: runs.predict(run, new, out="decisions.csv"),
+        "monitor": lambda: runs.monitor(run, new),
+    }
+    readers = {
+        "report": lambda: runs.report(run, out="report.html"),
+        "train --from": lambda: runs.train(from_=run, review_budget=0.5, out="from").model,
+        "update": lambda: runs.update(run, data=new, out="next").model,
+        "review": lambda: runs.review(new, run=run, out="labelling").close(),
+    }
+
+    def call(name, command):
+        if version == 1 and name in ("monitor", "update"):
+            with pytest.raises(ValueError, match="calibration.gate=0.01"):
+                command()
+        else:
+            command()
+
+    for name in each_after_each(list(writers)):
+        call(name, writers[name])
+    files = {path: path.read_bytes() for path in run.rglob("*.*")}
+    for name, command in readers.items():
+        call(name, command)
+    assert {path: path.read_bytes() for path in run.rglob("*.*")} == files
+    after = runs.open(run).model.decide(new)
+    np.testing.assert_array_equal(after.probs, before.probs)
+    assert after.reason.tolist() == before.reason.tolist()
 
 
 def test_a_format_3_review_goes_on_with_its_answers_and_coins(third):

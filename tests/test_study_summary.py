@@ -4,11 +4,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import CPU, ROOT, TINY_FLAGS
+from support import ROOT, TINY_FLAGS
 
-from bayes_avu import Prediction, load, runs
-from bayes_avu.workflow.evaluation.job import weights_digest
-from bayes_avu.workflow.training.job import train
+from bayes_avu import Prediction, runs
 
 
 def test_the_study_writes_every_method_and_does_nothing_twice(
@@ -88,23 +86,6 @@ def test_tuning_adds_a_row_for_each_trial_and_never_reads_the_test_images(script
             tables.append([row | {"minutes": 0} for row in csv.DictReader(file)])
     assert [row["trial"] for row in tables[0]] == ["method=vanilla", "method=vanilla seed=1"]
     assert tables[0] == tables[1]
-
-
-@pytest.mark.parametrize("plain", ["svi", "vanilla"])
-def test_a_shared_warm_up_changes_no_weight(script, tiny, tmp_path, plain):
-    from study.shared_warmup import train_sharing_warmup
-
-    digests = set()
-    for method in (plain, f"{plain}-avuc"):
-        recipe = tiny(method=method, avuc__threshold=0.5, avuc__warmup_epochs=2)
-        alone, shared = tmp_path / f"{method}-alone", tmp_path / method
-        train(recipe, alone, CPU)
-        train_sharing_warmup(recipe.settings(), shared, "cpu", tmp_path / "store")
-        digests |= {
-            (method, weights_digest(load(r / "model.safetensors"))) for r in (alone, shared)
-        }
-    assert len(digests) == len({digest for _, digest in digests}) == 2
-    assert len(list(tmp_path.glob("store/*/"))) == 1
 
 
 def test_the_ece_of_chance_is_the_mean_deviation_of_a_binomial(script):

@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from bayes_avu._support.ranks import world_size
 
@@ -66,15 +67,8 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 _MOST_WORKERS = 8
 
 
-class _Jobs(Dataset):
-    def __init__(self, make: Callable[..., Any], jobs: Sequence[tuple]) -> None:
-        self.make, self.jobs = make, jobs
-
-    def __len__(self) -> int:
-        return len(self.jobs)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.make(*self.jobs[index])
+def _call(make: Callable[..., Any], job: tuple) -> Any:
+    return make(*job)
 
 
 def workers_for(device: torch.device) -> int:
@@ -86,8 +80,9 @@ def workers_for(device: torch.device) -> int:
 def in_workers(make: Callable[..., Any], jobs: Sequence[tuple], device: torch.device) -> Iterator:
     """`make(*job)` for each job, in order. For CUDA, workers make them, into pinned memory."""
     loader = DataLoader(
-        _Jobs(make, jobs),
+        jobs,  # type: ignore[arg-type]
         batch_size=None,
+        collate_fn=partial(_call, make),
         num_workers=min(workers_for(device), len(jobs) // 2),
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or it would take a seed from the global one.

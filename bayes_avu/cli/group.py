@@ -1,4 +1,4 @@
-"""What all commands share: how they print, warn and fail."""
+"""What all commands share: how they take options, print, warn and fail."""
 
 import errno
 import io
@@ -6,13 +6,19 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from bayes_avu import __version__
 from bayes_avu.core.choices import did_you_mean
+from bayes_avu.workflow.config.options import Option, options_of
 
+PATH = click.Path(path_type=Path, readable=False)
 _INTERRUPTED = 130
 _OUT_OF_MEMORY = (
     "out of memory. Try a lower training.batch_size, prediction.draws, prediction.max_memory_mb "
@@ -82,3 +88,34 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Train image classifiers that know when they are wrong."""
+
+
+def _flag(option: Option) -> click.Option:
+    spelling = "--" + option.name.strip("_").replace("_", "-")
+    return click.Option(
+        [spelling, option.name],
+        type={Path: PATH, list: str}.get(option.kind, option.kind),
+        is_flag=option.kind is bool,
+        multiple=option.kind is list,
+        required=option.required,
+        help=option.help,
+    )
+
+
+def command(*paths: str) -> Callable[[Callable], click.Command]:
+    """Make a function a command, with these paths as arguments, and its options from `OPTIONS`.
+
+    The function gets only the options that were given, so each default is that of `runs`.
+    """
+
+    def register(function: Callable) -> click.Command:
+        @wraps(function)
+        def call(**values: Any) -> None:
+            source = click.get_current_context().get_parameter_source
+            function(**{n: v for n, v in values.items() if source(n) != ParameterSource.DEFAULT})
+
+        arguments = [click.Argument([name], type=PATH) for name in paths]
+        flags = map(_flag, options_of(function.__name__).values())
+        return main.command(params=[*arguments, *flags])(call)
+
+    return register

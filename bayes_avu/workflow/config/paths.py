@@ -1,6 +1,7 @@
 """Checks on the paths that a command is given, made before it does any work."""
 
 import json
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -57,8 +58,8 @@ def read_record(run: Path) -> dict[str, Any]:
     return record | {"recipe": stored_recipe(record["recipe"])}
 
 
-def check_run(run: str | Path) -> Path:
-    if not ((path := existing(run)) / RECORD_FILE).is_file():
+def check_run(run: str | os.PathLike) -> Path:
+    if not ((path := existing(Path(run))) / RECORD_FILE).is_file():
         inside = sorted(str(found.parent) for found in path.glob(f"*/{RECORD_FILE}"))
         hint = f"; it holds the runs {', '.join(inside)}" if inside else ""
         raise ValueError(f"{path} is no run folder: it has no {RECORD_FILE}{hint}")
@@ -81,7 +82,9 @@ def _with_contents(given: Path) -> list[Path]:
     return files
 
 
-def check_output(out: str | Path, inputs: Iterable[str | Path] = (), text: bool = True) -> Path:
+def check_output(
+    out: str | os.PathLike, inputs: Iterable[str | Path] = (), text: bool = True
+) -> Path:
     """Every command's result file passes through here. It may replace only an earlier result.
 
     Args:

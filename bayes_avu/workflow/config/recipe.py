@@ -191,7 +191,7 @@ class Recipe(Section):
     evaluation: EvaluationSettings = EvaluationSettings()
 
     @model_validator(mode="after")
-    def _check_draws(self) -> Self:
+    def _check_together(self) -> Self:
         method = METHODS[self.method]
         several_particles = method.bayesian and self.posterior.particles > 1
         if method.avuc and self.avuc.uncertainty == "mutual_information" and not several_particles:
@@ -199,22 +199,14 @@ class Recipe(Section):
         one_draw = method.network == "plain"
         if one_draw and self.calibration.uncertainty == "mutual_information":
             raise ValueError(f"{self.method} makes one draw, so it has no mutual information")
-        return self
-
-    @model_validator(mode="after")
-    def _check_frozen_statistics(self) -> Self:
         usable = self.model.has_weights and self.prediction.batchnorm == "shared"
         if self.training.freeze_batchnorm and not usable:
             raise ValueError(
                 "training.freeze_batchnorm needs model.pretrained and "
                 'prediction.batchnorm = "shared"'
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_frozen_backbone(self) -> Self:
-        if self.model.frozen and not METHODS[self.method].bayesian:
-            names = ", ".join(name for name, method in METHODS.items() if method.bayesian)
+        if self.model.frozen and not method.bayesian:
+            names = ", ".join(name for name in METHODS if METHODS[name].bayesian)
             raise ValueError(f"model.frozen trains a Bayesian head, so use one of {names}")
         if self.model.frozen and (self.prediction.batchnorm != "shared" or self.posterior.select):
             raise ValueError(
