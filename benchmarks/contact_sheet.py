@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
-from bayes_avu.data.decoding import decode
+from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.images import as_tensor
 
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="contact-sheet.png")
     arguments = parser.parse_args()
 
-    image = as_tensor(decode(arguments.image, arguments.channels, arguments.size)[None].copy())
+    image = as_tensor(decode_many([arguments.image], arguments.channels, arguments.size)[0])
     figure = Figure((18, 7), layout="constrained")
     grid = figure.subplots(len(LEVELS) + 1, len(CORRUPTIONS))
     for name, column in zip(CORRUPTIONS, grid.T, strict=True):

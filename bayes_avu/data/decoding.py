@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -42,7 +43,8 @@ def _from_array(item: np.ndarray | Tensor, value_range: ValueRange | None) -> Pi
             f"this is {list(item.shape)}"
         )
     pixels = array_to_bytes(values, value_range)
-    return Picture(as_pil(pixels), None if values.dtype == np.uint8 else is_flat(pixels))
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    return Picture(image, None if values.dtype == np.uint8 else is_flat(pixels))
 
 
 def _picture(item: Item, value_range: ValueRange | None) -> Picture:
@@ -63,19 +65,15 @@ def _name(item: Item, position: int) -> str:
     return f"the image at position {position}" + (f" ({file})" if file else "")
 
 
-def _unreadable(item: Item, position: int, error: Exception) -> UnreadableImageError:
+def _cause(error: Exception) -> str:
+    """Why an image cannot be read. On a damaged file, the parsers raise nearly any kind."""
+    if isinstance(error, MemoryError):
+        raise error
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
-        cause = f"it has more than {MAX_PIXELS:,} pixels"
-    elif isinstance(error, Image.UnidentifiedImageError):
-        cause = f"it is damaged, or none of {FORMAT_NAMES}"
-    else:
-        cause = getattr(error, "strerror", None) or str(error) or "it is damaged or closed"
-    return UnreadableImageError(f"cannot read {_name(item, position)}: {cause}")
-
-
-def as_pil(pixels: np.ndarray) -> Image.Image:
-    """From uint8 `[height, width, channel]`."""
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        return f"it has more than {MAX_PIXELS:,} pixels"
+    if isinstance(error, Image.UnidentifiedImageError):
+        return f"it is damaged, or none of {FORMAT_NAMES}"
+    return getattr(error, "strerror", None) or str(error) or "it is damaged or closed"
 
 
 def _opaque(image: Image.Image, channels: int) -> Image.Image:
@@ -92,13 +90,11 @@ def upright_image(
     """An image as the network sees it before resizing: upright, opaque, 8-bit RGB or grey."""
     try:
         return _opaque(_picture(item, value_range).image, channels)
-    except MemoryError:
-        raise
     except Exception as error:
-        raise _unreadable(item, 0, error) from error
+        raise UnreadableImageError(f"cannot read {_name(item, 0)}: {_cause(error)}") from error
 
 
-def to_square(
+def _to_square(
     image: Image.Image,
     channels: int,
     side: int,
@@ -132,11 +128,10 @@ def decode_many(
     side: int,
     skip_unreadable: bool = False,
     value_range: ValueRange | None = None,
-    interpolation: str = "bilinear",
-    squash: bool = False,
-    crop: PixelCrop | None = None,
     *,
     first_position: int = 0,
+    causes: dict | None = None,
+    **resizing: Any,
 ) -> tuple[np.ndarray, list[int]]:
     """`[image, side, side, channel]` uint8 of the readable items, and their places in `items`.
 
@@ -144,33 +139,35 @@ def decode_many(
         items: Paths, PIL images, and arrays or tensors with their channels first, last or absent.
             Each is turned upright, and none is changed. A file gives its first frame.
         value_range: The values of black and white in images of more than 8 bits.
-        squash: Resize the whole picture, and not its central square.
-        crop: Place the central square as a backbone's library does.
         first_position: What errors call the first item, when `items` is part of a longer list.
+        causes: Takes the path of each unreadable file and why it is so, in place of any complaint.
+        **resizing: `interpolation`; `squash`, to resize the whole picture and not its central
+            square; and `crop`, to place that square as a backbone's library does.
     """
 
-    def read(position: int) -> tuple[np.ndarray, bool | None, str] | UnreadableImageError:
+    def read(item: Item) -> tuple[np.ndarray, bool | None, str] | str:
         try:
-            image, flat, unseen = _picture(items[position], value_range)
-            return to_square(image, channels, side, interpolation, squash, crop), flat, unseen
-        except MemoryError:
-            raise
-        except Exception as error:  # On a damaged file, the parsers raise nearly any kind.
-            return _unreadable(items[position], first_position + position, error)
+            image, flat, unseen = _picture(item, value_range)
+            return _to_square(image, channels, side, **resizing), flat, unseen
+        except Exception as error:
+            return _cause(error)
 
     if len(items) > 1 and _worth_threads(items[0]):
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-            results = list(pool.map(read, range(len(items))))
+            results = list(pool.map(read, items))
     else:
-        results = list(map(read, range(len(items))))
+        results = list(map(read, items))
     readable = {}
     for position, result in enumerate(results):
-        if not isinstance(result, UnreadableImageError):
+        if not isinstance(result, str):
             readable[position] = result
-        elif skip_unreadable:
-            warnings.warn(f"{result}. Skipped", SkippedImageWarning, stacklevel=2)
+        elif causes is not None:
+            causes[items[position]] = result
         else:
-            raise UnreadableImageError(f"{result}. Remove it, or pass --skip-unreadable")
+            problem = f"cannot read {_name(items[position], first_position + position)}: {result}"
+            if not skip_unreadable:
+                raise UnreadableImageError(f"{problem}. Remove it, or pass --skip-unreadable")
+            warnings.warn(f"{problem}. Skipped", SkippedImageWarning, stacklevel=2)
     warn_if_flat([flat for _, flat, _ in readable.values() if flat is not None])
     if partial := [f"{_name(items[i], i)} ({rest})" for i, (*_, rest) in readable.items() if rest]:
         warnings.warn(
@@ -181,8 +178,3 @@ def decode_many(
         )
     pixels = np.array([square for square, *_ in readable.values()], dtype=np.uint8)
     return pixels.reshape(-1, side, side, channels), list(readable)
-
-
-def decode(item: Item, channels: int, side: int) -> np.ndarray:
-    """`[side, side, channel]` uint8 of one image."""
-    return decode_many([item], channels, side)[0][0]

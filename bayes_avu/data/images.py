@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,13 @@ import torch
 from torch import Tensor
 
 from bayes_avu._support.progress import progress_bar
-from bayes_avu.core.preprocessing import PixelCrop
 from bayes_avu.data.class_names import classes_of, numbered
-from bayes_avu.data.decoding import as_pil, decode_many, to_square
-from bayes_avu.data.depth import ValueRange
+from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.names import CHECKSUM_DIGITS, SPLIT_NAMES, file_checksum, some
+from bayes_avu.errors import UnreadableImageError
 
 IN_MEMORY_BYTES = 2**31
 _DECODED_AT_ONCE = 256
-
-Indices = Sequence[int] | np.ndarray
 
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
@@ -63,16 +60,18 @@ class Images:
     def from_pixels(cls, split: str, pixels: np.ndarray, labels: np.ndarray | None) -> "Images":
         return cls(pixels, np.array([f"{split}/{i}" for i in range(len(pixels))], object), labels)
 
+    @classmethod
+    def from_files(cls, files: Sequence[Path]) -> "Images":
+        paths = np.array(files, object)
+        return cls(paths, paths)
+
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, indices: Indices | slice) -> "Images":
-        labels = None if self.labels is None else self.labels[indices]
-        groups = None if self.groups is None else self.groups[indices]
+    def __getitem__(self, indices: Sequence[int] | np.ndarray | slice) -> "Images":
+        arrays = {k: v[indices] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         columns = {name: cells[indices] for name, cells in self.columns.items()}
-        items, names = self.items[indices], self.names[indices]
-        chances = None if self.chances is None else self.chances[indices]
-        return Images(items, names, labels, groups, columns, self.class_names, chances)
+        return replace(self, columns=columns, **arrays)
 
     @property
     def on_disk(self) -> bool:
@@ -122,62 +121,65 @@ class Images:
             return self
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:limit])]
 
-    def pixels(
-        self,
-        channels: int,
-        side: int,
-        value_range: ValueRange | None = None,
-        interpolation: str = "bilinear",
-        squash: bool = False,
-        crop: PixelCrop | None = None,
-    ) -> Tensor:
-        """All of them, as uint8 `[image, channel, side, side]`."""
-        resizing = interpolation, squash, crop
-        if self.on_disk:
-            pixels, _ = decode_many(self.items, channels, side, False, value_range, *resizing)
-            return as_tensor(pixels)
-        if self.items.shape[1:] == (side, side, channels):
-            return as_tensor(np.require(self.items, requirements=["C", "W"]))
-        squares = [to_square(as_pil(item), channels, side, *resizing) for item in self.items]
-        return as_tensor(np.array(squares, np.uint8).reshape(-1, side, side, channels))
+    def batches(self, size: int) -> Iterator["Images"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
 
-    def decoded(
-        self,
-        channels: int,
-        side: int,
-        skip_unreadable: bool = False,
-        check: bool = True,
-        value_range: ValueRange | None = None,
-        interpolation: str = "bilinear",
-        squash: bool = False,
-        crop: PixelCrop | None = None,
-    ) -> "Images":
+    def read(self, channels: int, side: int, **decoding: Any) -> tuple[Tensor, list[int]]:
+        """The readable ones as uint8 `[image, channel, side, side]`, and their places.
+
+        Args:
+            **decoding: As for `decode_many`.
+        """
+        if self.items.shape[1:] == (side, side, channels):
+            return as_tensor(np.require(self.items, requirements=["C", "W"])), [*range(len(self))]
+        pixels, readable = decode_many(self.items, channels, side, **decoding)
+        return as_tensor(pixels), readable
+
+    def pixels(self, channels: int, side: int, value_range: Any = None, **resizing: Any) -> Tensor:
+        """All of them, as uint8 `[image, channel, side, side]`."""
+        return self.read(channels, side, value_range=value_range, **resizing)[0]
+
+    def scan(
+        self, keep: Callable[[Tensor], Tensor | np.ndarray], **decoding: Any
+    ) -> tuple["Images", np.ndarray]:
+        """The readable ones, and the uint8 `[image, ...]` that `keep` makes of their pixels."""
+        places = list[int]()
+        with progress_bar("Reading images", len(self), "image") as bar:
+            bar.leave = False
+            for number, batch in enumerate(self.batches(_DECODED_AT_ONCE)):
+                pixels, readable = batch.read(**decoding)
+                part = keep(pixels)
+                if not number:
+                    kept = np.empty((len(self), *part.shape[1:]), np.uint8)
+                kept[len(places) : len(places) + len(part)] = part
+                places += [number * _DECODED_AT_ONCE + place for place in readable]
+                bar.update(len(batch))
+        return self.readable(places), kept[: len(places)]
+
+    def readable(self, places: list[int]) -> "Images":
+        """Those that could be read, given their places. It refuses a set that has none."""
+        if not places:
+            raise UnreadableImageError(
+                f"none of the {len(self)} images beside {self.items[0]} can be read"
+            )
+        return self if len(places) == len(self) else self[places]
+
+    def decoded(self, channels: int, side: int, check: bool = True, **decoding: Any) -> "Images":
         """The readable ones, as pixels if they fit in memory. Larger sets stay where they are.
 
         Without `check`, the files of such a set are trusted and not opened.
         """
         fits = len(self) * channels * side**2 <= IN_MEMORY_BYTES
-        if not (fits or (check and self.on_disk)) or not len(self):
+        ready = self.items.shape[1:] == (side, side, channels)
+        if ready or not len(self) or not (fits or (check and self.on_disk)):
             return self
-        if not self.on_disk:
-            resized = self.pixels(channels, side, value_range, interpolation, squash, crop)
-            return replace(self, items=resized.permute(0, 2, 3, 1).numpy())
-        size = side if fits else 1
-        pixels, kept = np.empty((len(self), size, size, channels), np.uint8), list[int]()
-        with progress_bar("Reading images", len(self), "image") as bar:
-            bar.leave = False
-            for start in range(0, len(self), _DECODED_AT_ONCE):
-                paths = self.items[start : start + _DECODED_AT_ONCE]
-                part, readable = decode_many(
-                    paths, channels, size, skip_unreadable, value_range, interpolation, squash, crop
-                )
-                pixels[len(kept) : len(kept) + len(part)] = part
-                kept += [start + index for index in readable]
-                bar.update(len(paths))
-        if not kept:
-            raise ValueError(f"none of the {len(self)} images beside {self.items[0]} can be read")
-        found = self[kept]
-        return replace(found, items=pixels[: len(kept)]) if fits else found
+        images, pixels = self.scan(
+            lambda part: part.permute(0, 2, 3, 1),
+            channels=channels,
+            side=side if fits else 1,
+            **decoding,
+        )
+        return replace(images, items=pixels) if fits else images
 
     def checksums(self) -> list[str]:
         """A short digest of each image's content: its file's bytes, or its pixels once decoded."""

@@ -2,7 +2,6 @@
 
 import csv
 import filecmp
-import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +10,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from bayes_avu._support.files import read_json, replacing, write_json
@@ -20,6 +18,7 @@ from bayes_avu._support.runtime import autocast
 from bayes_avu._support.spreadsheet import as_text
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import Images
+from bayes_avu.data.names import file_checksum
 from bayes_avu.errors import UnreadableImageError
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.prediction.classifier import (
@@ -32,7 +31,7 @@ from bayes_avu.prediction.decisions import Decisions, cell_text
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.features import Backbone, has_frozen_backbone
 from bayes_avu.workflow.pipeline.head import answers_from
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.run import Run
 
 PREDICTED_FORMAT = ("predicted folders", 1)
 _REMEMBERED = 100
@@ -91,9 +90,10 @@ def decide_files(
     assert isinstance(model, BayesianClassifier)
     backbone = Backbone(model)
     for batch in even_batches(iter(files)):
-        paths = np.array(batch, object)
         try:
-            read, features, _ = backbone.features(Images(paths, paths), skip_unreadable, bar=False)
+            read, features, _ = backbone.features(
+                Images.from_files(batch), skip_unreadable, bar=False
+            )
         except UnreadableImageError:
             if skip_unreadable:
                 continue
@@ -102,52 +102,45 @@ def decide_files(
         yield decisions_from(model, names, answers, drifted=options.get("drifted"))
 
 
-def _remembered(folder: RunFolder) -> dict[str, list[str]]:
+def _remembered(run: Run) -> dict[str, list[str]]:
     content: dict[str, Any] = {"folders": [], "tables": []}
     with suppress(OSError, ValueError):
-        content |= read_json(folder.path / "predicted.json", *PREDICTED_FORMAT)
+        content |= read_json(run.path / "predicted.json", *PREDICTED_FORMAT)
     return content
 
 
-def predicted_folders(folder: RunFolder) -> list[Path]:
+def predicted_folders(run: Run) -> list[Path]:
     """Where the paths in the run's CSV files start, latest first."""
-    return list(map(Path, _remembered(folder)["folders"]))
+    return list(map(Path, _remembered(run)["folders"]))
 
 
-def inherit_predicted(folder: RunFolder, parent: RunFolder) -> None:
+def inherit_predicted(run: Run, parent: Run) -> None:
     """So that an updated run knows the tables that its parent wrote, and their images."""
-    write_json(folder.path / "predicted.json", *PREDICTED_FORMAT, _remembered(parent))
+    write_json(run.path / "predicted.json", *PREDICTED_FORMAT, _remembered(parent))
 
 
-def _remember(folder: RunFolder, **latest: str) -> None:
-    known = _remembered(folder)
+def _remember(run: Run, **latest: str) -> None:
+    known = _remembered(run)
     content = {n: list(dict.fromkeys([new, *known[n]]))[:_REMEMBERED] for n, new in latest.items()}
     with suppress(OSError):  # A run may be read-only; `--images` then names the folder.
-        write_json(folder.path / "predicted.json", *PREDICTED_FORMAT, content)
+        write_json(run.path / "predicted.json", *PREDICTED_FORMAT, content)
 
 
-def _checksum(table: Path) -> str:
-    if not table.is_file():
-        return ""
-    with table.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
-def _backed_up(table: Path, new: Path, folder: RunFolder) -> Path | None:
+def _backed_up(table: Path, new: Path, run: Run) -> Path | None:
     """Only a file that is still as this run wrote it may be replaced without a copy."""
     if not table.is_file() or not table.stat().st_size or filecmp.cmp(table, new, shallow=False):
         return None
-    if _checksum(table) in _remembered(folder)["tables"]:
+    if file_checksum(table) in _remembered(run)["tables"]:
         return None
     names = (table.with_name(f"{table.stem}.{number}{table.suffix}") for number in count(1))
     return Path(shutil.copy2(table, next(name for name in names if not name.exists())))
 
 
 def _rows(decisions: Decisions, root: Path) -> list[tuple[str, ...]]:
-    files = np.array(list(map(Path, decisions.path)), object)
+    files = list(map(Path, decisions.path))
     columns = decisions.to_dict() | {
         "path": [file.relative_to(root).as_posix() for file in files],
-        "checksum": Images(files, files).checksums(),
+        "checksum": list(map(file_checksum, files)),
         "guess": decisions.label.tolist(),  # So that an edited `label` shows.
         "answer": [""] * len(files),
     }
@@ -159,7 +152,7 @@ def _rows(decisions: Decisions, root: Path) -> list[tuple[str, ...]]:
 
 
 def write_decisions(
-    run: str | Path,
+    run_folder: str | Path,
     images: Path,
     out: Path,
     device: torch.device,
@@ -170,10 +163,10 @@ def write_decisions(
     **options: Any,
 ) -> Predicted:
     """Write a row for each image below `images`. `options` are the switches of `decide`."""
-    folder, overrides = RunFolder(run), overrides or {}
-    record = folder.read_finished_record()
-    changed(record.recipe, overrides)  # Refuses values out of range.
-    model = folder.load_model(record).to(device)
+    run = Run.finished(run_folder)
+    overrides = overrides or {}
+    changed(run.recipe, overrides)  # Refuses values out of range.
+    model = run.load_model().to(device)
     draws, memory = map(overrides.get, ("prediction.draws", "prediction.max_memory_mb"))
     model.sampling = model.sampling.but(num_samples=draws, max_memory_mb=memory)
     files, root = image_files(images), images if images.is_dir() else images.parent
@@ -196,10 +189,12 @@ def write_decisions(
                 bar.update(len(decisions))
         if not written:
             raise ValueError(f"{images} holds no readable images")
-        backup = _backed_up(out, scratch, folder)
-    _remember(folder, folders=str(root.resolve()), tables=_checksum(out))
+        backup = _backed_up(out, scratch, run)
+        # Of what was written, and not of `out`, which a person may save again at any moment.
+        checksum = file_checksum(scratch) if scratch.is_file() else ""
+    _remember(run, folders=str(root.resolve()), tables=checksum)
 
-    bound, statement = record.risk_bound, record.describe_bound()
+    bound, statement = run.risk_bound, run.describe_bound()
     if drifted:
         bound, statement = None, "No bound on the errors applies to images that have drifted."
     elif bound is not None and (draws or options.get("sequential") or precision != "fp32"):

@@ -13,7 +13,7 @@ from bayes_avu.data.tables import answered_rows, listed_images, read_rows
 from bayes_avu.errors import DataWarning
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.workflow.decision_table import predicted_folders
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.run import Run
 
 
 class Reviewed(NamedTuple):
@@ -51,7 +51,7 @@ def _checked_rows(table: Path, rows: list[Row], all_reviewed: bool) -> list[Row]
 
 def read_reviewed(
     data: Path,
-    folder: RunFolder,
+    run: Run,
     model: Classifier,
     root: Path | None,
     all_reviewed: bool,
@@ -69,7 +69,7 @@ def read_reviewed(
         rows = read_rows(data)
         predicted = "answer" in rows[0]
         rows = _checked_rows(data, rows, all_reviewed) if predicted else answered_rows(data, rows)
-        listed = listed_images(data, rows, root, predicted_folders(folder), f". {advice}")
+        listed = listed_images(data, rows, root, predicted_folders(run), f". {advice}")
         images = listed.labelled(listed.columns["label"], class_names, data, new=True)
     else:
         images = open_labelled(str(data), class_names, None, new_classes=True)

@@ -12,9 +12,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bayes_avu import Preprocessing
-from bayes_avu.data.decoding import decode, decode_many, upright_image
+from bayes_avu.data.decoding import decode_many, upright_image
 from bayes_avu.data.images import Images
 from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError
+
+
+def decode(item, channels, side):
+    return decode_many([item], channels, side)[0][0]
 
 
 def noise(*shape, seed=0):

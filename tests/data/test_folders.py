@@ -10,13 +10,17 @@ from PIL import Image
 from support import write_folder
 
 from bayes_avu.data import images as images_module
-from bayes_avu.data.decoding import decode
+from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.sources import open_foreign, open_labelled, open_source
 from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
 GREY = COLOUR[..., 0]
+
+
+def decode(item, channels, side):
+    return decode_many([item], channels, side)[0][0]
 
 
 def rotated(path):

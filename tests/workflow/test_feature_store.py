@@ -1,6 +1,8 @@
 """No photo passes a frozen backbone twice, and nothing depends on the store."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
@@ -10,11 +12,11 @@ from support import FROZEN, write_folder
 
 from bayes_avu import predict, runs
 from bayes_avu._support.files import write_bytes
+from bayes_avu.data.names import file_checksum
 from bayes_avu.workflow.pipeline import features
 from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.pipeline.head import answers_from
 from bayes_avu.workflow.store.features import FeatureStore
-from bayes_avu.workflow.store.run_folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
 
@@ -73,12 +75,9 @@ def test_a_killed_run_keeps_its_batches(
 
 
 def test_stored_features_give_the_models_own_draws_and_moments(frozen_run):
-    model, (pixels, labels), folder = (
-        frozen_run.model,
-        frozen_run.images("train"),
-        RunFolder(frozen_run),
-    )
-    stored = answers_from(model, folder.read_cases(folder.read_record()).features)
+    model = frozen_run.model
+    pixels, labels = frozen_run.images("train")
+    stored = answers_from(model, frozen_run.read_cases().features)
     drawn = predict(model, x := model.preprocessing(pixels))
     torch.testing.assert_close(stored.logits, drawn.logits, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(stored.novelty, drawn.novelty, atol=1e-2, rtol=1e-3)
@@ -114,3 +113,49 @@ def test_the_oldest_rows_make_room_and_backbones_stay_apart(store, monkeypatch):
     assert kept["299"]["head_inputs"].tolist() == [299] * 1000
     assert not one.read(names, ["moments"])
     assert not FeatureStore("other").read(names, ["head_inputs"])
+
+
+def test_no_damage_to_the_store_gives_other_features(store):
+    random = np.random.default_rng(0)
+    rows = {str(n): {"head_inputs": random.random(200, np.float32)} for n in range(20)}
+    FeatureStore("one").write(rows)
+    whole, counts = store.read_bytes(), set()
+    for start in range(0, len(whole), 128):
+        store.write_bytes(whole[:start] + random.bytes(start % 3 + 1).ljust(128, b"\0"))
+        with store.open("ab") as file:
+            file.write(whole[start + 128 :])
+        read = FeatureStore("one").read(list(rows), ["head_inputs"])
+        assert all(np.array_equal(read[n]["head_inputs"], rows[n]["head_inputs"]) for n in read)
+        counts.add(len(read))
+    assert {0, 19} <= counts
+
+
+def test_a_locked_store_is_waited_for_once(store, monkeypatch):
+    monkeypatch.setattr("bayes_avu.workflow.store.features._SECONDS_TO_WAIT", 0.01)
+    one, rows = FeatureStore("one"), {"a": {"head_inputs": np.ones(3)}}
+    one.write(rows)
+    with closing(sqlite3.connect(store)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        with patch("sqlite3.connect", side_effect=sqlite3.connect) as connect:
+            for _ in range(3):
+                assert not one.read(["a"], ["head_inputs"])
+                one.write(rows)
+    assert connect.call_count == 1
+    assert FeatureStore("one").read(["a"], ["head_inputs"])
+
+
+def test_files_with_known_checksums_get_features_or_a_cause(frozen_run, new, passes):
+    paths = sorted(new.glob("*/*"))[:4]
+    paths[1].write_bytes(b"")
+    files = {file_checksum(path): path for path in paths}
+    good, empty, replaced, gone = files
+    shutil.copy(paths[0], paths[2])
+    paths[3].unlink()
+    backbone = Backbone(frozen_run.model)
+    vectors, causes = backbone.head_inputs(files)
+    assert list(vectors) == [good]
+    assert (causes[empty], causes[replaced]) == ("it is empty", "it has changed")
+    assert gone in causes
+    paths[0].unlink()
+    again, _ = backbone.head_inputs({good: paths[0]})
+    assert (again[good].tolist(), passes()) == (vectors[good].tolist(), 1)

@@ -1,7 +1,8 @@
 """From images to features. Those of a frozen backbone are computed once, and stored."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,8 @@ from bayes_avu._support.progress import progress_bar
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.copies import thumbnails
-from bayes_avu.data.decoding import decode_many
-from bayes_avu.data.images import Images, Source, as_tensor
+from bayes_avu.data.images import Images
 from bayes_avu.data.perturbation import perturb
-from bayes_avu.errors import UnreadableImageError
 from bayes_avu.inference.classifier import BayesianClassifier
 from bayes_avu.networks.chunks import matched_to, run_in_chunks
 from bayes_avu.posthoc.policy import IMAGES_PER_BATCH
@@ -28,21 +27,16 @@ from bayes_avu.prediction.snapshot import estimated_layers
 from bayes_avu.prediction.views import view_names
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.store.cases import Features
-from bayes_avu.workflow.store.features import FeatureStore
+from bayes_avu.workflow.store.features import PARTS, FeatureStore, Row
 from bayes_avu.workflow.store.identity import digest, weights_digest
 
-OnBatch = Callable[[int], object]
 # Of a large backbone, this many images are seconds of work: all that a kill can lose.
 _PIXELS_AT_ONCE, _FEWEST_AT_ONCE = 2**19, 16
-_USUAL_PARTS = ("head_inputs", "thumbnails", "descriptors")
+_USUAL_PARTS = PARTS[:3]
 
 
 def head_name(net: nn.Module) -> str:
     return vars(net)["architecture"].head
-
-
-def recorded_split(source: Source, names: list[str], preprocessing: Preprocessing) -> Images:
-    return source.select(names).decoded(check=False, **preprocessing.decoding)
 
 
 def pixels_of(images: Images, preprocessing: Preprocessing) -> Tensor:
@@ -51,8 +45,7 @@ def pixels_of(images: Images, preprocessing: Preprocessing) -> Tensor:
 
 
 def in_batches(images: Images, size: int = IMAGES_PER_BATCH) -> Iterator[Images]:
-    for start in range(0, len(images), size):
-        yield images[start : start + size]
+    return images.batches(size)
 
 
 def _batch_size(preprocessing: Preprocessing) -> int:
@@ -63,22 +56,10 @@ def readable_thumbnails(
     images: Images, preprocessing: Preprocessing, skip_unreadable: bool = False
 ) -> tuple[Images, Tensor]:
     """The images that can be read, as they were given, and their `[image, byte]` thumbnails."""
-    if not images.on_disk:
-        parts = [thumbnails(own.pixels(**preprocessing.decoding)) for own in in_batches(images)]
-        return images, torch.from_numpy(np.concatenate(parts))
-    parts, readable, size = [], list[int](), _batch_size(preprocessing)
-    with progress_bar("Reading images", len(images), "image") as bar:
-        for start in range(0, len(images), size):
-            paths = images.items[start : start + size]
-            pixels, found = decode_many(
-                paths, skip_unreadable=skip_unreadable, **preprocessing.decoding
-            )
-            parts.append(thumbnails(as_tensor(pixels)))
-            readable += [start + place for place in found]
-            bar.update(len(paths))
-    if not readable:
-        raise ValueError(f"none of the {len(images)} images beside {images.items[0]} can be read")
-    return images[readable], torch.from_numpy(np.concatenate(parts))
+    readable, small = images.scan(
+        thumbnails, skip_unreadable=skip_unreadable, **preprocessing.decoding
+    )
+    return readable, torch.from_numpy(small)
 
 
 def predict_pixels(model: Classifier, pixels: Tensor, recipe: Recipe, **options: Any) -> Prediction:
@@ -91,7 +72,7 @@ def predict_images(
     model: Classifier,
     sets: list[Images],
     recipe: Recipe,
-    on_batch: OnBatch = lambda _: None,
+    on_batch: Callable[[int], object] = lambda _: None,
     perturbed: bool = False,
     **options: Any,
 ) -> Prediction:
@@ -137,70 +118,76 @@ class Backbone:
         self.batch_size, head = _batch_size(self.preprocessing), head_name(net)
         blank = torch.zeros(1, self.preprocessing.channels, *[self.preprocessing.size] * 2)
         self.extractor = Extractor(net, head, blank, model.novelty.taps if model.novelty else None)
-        self.store = None
-        if has_frozen_backbone(model) if stored is None else stored:
-            self.store = FeatureStore(self._checksum(net, head))
+        stored = has_frozen_backbone(model) if stored is None else stored
+        self.store = FeatureStore(self._checksum(net, head) if stored else None)
 
     def _checksum(self, net: nn.Module, head: str) -> str:
-        built, device = vars(net)["architecture"], next(net.parameters()).device
+        built = vars(net)["architecture"]
         shaping = [
             weights_digest(net, without=head),
             [built.name, built.config, built.size],
-            {name: own for name, own in asdict(self.preprocessing).items() if own is not None},
+            asdict(self.preprocessing),
             self.extractor.taps,
-            [bayes_avu.__version__, torch.is_autocast_enabled(device.type)],
+            "each vector ends in its CRC-32",
+            [bayes_avu.__version__, torch.is_autocast_enabled(next(net.parameters()).device.type)],
         ]
         return digest(shaping)
 
     def compute(
         self, checksums: Sequence[str], pixels: Tensor, moments: bool = False
-    ) -> dict[str, dict[str, np.ndarray]]:
+    ) -> dict[str, Row]:
         """Pass uint8 `[image, channel, side, side]` through, and store each image's row."""
-        found = self.extractor(self.preprocessing(pixels), moments)
-        parts = {kind: vectors.numpy() for kind, vectors in found.items()}
+        extracted = self.extractor(self.preprocessing(pixels), moments)
+        parts = {kind: vectors.numpy() for kind, vectors in extracted.items()}
         parts["thumbnails"] = thumbnails(pixels)
         rows = {
             checksum: {kind: vectors[place] for kind, vectors in parts.items()}
             for place, checksum in enumerate(checksums)
         }
-        if self.store is not None:
-            self.store.write(rows)
+        self.store.write(rows)
         return rows
 
-    def rows(
-        self, images: Images, skip_unreadable: bool = False, parts: Sequence[str] = _USUAL_PARTS
-    ) -> Iterator[tuple[int, str, dict[str, np.ndarray]]]:
+    def _rows(
+        self, images: Images, parts: Sequence[str], **reading: Any
+    ) -> Iterator[tuple[int, str, Row]]:
         """Each readable image's place, checksum and vectors, from the store where it has them."""
-        for number, batch in enumerate(in_batches(images, self.batch_size)):
+        for number, batch in enumerate(images.batches(self.batch_size)):
             checksums = batch.checksums()
-            rows = {} if self.store is None else self.store.read(checksums, parts)
-            missing = {own: place for place, own in enumerate(checksums) if own not in rows}
-            if missing:
-                pixels, readable = self._read(batch[list(missing.values())], skip_unreadable)
-                if readable:
-                    rows |= self.compute(
-                        [list(missing)[i] for i in readable], pixels, "moments" in parts
-                    )
-            for place, checksum in enumerate(checksums):
+            rows = self.store.read(checksums, parts)
+            missing = {key: place for place, key in enumerate(checksums) if key not in rows}
+            places = list(missing.values())
+            pixels, readable = batch[places].read(**reading, **self.preprocessing.decoding)
+            if readable:
+                keys = [checksums[places[index]] for index in readable]
+                rows |= self.compute(keys, pixels, "moments" in parts)
+            for place, checksum in enumerate(checksums, number * self.batch_size):
                 if checksum in rows:
-                    yield number * self.batch_size + place, checksum, rows[checksum]
+                    yield place, checksum, rows[checksum]
 
-    def _read(self, images: Images, skip_unreadable: bool) -> tuple[Tensor, list[int]]:
-        decoding = self.preprocessing.decoding
-        if not images.on_disk:
-            return images.pixels(**decoding), list(range(len(images)))
-        pixels, readable = decode_many(images.items, skip_unreadable=skip_unreadable, **decoding)
-        return as_tensor(pixels), readable
+    def head_inputs(
+        self, files: Mapping[str, Path]
+    ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+        """For files by their checksums. One whose features are stored is not opened.
+
+        Returns:
+            By checksum: the `[feature]` vectors, and why each other file has none.
+        """
+        rows = self.store.read(list(files), PARTS[:1])
+        lacking = Images.from_files([path for key, path in files.items() if key not in rows])
+        causes = dict[Path, str]()
+        rows |= {key: row for _, key, row in self._rows(lacking, PARTS[:1], causes=causes)}
+        return (
+            {key: rows[key]["head_inputs"] for key in files if key in rows},
+            {key: causes.get(files[key], "it has changed") for key in files if key not in rows},
+        )
 
     def _wanted(self, num_classes: int) -> tuple[str, ...]:
-        return (
-            (*_USUAL_PARTS, "moments") if self.extractor.has_moments(num_classes) else _USUAL_PARTS
-        )
+        return PARTS if self.extractor.has_moments(num_classes) else _USUAL_PARTS
 
     def fill(self, images: Images, num_classes: int = 0) -> None:
         """Store what `features` will ask for, and keep none of it in memory."""
         with progress_bar("Computing features", len(images), "image") as bar:
-            for _ in self.rows(images, parts=self._wanted(num_classes)):
+            for _ in self._rows(images, self._wanted(num_classes)):
                 bar.update()
 
     def features(
@@ -211,7 +198,7 @@ class Backbone:
         # Made whole at the start: many small arrays would pin down the backbone's freed memory.
         tables, sums = dict[str, np.ndarray](), dict[int, np.ndarray]()
         with progress_bar("Computing features", len(images), "image", shown=bar) as progress:
-            for place, checksum, row in self.rows(images, skip_unreadable, parts):
+            for place, checksum, row in self._rows(images, parts, skip_unreadable=skip_unreadable):
                 for kind in _USUAL_PARTS:
                     if kind not in tables:
                         tables[kind] = np.empty((len(images), len(row[kind])), np.float32)
@@ -222,18 +209,15 @@ class Backbone:
                 places.append(place)
                 checksums.append(checksum)
                 progress.update()
-        if not places:
-            raise UnreadableImageError(
-                f"none of the {len(images)} images beside {images.items[0]} can be read"
-            )
-        found = {kind: torch.from_numpy(table[: len(places)]) for kind, table in tables.items()}
+        images = images.readable(places)
+        vectors = {kind: torch.from_numpy(table[: len(places)]) for kind, table in tables.items()}
         features = Features(
             np.array(checksums),
-            found["head_inputs"][None],
-            self.extractor.by_layer(found["descriptors"]),
-            found["thumbnails"].byte(),
+            vectors["head_inputs"][None],
+            self.extractor.by_layer(vectors["descriptors"]),
+            vectors["thumbnails"].byte(),
         )
-        images, moments = images[places], None
+        moments = None
         if sums:
             totals = torch.zeros(num_classes, len(next(iter(sums.values()))))
             totals[list(sums)] = torch.from_numpy(np.stack(list(sums.values()))).float()
