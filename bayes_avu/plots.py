@@ -1,9 +1,9 @@
 """Plots of calibration, deferral and training. Each returns its Matplotlib axes."""
 
-from bayes_avu.analysis.palette import line_styles
 from bayes_avu.analysis.plots import (
     accuracy_vs_confidence,
     avu_vs_threshold,
+    line_styles,
     reliability,
     risk_coverage,
     shift_boxes,

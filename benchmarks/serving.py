@@ -12,9 +12,6 @@ from timing import describe_machine, race
 from bayes_avu import runs
 from bayes_avu.data.sources import open_foreign
 from bayes_avu.serving.onnx_file import graph_inputs
-from bayes_avu.workflow.export import export_run
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.store.run_images import RunImages
 
 
 def session(path: Path) -> onnxruntime.InferenceSession:
@@ -31,8 +28,9 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=1000, help="of each set, for the shares")
     parser.add_argument("--foreign", action="append", default=[], help="a folder of strange images")
     options = parser.parse_args()
-    model, folder = runs.open(options.run).model, RunFolder(options.run)
-    test = RunImages(folder, folder.read_record()).split("test", options.images)
+    run = runs.open(options.run)
+    model = run.model
+    test = run.split("test", options.images)
     images = graph_inputs(model, test.items).numpy()
     foreign = {
         Path(name).name: graph_inputs(model, open_foreign(name).sample(options.images).items)
@@ -42,7 +40,8 @@ def main() -> None:
     sessions = {}
     with tempfile.TemporaryDirectory() as scratch:
         for kind in ("exact", "int8"):
-            print(export_run(options.run, path := Path(scratch, kind), int8=kind == "int8"))
+            path = Path(scratch, f"{kind}.onnx")
+            print(runs.export(run, out=path, int8=kind == "int8"))
             sessions[kind] = opened = session(path)
             label, accept = opened.run(["label", "accept"], {"image": images})
             wrong = label != test.labels

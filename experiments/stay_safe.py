@@ -17,8 +17,12 @@ from torch import Tensor
 
 from bayes_avu import (
     CORRUPTIONS,
+    Calibration,
+    DeferralRule,
     DriftMonitor,
+    Prediction,
     corrupt,
+    find_drift,
     fit_deferral,
     fit_temperature,
     metrics,
@@ -31,44 +35,50 @@ MAX_RISK, LEVELS, STREAM_LENGTH = 0.03, range(1, 6), 1000
 UNSEEN = [name for name in CORRUPTIONS if name not in TUNING_CORRUPTIONS]
 
 
-def add_rivals(run: runs.Run) -> None:
-    """The adaptive temperature without the AvUC term; and each method without the gate."""
+def shifted_predictions(run: runs.Run, images: int) -> list[Prediction]:
+    """Uncalibrated, for each level of each corruption in turn."""
+    model, (pixels, labels) = run.model, run.images("test", images)
+    return [
+        predict(model, (model.preprocessing(corrupt(pixels, name, level)), labels))
+        for name, level in itertools.product(UNSEEN, LEVELS)
+    ]
+
+
+def rivals(run: runs.Run) -> dict[str, tuple[Calibration, DeferralRule]]:
+    """Each method with and without the gate, and the adaptive temperature without the AvUC term."""
     model, (pixels, labels) = run.model, run.images("calibration")
     clean, rest = run.validation[: len(labels)], run.validation[len(labels) :]
     copies = [(model.preprocessing(perturb(pixels, seed=copy)), labels) for copy in range(4)]
     by_nll = fit_temperature(clean, shifted=predict(model, copies))
-    run.add_method("adaptive by NLL", by_nll, fit_deferral(by_nll.apply(rest), max_risk=MAX_RISK))
+    fits = {"adaptive by NLL": (by_nll, fit_deferral(by_nll.apply(rest), max_risk=MAX_RISK))}
     for name, fitted in run.methods.items():
-        if name in runs.METHODS:
-            rule = fit_deferral(fitted.calibration.apply(rest), max_risk=MAX_RISK, gate=0)
-            run.add_method(f"{name}, no gate", fitted.calibration, rule)
+        ungated = fit_deferral(fitted.calibration.apply(rest), max_risk=MAX_RISK, gate=0)
+        fits[name] = (fitted.calibration, fitted.deferral)
+        fits[f"{name}, no gate"] = (fitted.calibration, ungated)
+    return fits
 
 
-def print_methods(run: runs.Run) -> None:
-    shifted = [entry for entry in run.sets if entry["level"]]
+def print_methods(run: runs.Run, clean: Prediction, shifted: list[Prediction]) -> None:
     print(
         "method | clean ECE, accepted, risk | shift ECE, UCE, error AUROC within sets and pooled, "
         "risk | accepted by level"
     )
-    for method in run.methods:
-        each = [entry["scores"][method] for entry in shifted]
-        errors = sum(own["accepted"] * own.get("accepted_risk", 0) for own in each)
-        risk = errors / max(sum(own["accepted"] for own in each), 1e-12)
-        outcomes = [run.outcomes(entry)[method] for entry in shifted]
-        pooled = metrics.error_auroc(outcomes[0].concatenate(outcomes))
-        groups = (
+    reference = run.model.validation
+    for name, (calibration, rule) in rivals(run).items():
+        sets = [calibration.apply(prediction).outcomes for prediction in (clean, *shifted)]
+        accepted = [rule.accept(each, find_drift(reference, each)) for each in sets]
+        wrong = [~each.correct[rows] for each, rows in zip(sets, accepted, strict=True)]
+        shares = [rows.double().mean().item() for rows in accepted]
+        columns = (
+            [metrics.ece(sets[0]), shares[0], wrong[0].double().mean()],
             [
-                run.score(name, "clean", method) or 0
-                for name in ("ece", "accepted", "accepted_risk")
+                *(fmean(map(f, sets[1:])) for f in (metrics.ece, metrics.uce, metrics.error_auroc)),
+                metrics.error_auroc(sets[0].concatenate(sets[1:])),
+                torch.cat(wrong[1:]).double().mean(),
             ],
-            [
-                *(run.score(name, "shift", method) for name in ("ece", "uce", "error_auroc")),
-                pooled,
-                risk,
-            ],
-            [fmean(own["accepted"] for own in each[level - 1 :: len(LEVELS)]) for level in LEVELS],
+            [fmean(shares[level :: len(LEVELS)]) for level in LEVELS],
         )
-        print(f"{method:28}", *(" | " + " ".join(f"{100 * v:5.1f}" for v in own) for own in groups))
+        print(f"{name:28}", *(" | " + " ".join(f"{100 * v:5.1f}" for v in row) for row in columns))
 
 
 def print_adapting(run: runs.Run, images: int) -> None:
@@ -132,11 +142,11 @@ def main() -> None:
     given = {"data": options.data, "pretrained": options.checkpoint, "method": options.method}
     out = options.work / options.method
     run = runs.train("cifar10-pretrained", epochs=0, max_risk=MAX_RISK, out=out, **given)
-    add_rivals(run)
-    runs.evaluate(run, corruptions=UNSEEN, shift_limit=options.images)
-    print_methods(run)
+    model, (pixels, labels) = run.model, run.images("test")
+    clean = predict(model, (model.preprocessing(pixels), labels))
+    print_methods(run, clean, shifted_predictions(run, options.images))
     print_adapting(run, options.images // 2)
-    pool = run.outcomes(run.sets[0])[options.method]
+    pool = clean.outcomes
     print(f"\nFalse alarms over {options.streams:,} streams of {STREAM_LENGTH:,} clean test images")
     references = {"the model's own reference": run.model.validation, "50 reference images": 50}
     for (name, reference), sort in itertools.product(references.items(), (False, True)):

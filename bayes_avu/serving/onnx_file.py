@@ -65,7 +65,7 @@ def write_graph(graph: "onnx.ModelProto", model: Classifier, path: Path) -> None
     graph.producer_name, graph.producer_version = MAKER, bayes_avu.__version__
     for key, value in _metadata(model).items():
         graph.metadata_props.add(key=key, value=value)
-    write_bytes(path, graph.SerializeToString(), share=True)
+    write_bytes(path, graph.SerializeToString())
 
 
 def _check(model: Classifier, pixels: Tensor, found: dict[str, Tensor]) -> float:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,22 +22,12 @@ from bayes_avu.data.perturbation import perturb
 from bayes_avu.data.splits import fold_numbers
 from bayes_avu.errors import CalibrationWarning
 from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.prediction.classifier import Classifier
-from bayes_avu.serving.onnx_file import (
-    CHECKED_IMAGES,
-    export_onnx,
-    graph_inputs,
-    require_onnx,
-    write_graph,
-)
+from bayes_avu.serving import onnx_file
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import in_batches
-from bayes_avu.workflow.pipeline.finalize import finalize
-from bayes_avu.workflow.store.held_out import HeldOut
-from bayes_avu.workflow.store.record import RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.store.run_images import RunImages
+from bayes_avu.workflow.pipeline.refit import Draft, refit
+from bayes_avu.workflow.run import Run
 
 _IMAGES_AT_ONCE, _RANGE_IMAGES = 64, 64
 
@@ -63,137 +54,126 @@ class Exported:
 
     def __repr__(self) -> str:
         if self.accuracy is None or self.accepted is None:
-            found = (
+            quality = (
                 f"Its probabilities are within {self.gap:.1g} of the model's on {self.checked_on}."
             )
         else:
-            found = (
+            quality = (
                 f"In 8 bits, {self.accuracy[0]:.1%} of held-out cases are right and "
                 f"{self.accepted[0]:.0%} accepted; without, {self.accuracy[1]:.1%} and "
                 f"{self.accepted[1]:.0%}."
             )
         size, shape = self.path.stat().st_size / 1e6, f"[n, {self.side}, {self.side}, 3]"
-        return f"Wrote {self.path}, {size:,.1f} MB.\nIts input is uint8 {shape}.\n{found}"
+        return f"Wrote {self.path}, {size:,.1f} MB.\nIts input is uint8 {shape}.\n{quality}"
 
 
-class _Seen(NamedTuple):
-    logits: Tensor
-    labels: Tensor
-    descriptors: list[Tensor]
-
-    def answers(self, novelty: Novelty | None, views: int) -> Prediction:
-        layers = novelty and novelty.score(self.descriptors)
-        return Prediction(self.logits, self.labels, layer_novelty=layers, views=views)
-
-
-@dataclass(frozen=True)
-class _Graph:
-    """An exported network, in the place of the model's own."""
-
-    model: Classifier
-    run: Callable[[Tensor], dict[str, Tensor]]
-
-    def see(self, *sets: Images, perturbed: bool = False) -> _Seen:
-        batches, parts = [b for images in sets for b in in_batches(images, _IMAGES_AT_ONCE)], []
-        with progress_bar("Refitting", sum(map(len, sets)), "image") as bar:
-            for index, batch in enumerate(batches):
-                pixels = graph_inputs(self.model, batch.items)
-                if perturbed:
-                    grey = 3 // self.model.preprocessing.channels  # type: ignore[union-attr]
-                    shaken = perturb(pixels.movedim(-1, 1)[:, ::grey], seed=index)
-                    pixels = shaken.movedim(1, -1).expand_as(pixels)
-                parts.append(self.run(pixels) | {"labels": torch.tensor(batch.labels)})
-                bar.update(len(batch))
-        whole = {n: torch.cat([part[n] for part in parts], int(n == "logits")) for n in parts[0]}
-        novelty = self.model.novelty
-        descriptors = list(whole["descriptors"].split(novelty.sizes, 1)) if novelty else []
-        return _Seen(whole["logits"], whole["labels"], descriptors)
+def _outputs(
+    graph: Callable, draft: Draft, sets: list[Images], perturbed: bool = False
+) -> tuple[Tensor, list[Tensor]]:
+    """An exported network's `[draw, example, class]` logits, and its descriptors if it has any."""
+    batches = [batch for images in sets for batch in in_batches(images, _IMAGES_AT_ONCE)]
+    parts = []
+    with progress_bar("Refitting", sum(map(len, sets)), "image") as bar:
+        for index, batch in enumerate(batches):
+            pixels = onnx_file.graph_inputs(draft.model, batch.items)
+            if perturbed:
+                channels = pixels.movedim(-1, 1)[:, : draft.run.preprocessing.channels]
+                pixels = perturb(channels, seed=index).movedim(1, -1).expand_as(pixels)
+            parts.append(graph(pixels))
+            bar.update(len(batch))
+    logits = torch.cat([part["logits"] for part in parts], 1)
+    if draft.model.novelty is None:
+        return logits, []
+    descriptors = torch.cat([part["descriptors"] for part in parts])
+    return logits, list(descriptors.split(draft.model.novelty.sizes, 1))
 
 
-def _by_split(graph: _Graph, images: RunImages, stored: HeldOut) -> HeldOut:
-    """Gives the model its new novelty."""
-    model, calibration, views = graph.model, images.split("calibration"), stored.answers.views
+def _by_split(graph: Callable, draft: Draft) -> tuple[Tensor, Tensor | None]:
+    """The held-out logits and `layer_novelty`. The draft gets its novelty and perturbed answers."""
+    model, run = draft.model, draft.run
+    calibration = run.split("calibration")
     if model.novelty is not None:
-        train = graph.see(images.split("train", held_out.NOVELTY_IMAGES))
-        model.novelty = Novelty.fit(model.novelty.taps, train.descriptors)
-    answers = graph.see(calibration, images.split("deferral")).answers(model.novelty, views)
-    if not METHODS[images.record.recipe.method].adaptive:
-        return replace(stored, answers=answers)
-    perturbed = graph.see(*held_out.perturbed_copies(calibration), perturbed=True)
-    return replace(stored, answers=answers, perturbed=perturbed.answers(model.novelty, views))
+        _, descriptors = _outputs(graph, draft, [run.split("train", held_out.NOVELTY_IMAGES)])
+        model.novelty = Novelty.fit(model.novelty.taps, descriptors)
+    if METHODS[run.recipe.method].adaptive:
+        copies = held_out.perturbed_copies(calibration)
+        logits, descriptors = _outputs(graph, draft, copies, perturbed=True)
+        perturbed = Prediction(
+            logits,
+            np.tile(np.asarray(calibration.labels), len(copies)),
+            layer_novelty=model.novelty.score(descriptors),
+            views=draft.held.answers.views,
+        )
+        draft.held = replace(draft.held, perturbed=perturbed)
+    logits, descriptors = _outputs(graph, draft, [calibration, run.split("deferral")])
+    return logits, model.novelty and model.novelty.score(descriptors)
 
 
-def _by_folds(graph: _Graph, exact: _Graph, images: RunImages, stored: HeldOut) -> HeldOut:
+def _by_folds(graph: Callable, exact: Callable, draft: Draft) -> tuple[Tensor, Tensor | None]:
     """The folds' heads are gone, so their logits move as rounding moves those of the final head."""
-    model, train, recipe = graph.model, images.split("train"), images.record.recipe
-    assert model.novelty is not None
-    seen, blank = graph.see(train), Novelty(model.novelty.taps, ())
-    if (cases := images.folder.read_cases(images.record)) is None:
-        folds = torch.tensor(fold_numbers(train, recipe.data.folds, recipe.data.split_seed))
+    train = draft.run.split("train")
+    settings = draft.run.recipe.data
+    if draft.cases is None:
+        folds = torch.tensor(fold_numbers(train, settings.folds, settings.split_seed))
     else:
-        folds = cases.fold
-    model.novelty, (layers,) = held_out.cross_fit_novelty(
-        blank, 0 * folds, folds, [seen.descriptors]
+        folds = draft.cases.fold
+    logits, descriptors = _outputs(graph, draft, [train])
+    blank = Novelty(draft.model.novelty.taps, ())
+    draft.model.novelty, (layers,) = held_out.cross_fit_novelty(
+        blank, 0 * folds, folds, [descriptors]
     )
-    logits = stored.answers.logits + seen.logits - exact.see(train).logits
-    answers = Prediction(logits, seen.labels, layer_novelty=layers, views=stored.answers.views)
-    return replace(stored, answers=answers)
+    return draft.held.answers.logits + logits - _outputs(exact, draft, [train])[0], layers
 
 
-def _check_refittable(record: RunRecord) -> None:
-    if record.updates:
+@torch.no_grad()
+def _in_8_bits(run: Run, out: Path) -> Exported:
+    from bayes_avu.serving import int8, onnx_graph  # These need the onnx extra.
+
+    if run.updates:
         raise ValueError(
             "--int8 refits the rule on the run's images, and an updated run does not keep its "
             "reviewed ones. Export it without, or train again on the old and new images together"
         )
-    if record.cross_fitted and METHODS[record.recipe.method].adaptive:
+    if run.cross_fitted and METHODS[run.recipe.method].adaptive:
         raise ValueError(
             "--int8 cannot refit an adaptive temperature on a frozen backbone. Export it without, "
             "or first change the method: bayes-avu train --from RUN --method svi-ts --out RUN2"
         )
-
-
-@torch.no_grad()
-def _in_8_bits(folder: RunFolder, record: RunRecord, out: Path) -> Exported:
-    # These need the onnx extra.
-    from bayes_avu.serving.int8 import quantised
-    from bayes_avu.serving.onnx_graph import add_decision, draws_graph, in_chunks, runner
-    from bayes_avu.serving.onnx_parts import OneDraw
-
-    _check_refittable(record)
-    model, images = folder.load_model(record), RunImages(folder, record)
-    ranges = graph_inputs(model, images.split("train", _RANGE_IMAGES).items)
-    network = quantised(draws := draws_graph(OneDraw(model)), ranges)
-    graph, stored = _Graph(model, runner(network)), folder.read_held_out()
-    if record.cross_fitted:
-        held = _by_folds(graph, _Graph(model, runner(in_chunks(draws))), images, stored)
+    draft = Draft.read(run)
+    model, before = draft.model, draft.held.answers
+    draws = onnx_graph.draws_graph(onnx_graph.OneDraw(model))
+    ranges = onnx_file.graph_inputs(model, run.split("train", _RANGE_IMAGES).items)
+    network = int8.quantised(draws, ranges)
+    graph = onnx_graph.runner(network)
+    if run.cross_fitted:
+        logits, layers = _by_folds(graph, onnx_graph.runner(onnx_graph.in_chunks(draws)), draft)
     else:
-        held = _by_split(graph, images, stored)
-    finalize(rounded := replace(record), model, held)
-    for note in rounded.own.notes:
+        logits, layers = _by_split(graph, draft)
+    after = replace(before, logits=logits, layer_novelty=layers, novelty=None)
+    draft.held = replace(draft.held, answers=after)
+    refit(draft)
+    for note in draft.run.own.notes:
         warnings.warn(note, CalibrationWarning, stacklevel=2)
-    add_decision(network, model)
-    write_graph(network, model, out)
+    onnx_graph.add_decision(network, model)
+    onnx_file.write_graph(network, model, out)
     return Exported(
         out,
-        record.preprocessing.decoded_size,
-        accuracy=(metrics.accuracy(held.answers), metrics.accuracy(stored.answers)),
-        accepted=(rounded.own.deferral.coverage, record.own.deferral.coverage),
+        run.preprocessing.decoded_size,
+        accuracy=(metrics.accuracy(after), metrics.accuracy(before)),
+        accepted=(model.deferral.coverage, run.own.deferral.coverage),
     )
 
 
-def _exact(folder: RunFolder, record: RunRecord, out: Path, images: Any) -> Exported:
-    model, source = folder.load_model(record), "your images"
+def export_run(run_path: Path, out: Path, images: Any = None, int8: bool = False) -> Exported:
+    onnx_file.require_onnx()
+    run = Run.finished(run_path)
+    if int8:
+        return _in_8_bits(run, out)
+    source = "your images"
     if images is None:
         source = "sample images, since the run's own are not at hand"
         with suppress(ValueError, OSError):
-            images = list(RunImages(folder, record).split("train", CHECKED_IMAGES).items)
+            images = list(run.split("train", onnx_file.CHECKED_IMAGES).items)
             source = "the run's images"
-    gap = export_onnx(model, out, images=images)
-    return Exported(out, record.preprocessing.decoded_size, gap, source)
-
-
-def export_run(run: Path, out: Path, images: Any = None, int8: bool = False) -> Exported:
-    require_onnx()
-    record = (folder := RunFolder(run)).read_finished_record()
-    return _in_8_bits(folder, record, out) if int8 else _exact(folder, record, out, images)
+    gap = onnx_file.export_onnx(run.load_model(), out, images=images)
+    return Exported(out, run.preprocessing.decoded_size, gap, source)

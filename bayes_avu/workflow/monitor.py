@@ -1,6 +1,5 @@
 """Watching a run's inputs for drift, from one call to the next."""
 
-import io
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,27 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
+from matplotlib.figure import Figure
 
-from bayes_avu._support.files import read_json, write_bytes, write_json
+from bayes_avu._support import files
 from bayes_avu._support.progress import progress_bar
-from bayes_avu.analysis.drift_figure import drift_figure
 from bayes_avu.core.choices import MAKER
-from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.data.copies import copy_groups
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.images import Images
 from bayes_avu.posthoc.bounds import anytime_interval
 from bayes_avu.posthoc.drift import DriftMonitor
-from bayes_avu.prediction.classifier import Classifier, deciding_parts
+from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.prediction.decisions import Decisions
 from bayes_avu.workflow.decision_table import decide_files, image_files
 from bayes_avu.workflow.pipeline.features import readable_thumbnails
-from bayes_avu.workflow.pipeline.held_out import first_of_each
+from bayes_avu.workflow.pipeline.held_out import first_of_each, random_sample
 from bayes_avu.workflow.reviewed import Reviewed, read_reviewed
-from bayes_avu.workflow.store.cases import Learned
+from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.store.identity import digest
-from bayes_avu.workflow.store.run_folder import RunFolder
 
 MONITOR_FORMAT = ("monitor state", 3)
 REMEMBERED_IMAGES = 200_000
@@ -47,16 +43,18 @@ class _State:
         files: `checksum/digest of path and time` for each file so far, which shows repeated frames.
         novelty: Of the latest images, for the plot.
         reviewed: By checksum, whether an accepted case turned out wrong.
+        groups: For each group among the reviewed cases, the checksum of the one that counts.
         frozen_frames: The most files that have shown one picture, once those are too many.
         risk_exceeded: Reviewed cases have shown more errors than the rule's bound.
     """
 
     run: str | None
-    monitor: dict[str, Any] | None = None
+    monitor: dict[str, Any] = field(default_factory=dict)
     counted: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     novelty: list[float] = field(default_factory=list)
     reviewed: dict[str, bool] = field(default_factory=dict)
+    groups: dict[str, str] = field(default_factory=dict)
     frozen_frames: int = 0
     risk_exceeded: bool = False
 
@@ -67,7 +65,7 @@ class ReviewedRisk(NamedTuple):
     Attributes:
         interval: Holds their rate, with `confidence`, if the cases were picked at random.
         left_out: This call's cases that nobody demonstrably answered, or that the model has
-            learned from, or that copy another.
+            learned from, or that copy another, or whose group has been counted.
     """
 
     errors: int
@@ -153,7 +151,7 @@ class Watch:
         if risk is not None and risk.left_out:
             parts.append(
                 f"{risk.left_out:,} rows are left out: they have no answer, or the model has "
-                "learned from their images, or those are copies."
+                "learned from their images, or those are copies or of a group that counts once."
             )
         return " ".join(parts)
 
@@ -168,82 +166,94 @@ class Watch:
         return self.plot.read_bytes()
 
 
-def _new_images(files: list[Path], state: _State) -> dict[Path, str]:
+def _new_images(paths: list[Path], state: _State) -> dict[Path, str]:
     """The checksums of those not yet counted, by path. The state notes any repeated frames."""
-    paths = np.array(files, object)
-    checksums = Images(paths, paths).checksums()
-    stamps = (
-        digest([str(file.absolute()), file.exists() and file.stat().st_mtime]) for file in files
-    )
-    marks = [f"{checksum}/{stamp}" for checksum, stamp in zip(checksums, stamps, strict=True)]
-    fresh = Counter(mark.partition("/")[0] for mark in set(marks) - set(state.files))
-    state.files = list(dict.fromkeys([*state.files, *marks]))[-REMEMBERED_IMAGES:]
+    items = np.array(paths, object)
+    marks = dict.fromkeys(state.files)
+    counted = set(state.counted)
+    new, in_new_files = {}, set()
+    for path, checksum in zip(paths, Images(items, items).checksums(), strict=True):
+        mark = (
+            f"{checksum}/{digest([str(path.absolute()), path.exists() and path.stat().st_mtime])}"
+        )
+        if mark not in marks:
+            marks[mark] = None
+            in_new_files.add(checksum)
+        if checksum not in counted:
+            counted.add(checksum)
+            new[path] = checksum
+    state.files = list(marks)[-REMEMBERED_IMAGES:]
     repeats = Counter(mark.partition("/")[0] for mark in state.files)
     # A folder that is sent again and again repeats many pictures; a stuck camera repeats one.
-    stuck = [
-        count for frame, count in repeats.items() if count >= _FROZEN_FRAMES and frame in fresh
-    ]
+    stuck = [repeats[frame] for frame in in_new_files if repeats[frame] >= _FROZEN_FRAMES]
     if 0 < len(stuck) <= _MOST_STUCK_CAMERAS:
         state.frozen_frames = max(state.frozen_frames, *stuck)
-    first, known = dict(zip(reversed(checksums), reversed(files), strict=True)), set(state.counted)
-    return {file: checksum for checksum, file in reversed(first.items()) if checksum not in known}
+    return new
 
 
-def _observe(model: Classifier, files: list[Path], skip: bool) -> tuple[list[str], list[Outcomes]]:
-    read, parts = list[str](), []
-    with progress_bar("Monitoring", len(files), "image") as bar:
-        for decisions in decide_files(model, files, skip, drifted=False) if files else ():
-            read += decisions.path.tolist()
-            parts.append(decisions.outcomes)
-            bar.update(len(decisions))
-    return read, parts
-
-
-def _reviewed_risk(
-    model: Classifier, reviewed: Reviewed, learned: Learned, state: _State
-) -> ReviewedRisk:
-    preprocessing, rule = deciding_parts(model)
-    # Corrected labels are all errors, so they count only beside the rows that were left as right.
-    answered = reviewed.images.columns.get("answer", np.full(len(reviewed.images), ""))
-    is_ours = "decision" in reviewed.images.columns
-    cases = reviewed.images[(answered != "") | (reviewed.chosen == "random") | (not is_ours)]
+def _reviewed_risk(run: Run, model: Classifier, reviewed: Reviewed, state: _State) -> ReviewedRisk:
+    cases = reviewed.images
+    if "answer" in cases.columns:
+        # Corrected labels are all errors, so they count only beside rows that were left as right.
+        cases = cases[(cases.columns["answer"] != "") | (reviewed.chosen == "random")]
+    else:
+        cases = cases[random_sample(cases, [cases]).numpy()]
     if len(cases):
-        thumbnails = readable_thumbnails(cases, preprocessing)[1]
-        counts = first_of_each(copy_groups(thumbnails, labels=cases.labels))
-        cases = cases[(counts & ~learned.knows(cases.checksums(), thumbnails)).numpy()]
+        thumbnails = readable_thumbnails(cases, run.preprocessing)[1]
+        learned = run.read_learned().knows(cases.checksums(), thumbnails, cases.groups)
+        cases = cases[
+            (first_of_each(copy_groups(thumbnails, labels=cases.labels)) & ~learned).numpy()
+        ]
+    if cases.groups is not None:
+        # The least checksum is a random pick. It stays its group's case in every later call.
+        checksums = np.array(cases.checksums())
+        for checksum, group in sorted(zip(checksums, cases.groups, strict=True)):
+            state.groups.setdefault(group, checksum)
+        cases = cases[np.isin(checksums, list(state.groups.values()))]
     if len(cases):
         decided = Decisions.concatenate(list(decide_files(model, list(cases.items), drifted=False)))
-        accepted, wrong = decided.accept, decided.probs.argmax(1) != cases.labels
-        if is_ours:
-            accepted = accepted & (np.char.lower(cases.columns["decision"].astype(str)) == "accept")
-        found = zip(cases.checksums(), wrong.tolist(), accepted, strict=True)
-        state.reviewed |= {checksum: error for checksum, error, accept in found if accept}
+        accepted = decided.accept
+        if "answer" in cases.columns:
+            accepted &= np.char.lower(np.array(cases.columns.get("decision", ""), str)) != "defer"
+        wrong = decided.probs.argmax(1) != cases.labels
+        state.reviewed.update(
+            zip(cases[accepted].checksums(), wrong[accepted].tolist(), strict=True)
+        )
     errors, total = sum(state.reviewed.values()), len(state.reviewed)
-    interval = anytime_interval(errors, total, 1 - rule.confidence)
-    return ReviewedRisk(errors, total, interval, rule.confidence, len(reviewed.images) - len(cases))
+    confidence = model.policy.rule.confidence
+    interval = anytime_interval(errors, total, 1 - confidence)
+    return ReviewedRisk(errors, total, interval, confidence, len(reviewed.images) - len(cases))
 
 
-def _plot(
-    out: Path, model: Classifier, watcher: DriftMonitor, state: _State, strangest: list
-) -> None:
-    preprocessing, rule = deciding_parts(model)
-    assert model.validation is not None
-    decoding: dict[str, Any] = preprocessing.decoding | {"side": _THUMBNAIL_SIDE}
-    pixels, _ = decode_many([path for path, _ in strangest], **decoding)
-    pictures = [(picture, novelty) for picture, (_, novelty) in zip(pixels, strangest, strict=True)]
-    usual, recent = np.asarray(model.validation.novelty), np.array(state.novelty)
-    figure = drift_figure(
-        usual, recent, watcher.seen, watcher.alarmed_at, rule.novelty_limit, pictures
-    )
-    figure.savefig(content := io.BytesIO(), format="png", metadata={"Software": MAKER})
-    write_bytes(out, content.getvalue(), share=True)
+def _figure(run: Run, usual: np.ndarray, recent: list[float], watch: Watch) -> Figure:
+    """The stream's latest novelties against the validation images', above its strangest images."""
+    heights = [2.6, 1] if watch.strangest else [1]
+    figure = Figure((10, 2 + 1.6 * len(heights)), 110, layout="constrained")
+    grid = figure.add_gridspec(len(heights), _STRANGEST, height_ratios=heights)
+    ax = figure.add_subplot(grid[0, :], xlabel="Images so far", ylabel="Novelty")
+    band = np.quantile(usual, [0.05, 0.95])
+    ax.axhspan(*band, color="#88CCEE", alpha=0.4, linewidth=0, label="90% of validation images")
+    places = np.arange(watch.seen - len(recent), watch.seen) + 1
+    ax.plot(places, recent, ".", color="#332288", markersize=4, label="inputs")
+    gate = run.own.deferral.novelty_limit
+    if gate is not None:
+        ax.axhline(gate, color="black", linestyle="dashed", linewidth=1, label="gate")
+    ax.locator_params("x", integer=True)
+    title = f"Alarm after {watch.drifted_at:,} images" if watch.drifted_at else "No drift"
+    ax.set_title(title, loc="left")
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+    decoding: dict[str, Any] = run.preprocessing.decoding | {"side": _THUMBNAIL_SIDE}
+    for column, (path, novelty) in enumerate(watch.strangest):
+        cell = figure.add_subplot(grid[1, column], xticks=[], yticks=[], xlabel=f"{novelty:.1f}")
+        cell.imshow(decode_many([path], **decoding)[0].squeeze(), cmap="gray", vmin=0, vmax=255)
+        cell.set_ylabel("" if column else "Strangest")
+    return figure
 
 
-def _read_state(path: Path, run_id: str | None, reset: bool) -> _State:
-    if reset or not path.exists():
-        return _State(run_id)
+def _read_state(path: Path, run_id: str | None) -> _State:
     try:
-        if (state := _State(**read_json(path, *MONITOR_FORMAT))).run != run_id:
+        state = _State(**files.read_json(path, *MONITOR_FORMAT))
+        if state.run != run_id:
             raise ValueError(f"{path} belongs to another run")
     except ValueError as error:
         raise ValueError(f"{error}; start afresh with --reset, or another --state") from error
@@ -251,7 +261,7 @@ def _read_state(path: Path, run_id: str | None, reset: bool) -> _State:
 
 
 def monitor(
-    run: Path,
+    run_path: Path,
     images: Path,
     state_file: Path,
     out: Path,
@@ -262,47 +272,61 @@ def monitor(
     reset: bool = False,
     skip_unreadable: bool = False,
 ) -> Watch:
-    folder = RunFolder(run)
-    model = folder.load_model(record := folder.read_finished_record()).to(device)
-    if (reference := model.validation) is None:
-        raise folder.lacks_novelty()
-    files, root, cases = image_files(images), images if images.is_dir() else images.parent, None
+    run = Run.finished(run_path)
+    model = run.load_model().to(device)
+    if model.validation is None:
+        raise run.lacks_novelty()
+    watcher = DriftMonitor(model.validation)
+    usual = np.asarray(model.validation.novelty)
+    paths = image_files(images)
+    cases = None
     if reviewed is not None:
+        root = images if images.is_dir() else images.parent
         advice = "Put the table in the folder where its paths start"
-        cases = read_reviewed(reviewed, folder, model, root, all_reviewed, advice)
-    state_file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(state_file.with_name(f".{state_file.name}.lock")):
-        state, watcher = _read_state(state_file, model.run_id, reset), DriftMonitor(reference)
-        if state.monitor is not None:
+        cases = read_reviewed(reviewed, run, model, root, all_reviewed, advice)
+    with files.locked(state_file.parent, f".{state_file.name}.lock", wait=True):
+        state = _State(run.run_id)
+        if state_file.exists() and not reset:
+            state = _read_state(state_file, run.run_id)
             watcher.load_state_dict(state.monitor)
-        new, strangest, risk = _new_images(files, state), [], None
-        paths, parts = _observe(model, list(new), skip_unreadable)
+        new = _new_images(paths, state)
+        parts, strangest = [], []
+        with progress_bar("Monitoring", len(new), "image") as bar:
+            for part in decide_files(model, list(new), skip_unreadable, drifted=False):
+                parts.append(part)
+                bar.update(len(part))
         if parts:
-            watcher.update(outcomes := Outcomes.concatenate(parts))
-            novelty = np.asarray(outcomes.novelty)
-            strangest = [(paths[i], float(novelty[i])) for i in np.argsort(-novelty)[:_STRANGEST]]
-            state.novelty = [*state.novelty, *novelty.round(3).tolist()][-_PLOTTED:]
-            state.counted = [*state.counted, *(new[Path(p)] for p in paths)][-REMEMBERED_IMAGES:]
-            latest, usual = state.novelty[-_FROZEN_FRAMES:], np.asarray(reference.novelty)
+            decided = Decisions.concatenate(parts)
+            watcher.update(decided)
+            worst = decided[np.argsort(-decided.novelty)[:_STRANGEST]]
+            strangest = [(row["path"], row["novelty"]) for row in worst]
+            state.novelty = (state.novelty + decided.novelty.round(3).tolist())[-_PLOTTED:]
+            state.counted += [new[Path(path)] for path in decided.path]
+            del state.counted[:-REMEMBERED_IMAGES]
+            latest = state.novelty[-_FROZEN_FRAMES:]
             spread = np.subtract(*np.quantile(usual, (0.84, 0.16))) / 2
             if len(latest) == _FROZEN_FRAMES and np.std(latest) < _FROZEN_SPREAD * spread:
                 state.frozen_frames = max(state.frozen_frames, _FROZEN_FRAMES)
+        risk = None
         if cases is not None:
-            risk = _reviewed_risk(model, cases, folder.read_learned(record), state)
-            state.risk_exceeded |= risk.interval[0] > (record.risk_bound or 1)
-        _plot(out, model, watcher, state, strangest)
+            risk = _reviewed_risk(run, model, cases, state)
+            state.risk_exceeded |= risk.interval[0] > (run.risk_bound or 1)
+        watch = Watch(
+            given=len(paths),
+            new=sum(map(len, parts)),
+            seen=watcher.seen,
+            drifted_at=watcher.alarmed_at,
+            frozen_frames=state.frozen_frames,
+            risk_exceeded=state.risk_exceeded,
+            risk_bound=run.risk_bound,
+            reviewed=risk,
+            references=len(usual),
+            strangest=strangest,
+            plot=out,
+        )
+        with files.replacing(out) as scratch:
+            figure = _figure(run, usual, state.novelty, watch)
+            figure.savefig(scratch, format="png", metadata={"Software": MAKER})
         state.monitor = watcher.state_dict()
-        write_json(state_file, *MONITOR_FORMAT, vars(state))
-    return Watch(
-        given=len(files),
-        new=len(paths),
-        seen=watcher.seen,
-        drifted_at=watcher.alarmed_at,
-        frozen_frames=state.frozen_frames,
-        risk_exceeded=state.risk_exceeded,
-        risk_bound=record.risk_bound,
-        reviewed=risk,
-        references=len(reference),
-        strangest=strangest,
-        plot=out,
-    )
+        files.write_json(state_file, *MONITOR_FORMAT, vars(state))
+    return watch

@@ -4,8 +4,8 @@ from click.testing import CliRunner
 from support import calibrated, cli
 
 from bayes_avu.cli import main
+from bayes_avu.workflow.audit_file import audit
 from bayes_avu.workflow.config.recipe import CalibrationSettings
-from bayes_avu.workflow.report.audit import audit
 
 SOURCE = calibrated(3000, spread=6)
 LOGITS, LABELS = 2 * SOURCE.logits[0].numpy(), SOURCE.labels.numpy()
@@ -30,6 +30,18 @@ def test_each_layout_finds_the_temperature(tmp_path, arrays):
     results, (clean,) = audit(tmp_path / "own.npz", CalibrationSettings())
     assert results[1].fitted.calibration.temperature == pytest.approx(2, rel=0.12)
     assert clean["scores"]["temp-scaling"]["ece"] < clean["scores"]["uncalibrated"]["ece"] / 2
+
+
+def test_copies_of_a_few_patients_certify_nothing(tmp_path):
+    rows = np.arange(60).repeat(50)
+    arrays = {"logits": LOGITS[rows], "labels": LABELS[rows]}
+    bounds = []
+    for groups in ({}, {"groups": np.char.add("patient ", rows.astype(str))}):
+        np.savez(tmp_path / "own.npz", **arrays, **groups)
+        results, _ = audit(tmp_path / "own.npz", CalibrationSettings(max_risk=0.05))
+        bounds.append(results[0].fitted.deferral.risk_bound)
+    assert bounds[0] == 0.05
+    assert bounds[1] is None or bounds[1] > 0.15
 
 
 def top(probs, count):
