@@ -9,18 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
-from support import CPU, FIXTURES, write_folder
+from support import FIXTURES, write_folder
 from torch import nn
 
 from bayes_avu import load, predict, runs
-from bayes_avu.workflow.config.recipe_files import read_recipe
-from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
 from bayes_avu.workflow.pipeline import head
 from bayes_avu.workflow.report.results import gather
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training.job import train
-from bayes_avu.workflow.training.reuse import reuse
 
 
 def unpacked(version, folder):
@@ -66,31 +62,25 @@ def test_models_give_the_answers_that_they_gave(stored):
         logits = predict(model, x, num_samples=2).logits
         torch.testing.assert_close(logits, torch.tensor(expected[name]), atol=1e-4, rtol=1e-4)
     assert models["moped"].kl().item() == pytest.approx(expected["kl"], rel=1e-5)
-    assert (
-        models["run"].deferral
-        == RunFolder(stored / "finished").read_record().fitted["svi-avuc"].deferral
-    )
+    assert models["run"].deferral == runs.open(stored / "finished").methods["svi-avuc"].deferral
 
 
 def test_a_run_is_reported_recalibrated_and_evaluated_again(stored):
-    folder = RunFolder(stored / "finished")
-    (results,) = gather([folder.path])
+    run = runs.open(stored / "finished")
+    (results,) = gather([run.path])
     assert (len(results.clean), list(results.shifted)) == (20, [("fog", 3)])
-    again = reuse([folder.path], {"calibration.review_budget": 0.5}, stored / "again", CPU)
-    assert again.fitted["svi-avuc"].deferral.coverage == pytest.approx(0.5, abs=0.02)
-    before = read_evaluation(folder)["sets"][0]["scores"]["svi-avuc"]
-    evaluate(folder.path, CPU)
-    after = read_evaluation(folder)["sets"][0]["scores"]["svi-avuc"]
+    again = runs.train(from_=run, review_budget=0.5, out=stored / "again")
+    assert again.methods["svi-avuc"].deferral.coverage == pytest.approx(0.5, abs=0.02)
+    before = run.sets[0]["scores"]["svi-avuc"]
+    after = runs.evaluate(run).sets[0]["scores"]["svi-avuc"]
     assert {name: after[name] for name in before} == pytest.approx(before, abs=1e-4)
 
 
 def test_a_checkpoint_resumes_from_its_stored_recipe(stored):
-    record = train(
-        read_recipe(str(stored / "interrupted" / "recipe.toml")), stored / "interrupted", CPU
-    )
-    undisturbed = RunFolder(stored / "finished").read_record()
+    resumed = runs.train(stored / "interrupted" / "recipe.toml", out=stored / "interrupted")
+    undisturbed = runs.open(stored / "finished")
     for name in ("nll", "kl", "avuc", "threshold", "val_nll"):
-        assert record.history[-1][name] == pytest.approx(undisturbed.history[-1][name], rel=1e-3)
+        assert resumed.history[-1][name] == pytest.approx(undisturbed.history[-1][name], rel=1e-3)
 
 
 def test_the_old_command_resumes_its_run_with_the_old_defaults(stored):
@@ -222,7 +212,7 @@ def test_format_3_runs_are_reported_monitored_updated_and_resumed(third):
     assert "0 new images of 40, 40 in all" in runs.monitor("finished", "new").sentences[0]
     resumed = runs.train("interrupted/recipe.toml", out="interrupted").history[-1]
     assert resumed["nll"] == pytest.approx(runs.open("finished").history[-1]["nll"], rel=1e-3)
-    assert len(RunFolder(Path("updated")).answers.lines()) == 40
+    assert len(runs.open("updated").answers.lines()) == 40
     with pytest.raises(ValueError, match="already learned from"):
         runs.update("updated", data="new", out="twice")
     assert runs.update("frozen", data="new", out="again").updates[-1]["reviewed"] == 40
@@ -245,6 +235,9 @@ def each_after_each(names):
 def test_every_command_works_after_every_other(version, tmp_path, monkeypatch):
     """Commands that write into the run come in every order. The others must leave it as it is."""
     monkeypatch.chdir(unpacked(version, tmp_path))
+    # Pictures and a settled head would be most of the time, and no stored file depends on them.
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    monkeypatch.setitem(head._FROM_POSTERIOR, "training.epochs", 5)
     run, digits = Path("finished"), load_digits()
     for file in (run / "run.json", run / "recipe.toml"):
         text = file.read_text().replace("ROOT/", "")

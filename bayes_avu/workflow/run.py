@@ -131,9 +131,8 @@ class Run(os.PathLike):
         try:
             record["preprocessing"] = Preprocessing(**record["preprocessing"])
             record["fitted"] = _fits_from(record["fitted"])
-            vars(self).update(
-                {f.name: record[f.name] for f in fields(self)[1:] if f.name in record}
-            )
+            names = {field.name for field in fields(self)} - {"path"}
+            vars(self).update({name: record[name] for name in names & record.keys()})
             replace(self)  # It fails unless every field is there.
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"{self.record_file} is damaged: {error!r}") from error
@@ -240,14 +239,14 @@ class Run(os.PathLike):
             raise self.refuse(self.splits_file)
         return membership
 
-    def _read(self, kind: Any, file: Path, *arguments: Any) -> Any:
-        content, run_id = kind.read(self._present(file), *arguments)
+    def _read(self, kind: Any, file: Path) -> Any:
+        content, run_id = kind.read(self._present(file))
         if run_id != self.run_id:
             raise self.refuse(file)
         return content
 
     def read_held_out(self) -> HeldOut:
-        held = self._read(HeldOut, self.validation_file, {})
+        held = self._read(HeldOut, self.validation_file)
         if self.run_id is None and self.fitted:
             # Without an id: only its own logits give the coverage that its rule records.
             rule = self.own.deferral
