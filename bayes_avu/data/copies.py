@@ -17,9 +17,6 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, affine_grid, avg_pool2d, grid_sample, normalize
 
-DECODED_SIDE = 48
-"""The side at which images are read for `thumbnails`."""
-
 _SIDE, _COLOUR_SIDE, _CHECKSUM_BYTES = 16, 4, 8
 _GREYS, _COLOURS = _SIDE**2, 3 * _COLOUR_SIDE**2
 _LUMA = (0.299, 0.587, 0.114)

@@ -16,8 +16,17 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from bayes_avu.core.preprocessing import PixelCrop
-from bayes_avu.data.depth import ValueRange, array_to_bytes, is_flat, warn_if_flat
-from bayes_avu.data.image_files import FORMAT_NAMES, MAX_PIXELS, Picture, read_file, read_opened
+from bayes_avu.data.image_files import (
+    FORMAT_NAMES,
+    MAX_PIXELS,
+    Picture,
+    ValueRange,
+    array_to_bytes,
+    is_flat,
+    read_file,
+    read_opened,
+    warn_if_flat,
+)
 from bayes_avu.data.names import expanded, some
 from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError
 

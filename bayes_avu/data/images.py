@@ -236,11 +236,13 @@ class Source:
 
     def select(self, names: Sequence[str]) -> Images:
         """The images with these names, in that order."""
+        # Splits that are held as pixels may differ in size, so they are joined only if need be.
         for images in self.splits.values():
             place = {name: index for index, name in enumerate(images.names)}
             if all(name in place for name in names):
                 return images[[place[name] for name in names]]
         present = {name for images in self.splits.values() for name in images.names}
-        if missing := [name for name in names if name not in present]:
+        missing = [name for name in names if name not in present]
+        if missing:
             raise ValueError(f"{len(missing)} of the run's images are gone, such as {missing[:3]}")
         return Source({"all": Images.concatenate(list(self.splits.values()))}).select(names)

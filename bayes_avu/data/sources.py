@@ -7,24 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
 from sklearn.datasets import load_digits
 from torch import Tensor
 from torchvision import datasets
 
+from bayes_avu._support.files import locked
+from bayes_avu._support.tensor_files import describe, read_npz
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.data.arrays import read_arrays, read_unlabelled_arrays
 from bayes_avu.data.folders import (
     read_folder,
     read_labelled_folder,
     read_unlabelled_folder,
     split_folders,
 )
+from bayes_avu.data.image_files import array_to_bytes, is_flat, warn_if_flat
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.listed_files import Row
 from bayes_avu.data.names import (
     DOWNLOAD_FOLDER,
     NAMED_SOURCES,
+    SPLIT_NAMES,
     TORCHVISION_SOURCES,
     locate,
     split_called,
@@ -35,14 +37,99 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls")
 # What Roboflow and Hugging Face call the table in each split's folder.
 _SPLIT_TABLES = ("_classes.csv", "metadata.csv")
 SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
+# The keys of an `.npz` file, as MedMNIST and Keras name them.
+_KEY_PATTERNS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("X_{}", "y_{}"))
+_UNSPLIT_KEYS = (("images", "labels"), ("x", "y"), ("X", "y"))
+_CHECKED_FOR_FLATNESS = 100
+
+
+def _keys(arrays: dict[str, np.ndarray], path: Path) -> dict[str, tuple[str, str]]:
+    keys = {
+        split: (images.format(split), labels.format(split))
+        for split in SPLIT_NAMES
+        for images, labels in _KEY_PATTERNS
+        if images.format(split) in arrays
+    }
+    unsplit = [pair for pair in _UNSPLIT_KEYS if pair[0] in arrays]
+    if not (keys or unsplit):
+        raise ValueError(
+            f"{path} needs train_images and train_labels, x_train and y_train, or images and "
+            f"labels. It holds {describe(arrays)}"
+        )
+    return keys or {"train": unsplit[0]}
+
+
+def _pixels(images: np.ndarray, where: str) -> np.ndarray:
+    """`[image, height, width, channel]` uint8."""
+    given_shape = list(images.shape)
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] > 4:
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or images.shape[3] not in (1, 3, 4) or images.size == 0:
+        raise ValueError(
+            f"{where} must be [image, height, width] or [image, height, width, 1, 3 or 4 channels],"
+            f" and not empty; it is {given_shape}"
+        )
+    if images.dtype == np.uint8:
+        return images
+    try:
+        pixels = array_to_bytes(images, None)
+    except ValueError as error:
+        raise ValueError(
+            f"{where} must be uint8, uint16, or floats from 0 to 1 with no NaN; its {images.dtype} "
+            "values are not. Scale it first"
+        ) from error
+    sample = pixels[:: max(1, len(pixels) // _CHECKED_FOR_FLATNESS)]
+    advice = f"Scale {where} to uint8, since data.value_range applies only to image files"
+    warn_if_flat(list(map(is_flat, sample)), advice)
+    return pixels
+
+
+def _label_values(labels: np.ndarray, count: int, where: str) -> np.ndarray:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.shape != (count,):
+        raise ValueError(
+            f"{where} must hold one class for each of {count} images; it is {list(labels.shape)}"
+        )
+    if labels.dtype.kind == "f" and not (labels == labels.round()).all():
+        raise ValueError(f"{where} must hold whole numbers or names")
+    return labels.astype(str if labels.dtype.kind in "SU" else np.int64)
+
+
+def _read_arrays(path: Path) -> Source:
+    """An optional `class_names` array names the labels 0, 1, 2, …"""
+    arrays = read_npz(path)
+    keys = _keys(arrays, path)
+    if "train" not in keys or any(labels not in arrays for _, labels in keys.values()):
+        raise ValueError(f"{path} lacks training images or labels. It holds {describe(arrays)}")
+    pixels, values = {}, {}
+    for split, (images, labels) in keys.items():
+        pixels[split] = _pixels(arrays[images], f"{images} in {path}")
+        values[split] = _label_values(arrays[labels], len(pixels[split]), f"{labels} in {path}")
+
+    named = arrays.get("class_names")
+    classes = np.unique(values["train"]) if named is None else np.arange(len(named))
+    if len(classes) < 2:
+        raise ValueError(f"{path} needs at least two classes")
+    for split, labels_of_split in values.items():
+        if len(unknown := np.setdiff1d(labels_of_split, classes)):
+            raise ValueError(f"{keys[split][1]} in {path} has unknown classes: {unknown.tolist()}")
+    splits = {
+        split: Images.from_pixels(split, pixels[split], np.searchsorted(classes, values[split]))
+        for split in keys
+    }
+    return Source(splits, (classes if named is None else named).astype(str).tolist())
 
 
 def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
     which = {"split": split} if name == "svhn" else {"train": split == "train"}
     root = Path(folder).expanduser()
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".lock"):  # Under torchrun, every process comes here at once.
+        with locked(root, wait=True):  # Under torchrun, every process comes here at once.
             dataset = getattr(datasets, TORCHVISION_SOURCES[name])(root, download=True, **which)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot download {name} to {root}: {error}") from error
@@ -53,12 +140,6 @@ def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
         labels, names = np.array(list(map(int, dataset.targets))), dataset.classes
     pixels = pixels.reshape(*pixels.shape[:3], -1)
     return Images.from_pixels(split, pixels, labels), names
-
-
-def _digits() -> Source:
-    digits = load_digits()
-    pixels = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
-    return Source({"train": Images.from_pixels("train", pixels, digits.target)}, list("0123456789"))
 
 
 def is_table(path: Path) -> bool:
@@ -96,12 +177,16 @@ def open_source(
         test, _ = _download(data, "test", download_folder)
         return Source({"train": train, "test": test}, class_names)
     if data == "digits":
-        return _digits()
+        digits = load_digits()
+        pixels = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
+        return Source(
+            {"train": Images.from_pixels("train", pixels, digits.target)}, list("0123456789")
+        )
     path = SAMPLE_FILE if data == "fashion-mnist-sample" else Path(data)
     if rows := _table_rows(path):
         splits = splits_of(path, rows)
         return Source.of(listed_images(path, rows), splits, known, path)
-    return read_folder(path, known) if path.is_dir() else read_arrays(path)
+    return read_folder(path, known) if path.is_dir() else _read_arrays(path)
 
 
 def _of_split(rows: list[Row], split: str | None) -> list[Row]:
@@ -111,16 +196,20 @@ def _of_split(rows: list[Row], split: str | None) -> list[Row]:
 def open_foreign(data: str, download_folder: str = DOWNLOAD_FOLDER) -> Images:
     """The test images of any source, or all of them if it has no test split, without labels."""
     data = locate(data)
+    path = Path(data)
     if data in TORCHVISION_SOURCES:
         images, _ = _download(data, "test", download_folder)
     elif data in NAMED_SOURCES:
         _, images = open_source(data).splits.popitem()
-    elif is_table(table := Path(data)):
-        rows = read_rows(table)
-        images = listed_images(table, _of_split(rows, "test") or _of_split(rows, "val") or rows)
+    elif path.is_dir():
+        return read_unlabelled_folder(path)
+    elif is_table(path):
+        rows = read_rows(path)
+        images = listed_images(path, _of_split(rows, "test") or _of_split(rows, "val") or rows)
     else:
-        path = Path(data)
-        return read_unlabelled_folder(path) if path.is_dir() else read_unlabelled_arrays(path)
+        arrays = read_npz(path)
+        split, (key, _) = _keys(arrays, path).popitem()  # The last split that there is.
+        return Images.from_pixels(split, _pixels(arrays[key], f"{key} in {path}"), None)
     return Images(images.items, images.names)
 
 

@@ -10,13 +10,13 @@ from PIL import Image, ImageEnhance
 from sklearn.datasets import load_digits
 
 from bayes_avu.data import copies
-from bayes_avu.data.copies import DECODED_SIDE, copy_groups, thumbnails
+from bayes_avu.data.copies import copy_groups, thumbnails
 from bayes_avu.data.images import Images
 from bayes_avu.data.splits import fold_numbers, make_splits
 
 
 def small(pictures):
-    decoded = [p.convert("RGB").resize((DECODED_SIDE,) * 2, Image.BILINEAR) for p in pictures]
+    decoded = [p.convert("RGB").resize((48, 48), Image.BILINEAR) for p in pictures]
     return thumbnails(np.stack(decoded).transpose(0, 3, 1, 2))
 
 
