@@ -6,28 +6,24 @@ from pathlib import Path
 import torch
 from timing import describe_machine, race, seconds
 
-from bayes_avu import load, predict
+from bayes_avu import predict, runs
 from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
-from bayes_avu.data.sources import open_source
-from bayes_avu.workflow.pipeline.features import pixels_of, recorded_split
-from bayes_avu.workflow.store.run_folder import RunFolder
-from bayes_avu.workflow.training.batches import TrainingBatches
-from bayes_avu.workflow.training.objectives import new_objective
+from bayes_avu.workflow.training.objectives import Objective
+from bayes_avu.workflow.training.trainer import TrainingBatches
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    folder = RunFolder(parser.parse_args().run)
-    record, model, names = folder.read_record(), load(folder.model_file), folder.read_splits()
-    recipe, preprocessing = record.recipe, record.preprocessing
-    source, held = open_source(recipe.data.path), []
+    run = runs.open(parser.parse_args().run)
+    model, recipe, preprocessing = run.model, run.recipe, run.preprocessing
+    held = []
     describe_machine()
 
-    once = seconds(lambda: held.append(recorded_split(source, names["train"], preprocessing)))
+    once = seconds(lambda: held.append(run.split("train")))
     print(f"Decoding {len(held[0]):,} files, once for a run: {once:.1f} s")
     batches = TrainingBatches(held[0], recipe, preprocessing, torch.device("cpu"))
-    objective = new_objective(model, 0, recipe, batches.steps_per_epoch)
+    objective = Objective(model, 0, recipe, batches.steps_per_epoch)
     stream, (x, y) = batches.epoch(0, 0), next(batches.epoch(0, 0))
     work = {
         "loading and augmenting": lambda: next(stream),
@@ -40,7 +36,7 @@ def main() -> None:
         f"{(once + share * epoch) / (once + epoch):.1%} of the first, with decoding"
     )
 
-    pixels = pixels_of(source.select(names["test"]).sample(64), preprocessing)
+    pixels, _ = run.images("test", 64)
     sets = [(name, level) for name in CORRUPTIONS for level in LEVELS]
     inputs = preprocessing(pixels)
     predict(model, inputs, num_samples=4)

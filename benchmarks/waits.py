@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bayes_avu import runs
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.training.network import new_model
-from bayes_avu.workflow.training.objectives import new_objective
+from bayes_avu.workflow.training.objectives import Objective
 
 READS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 
@@ -47,9 +47,7 @@ def main() -> None:
     x, y = torch.randn(32, 3, 32, 32), torch.arange(32) % 10
     for method in dict.fromkeys(own.trained_as for own in runs.METHODS.values()):
         recipe = read_recipe(None, {"method": method, "avuc.threshold": 1.0})
-        objective = new_objective(
-            new_model(recipe, list("0123456789"), 1000, x.device), 0, recipe, 10
-        )
+        objective = Objective(new_model(recipe, list("0123456789"), 1000, x.device), 0, recipe, 10)
         for _ in range(12):  # The first steps also collect the reference inputs.
             with Reads() as reads:
                 objective(x, y).backward()

@@ -1,4 +1,5 @@
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from support import CPU
 
 from bayes_avu import load
 from bayes_avu.data.augmentation import Augmentation
+from bayes_avu.runs import Run
 from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.objectives import disagreement
@@ -36,11 +38,14 @@ def test_a_batch_is_followed_by_two_other_views_that_the_seed_decides(channels):
 
 @pytest.mark.parametrize("method", ["vanilla", "svi"])
 def test_the_consistency_loss_shapes_the_weights_and_a_run_resumes_exactly(tiny, tmp_path, method):
-    def weights(name, consistency, *pauses):
+    def weights(name, consistency, interrupted=False):
         keys = {"augmentation__augmix": True, "augmentation__consistency": consistency}
         recipe = tiny(method=method, training__epochs=2, data__train_limit=60, **keys)
-        for pause in (*pauses, None):
-            train(recipe, tmp_path / name, CPU, pause_after=pause)
+        if interrupted:
+            stop = patch.object(Run, "write_history", side_effect=KeyboardInterrupt)
+            with stop, pytest.raises(KeyboardInterrupt):
+                train(recipe, tmp_path / name, CPU)
+        train(recipe, tmp_path / name, CPU)
         return weights_digest(load(tmp_path / name))
 
-    assert weights("whole", 3) == weights("paused", 3, 1) != weights("without", 0)
+    assert weights("whole", 3) == weights("resumed", 3, interrupted=True) != weights("without", 0)

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 from support import CPU, FROZEN, TINY_FLAGS
 
-from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.evaluation.job import evaluate
+from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.training.job import train
 
 WORKER = Path(__file__).with_name("two_ranks.py")
@@ -56,7 +56,7 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(two_ranks, index, case)
 
 
 def test_train_and_evaluate_under_torchrun_match_one_process(two_ranks, tmp_path):
-    record = RunFolder(two_ranks / "run").read_finished_record()
+    record = Run(two_ranks / "run")
     assert record.trained_on.startswith("2 × cpu")
     alone = train(record.recipe, tmp_path / "alone", CPU)
     for name in ("nll", "kl", "avuc", "threshold"):
@@ -66,10 +66,10 @@ def test_train_and_evaluate_under_torchrun_match_one_process(two_ranks, tmp_path
         two_ranks / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("outcomes")
     )
     evaluate(copy, CPU)
-    assert read_evaluation(RunFolder(copy)) == read_evaluation(RunFolder(two_ranks / "run"))
+    assert Run(copy).sets == Run(two_ranks / "run").sets
 
 
 def test_the_ranks_share_the_work_of_a_frozen_backbone(two_ranks, frozen_run):
     assert [int((two_ranks / f"computed-{rank}").read_text()) for rank in range(2)] == [41, 40]
-    found = RunFolder(two_ranks / "frozen").read_validation().logits
+    found = Run(two_ranks / "frozen").validation.logits
     torch.testing.assert_close(found, frozen_run.validation.logits, atol=1e-2, rtol=1e-2)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -81,7 +82,9 @@ def test_any_one_bad_file_is_repaired_or_refused_by_name(pair, photos, tmp_path,
 
 def test_another_runs_checkpoint_is_refused(photos, tmp_path):
     for name, beta in (("one", 1), ("other", 2)):
-        runs.train(data=photos, out=tmp_path / name, set=KEYS | {"avuc.beta": beta}, pause_after=2)
+        stop = patch.object(runs.Run, "write_history", side_effect=KeyboardInterrupt)
+        with stop, pytest.raises(KeyboardInterrupt):
+            runs.train(data=photos, out=tmp_path / name, set=KEYS | {"avuc.beta": beta})
     shutil.copy(tmp_path / "other" / "checkpoint.safetensors", tmp_path / "one")
     with pytest.raises(ValueError, match="checkpoint.safetensors belongs to another run"):
         runs.train(data=photos, out=tmp_path / "one", set=KEYS)

@@ -11,8 +11,8 @@ from bayes_avu.workflow.config.recipe_files import (
     read_recipe,
     shipped_recipes,
 )
-from bayes_avu.workflow.training.optimizer import learning_rate
 from bayes_avu.workflow.training.settings import open_data
+from bayes_avu.workflow.training.trainer import learning_rate
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

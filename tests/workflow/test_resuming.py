@@ -12,14 +12,14 @@ from support import CPU, TINY_FLAGS, cli
 
 from bayes_avu import load
 from bayes_avu._support import files
-from bayes_avu.workflow.evaluation.job import weights_digest
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.run import Run
+from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.trainer import Trainer
 
 
 def outcome(run):
-    record = RunFolder(run).read_finished_record()
+    record = Run(run)
     history = [row | {"seconds": 0} for row in record.history]
     return weights_digest(load(run / "model.safetensors")), record.fitted, history
 

@@ -13,10 +13,10 @@ from bayes_avu.data import images as images_module
 from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
 from bayes_avu.workflow.config.methods import PAPER_METHODS
-from bayes_avu.workflow.evaluation.job import weights_digest
 from bayes_avu.workflow.pipeline.finalize import fit_method
+from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.held_out import HeldOut
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training import job
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
@@ -27,7 +27,7 @@ def weights(run):
 
 
 def test_all_ten_methods_learn_from_six_runs(all_runs):
-    records = [RunFolder(run).read_record() for run in all_runs.values()]
+    records = [Run(run) for run in all_runs.values()]
     assert len({weights(run) for run in all_runs.values()}) == 6
     assert sorted(name for record in records for name in record.fitted) == sorted(PAPER_METHODS)
     for record in records:
@@ -40,7 +40,7 @@ def test_all_ten_methods_learn_from_six_runs(all_runs):
 
 def test_a_run_records_how_it_was_made(all_runs):
     run = all_runs["svi-avuc"]
-    record, splits = json.loads((run / "run.json").read_text()), RunFolder(run).read_splits()
+    record, splits = json.loads((run / "run.json").read_text()), Run(run).read_membership().names
     assert record["versions"]["pyro-ppl"]
     assert (record["recipe"]["data"]["size"], record["recipe"]["seed"]) == (8, 0)
     assert [len(names) for names in splits.values()] == [252, 54, 54, 90]
@@ -80,15 +80,6 @@ def test_the_reference_inputs_are_augmented_like_the_training_batches(tiny, tmp_
 def test_a_warm_up_as_long_as_the_run_warns(tiny, tmp_path):
     with pytest.warns(UserWarning, match="AvUC term never applies"):
         train(tiny(training__epochs=1, avuc__warmup_epochs=1), tmp_path / "run", CPU)
-
-
-def test_a_paused_run_goes_on_to_the_same_weights(tiny, tmp_path):
-    record = train(tiny(), tmp_path / "paused", CPU, pause_after=2)
-    assert not record.fitted
-    assert len((tmp_path / "paused" / "history.csv").read_text().splitlines()[1:]) == 2
-    for name in ("paused", "straight"):
-        train(tiny(), tmp_path / name, CPU)
-    assert weights(tmp_path / "paused") == weights(tmp_path / "straight")
 
 
 def test_a_streamed_folder_gives_the_same_model(tiny, tmp_path, photos, monkeypatch):
@@ -139,7 +130,7 @@ def test_bf16_trains(tiny, tmp_path, all_runs):
 def test_posthoc_methods_reuse_the_weights_and_the_stored_logits(all_runs, tmp_path, monkeypatch):
     monkeypatch.delattr(job, "Backbone")
     reuse([all_runs["svi"]], {"method": "svi-avuts"}, tmp_path, CPU)
-    expected = RunFolder(all_runs["svi"]).read_record().fitted["svi-avuts"]
+    expected = Run(all_runs["svi"]).fitted["svi-avuts"]
     model = load(tmp_path / "model.safetensors")
     assert (model.calibration, model.deferral) == (expected.calibration, expected.deferral)
     assert weights(tmp_path) == weights(all_runs["svi"])
@@ -149,7 +140,7 @@ def test_vanilla_runs_join_into_an_ensemble(all_runs, tiny, tmp_path):
     train(tiny(method="vanilla", seed=1), tmp_path / "second", CPU)
     reuse([all_runs["vanilla"], tmp_path / "second"], {}, tmp_path / "both", CPU)
     assert len(load(tmp_path / "both" / "model.safetensors").members) == 2
-    assert RunFolder(tmp_path / "both").read_validation().mutual_information.max() > 0
+    assert Run(tmp_path / "both").validation.mutual_information.max() > 0
 
 
 @pytest.mark.parametrize(
@@ -169,7 +160,7 @@ def test_nothing_is_overwritten_silently(all_runs, tiny, tmp_path, photos):
         train(tiny(avuc__beta=2), run, CPU)
     with pytest.raises(ValueError, match="holds other files"):
         train(tiny(), tmp_path, CPU)
-    with RunFolder(run).locked(), pytest.raises(ValueError, match="another process"):
+    with locked(run), pytest.raises(ValueError, match="another process"):
         train(tiny(), run, CPU)
     assert (run / "model.safetensors").stat().st_mtime_ns == model.st_mtime_ns
 
@@ -200,8 +191,8 @@ def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monk
 
 
 def test_the_deferral_rule_comes_from_the_half_that_fitted_no_temperature(all_runs):
-    folder = RunFolder(all_runs["svi"])
-    record, logits = folder.read_record(), folder.read_validation()
+    record = Run(all_runs["svi"])
+    logits = record.validation
     other = fit_method(halves(logits[:100]), "nll", record.recipe.calibration, [])
     assert other.calibration == record.fitted["svi-ts"].calibration
     assert (other.deferral.examples, record.fitted["svi-ts"].deferral.examples) == (46, 54)

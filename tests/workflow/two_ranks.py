@@ -14,7 +14,7 @@ from bayes_avu.cli import main
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.training.network import new_model
-from bayes_avu.workflow.training.objectives import new_objective
+from bayes_avu.workflow.training.objectives import Objective
 from bayes_avu.workflow.training.trainer import distributed
 
 CASES = [
@@ -32,7 +32,7 @@ def steps(method, variant, batch_size):
         None, keys | {"model.name": "resnet8", "data.channels": 3, "posterior.particles": 2}
     )
     model = new_model(recipe, list("abc"), 100, torch.device("cpu")).double()
-    objective = new_objective(model, 0, recipe, steps_per_epoch=1)
+    objective = Objective(model, 0, recipe, steps_per_epoch=1)
     wrapped = distributed(objective)
     for step in range(2):
         torch.manual_seed(step)
@@ -46,7 +46,7 @@ def steps(method, variant, batch_size):
         "loss": sum_across_ranks(loss.detach()),
         "gradients": torch.cat([parameter.grad.flatten() for parameter in model.parameters()]),
         "statistics": torch.cat([buffer.flatten() for buffer in model.buffers()]),
-        "threshold": torch.tensor(objective.threshold, dtype=torch.float64),
+        "threshold": torch.tensor(objective.avuc.state_dict()["threshold"], dtype=torch.float64),
     }
 
 

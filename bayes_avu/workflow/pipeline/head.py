@@ -43,6 +43,19 @@ def new_elbo(recipe: ResolvedRecipe, steps_per_epoch: int) -> AvUCElbo:
     return AvUCElbo(**term, uncertainty=uncertainty, num_particles=recipe.posterior.particles)
 
 
+def history_row(
+    member: int, epoch: int, terms: list[float], avuc: Any, optimizer: torch.optim.Optimizer
+) -> dict[str, Any]:
+    """The first columns of `history.csv`, from the mean of the loss's three terms."""
+    return {
+        "member": member,
+        "epoch": epoch + 1,
+        **dict(zip(("nll", "kl", "avuc"), terms, strict=True)),
+        "threshold": avuc.state_dict()["threshold"],
+        "learning_rate": optimizer.param_groups[0]["lr"],
+    }
+
+
 def has_bayesian_head(model: Any) -> bool:
     return (
         isinstance(model, BayesianClassifier)
@@ -224,19 +237,9 @@ class Head:
                     self._rescale_step(bnn.net)
                 terms.append(elbo.term_tensor)
             if (training.epochs - epoch - 1) % math.ceil(training.epochs / _HISTORY_ROWS) == 0:
-                nll, kl, avuc = (torch.stack(terms).mean(0) / len(labels)).tolist()
-                history.append(
-                    {
-                        "member": 0,
-                        "epoch": epoch + 1,
-                        "nll": nll,
-                        "kl": kl,
-                        "avuc": avuc,
-                        "threshold": elbo.threshold,
-                        "learning_rate": rates[0] * factor,
-                        "seconds": round(time.monotonic() - clock, 2),
-                    }
-                )
+                means = (torch.stack(terms).mean(0) / len(labels)).tolist()
+                row = history_row(0, epoch, means, elbo, optimizer)
+                history.append(row | {"seconds": round(time.monotonic() - clock, 2)})
                 terms.clear()
                 clock = time.monotonic()
         self.layer.load_state_dict(bnn.net.state_dict(), strict=False)

@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from bayes_avu.data.images import Images, Source
@@ -64,12 +63,13 @@ class Membership:
         if not self.contents:
             return
         recorded = dict(zip(self.names[split], self.contents[split], strict=True))
-        then, now = (
-            np.array([mark.split(":") for mark in marks]).reshape(-1, 2)
-            for marks in ([recorded[name] for name in images.names], _marks(images))
-        )
+        pairs = [
+            (name, recorded[name].split(":"), mark.split(":"))
+            for name, mark in zip(images.names, _marks(images), strict=True)
+        ]
         for column, part in enumerate(("content", "label")):
-            if altered := images.names[then[:, column] != now[:, column]].tolist():
+            altered = [name for name, then, now in pairs if then[column] != now[column]]
+            if altered:
                 raise ValueError(
                     f"the {part} of {len(altered)} of the run's {split} images has changed since "
                     f"it began, such as {altered[:3]}. Put them back, or score them as new data "

@@ -34,10 +34,9 @@ from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.cases import Cases, Learned
 from bayes_avu.workflow.store.held_out import HeldOut
 from bayes_avu.workflow.store.identity import Membership, digest
-from bayes_avu.workflow.training.batches import TrainingBatches
 from bayes_avu.workflow.training.network import new_model, preprocessing_of
 from bayes_avu.workflow.training.settings import open_data
-from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer
+from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer, TrainingBatches
 
 # Above this many training images, a run knows only their exact copies.
 _MOST_THUMBNAILS = 200_000
@@ -283,12 +282,8 @@ def train(
     out: str | Path,
     device: torch.device,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
-    pause_after: int | None = None,
 ) -> Run:
-    """Train and calibrate in `out`, from where an earlier call with this recipe stopped.
-
-    `pause_after` that many epochs leaves the run unfinished, with its checkpoint.
-    """
+    """Train and calibrate in `out`, from where an earlier call with this recipe stopped."""
     out = Path(out)
     recipe, source = open_data(recipe, Run(out) if (out / RECORD_FILE).exists() else None)
     frozen = recipe.model.frozen
@@ -317,15 +312,13 @@ def train(
         run.trained_on = f"{world_size()} × {device.type}, {torch.get_num_threads()} threads"
         run.begin(membership if is_new else None)
         if not frozen:
-            trainer = Trainer(
-                model, run, batches, splits.calibration, device, checkpoint_seconds, pause_after
-            )
+            trainer = Trainer(model, run, batches, splits.calibration, device, checkpoint_seconds)
             run.history = trainer.train()
         elif world_size() > 1:
             share = splits.train[rank() :: world_size()]
             Backbone(model.to(device)).fill(share, len(run.class_names))
             wait_for_all_ranks()
-        if rank() == 0 and pause_after is None:
+        if rank() == 0:
             draft = Draft(run, model.to(device), membership)
             _calibrate(draft, splits, source)
             if first_scale is not None:

@@ -1,8 +1,12 @@
-"""The training loop, for every method."""
+"""The training loop, for every method: its batches, its optimiser and its checkpoint."""
 
 import math
 import time
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,113 +15,193 @@ from torch.nn.parallel import DistributedDataParallel
 from bayes_avu import metrics
 from bayes_avu._support.progress import progress_bar
 from bayes_avu._support.ranks import rank, sum_across_ranks, world_size
-from bayes_avu._support.runtime import autocast, wait_for_all_ranks
-from bayes_avu._support.seeding import seeded_globally
+from bayes_avu._support.runtime import autocast, in_workers, wait_for_all_ranks
+from bayes_avu._support.seeding import seeded_generator, seeded_globally
+from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
+from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.data.augmentation import Augmentation
 from bayes_avu.data.images import Images
 from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.prediction.classifier import Classifier
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.models.architecture import head_of
+from bayes_avu.models.weights import load_state
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedTraining
 from bayes_avu.workflow.pipeline.features import predict_images
+from bayes_avu.workflow.pipeline.head import history_row
 from bayes_avu.workflow.run import Run
-from bayes_avu.workflow.store import checkpoint
-from bayes_avu.workflow.training.batches import TrainingBatches
-from bayes_avu.workflow.training.objectives import Objective, new_objective
-from bayes_avu.workflow.training.optimizer import learning_rate, new_optimizer
+from bayes_avu.workflow.training.objectives import Objective
 
 CHECKPOINT_SECONDS = 60.0
 # Scores after each epoch only draw the training curves, and should cost little beside it.
 _MONITORED_IMAGES, _MONITORED_DRAWS = 1000, 2
+_MONITORED_METRICS = ("accuracy", "nll", "ece", "uce")
 # Reading the loss makes an accelerator finish its queue, so there it is read only this often.
 _STEPS_BETWEEN_READINGS = 50
+CHECKPOINT_FORMAT = ("checkpoint", 2)
+_RISING_SHARE = 0.3
+_STARTING_FACTOR = 1 / 25
+_SGD_MOMENTUM = 0.9
 
 
-def distributed(objective: Objective) -> nn.Module:
-    return DistributedDataParallel(objective) if world_size() > 1 else objective
+class TrainingBatches:
+    """This rank's part of each batch.
+
+    Each is a function of the seed and the step, so a run can resume anywhere. An epoch leaves out
+    the few images that fill no batch.
+    """
+
+    def __init__(
+        self, images: Images, recipe: Recipe, preprocessing: Preprocessing, device: torch.device
+    ) -> None:
+        # A spawned worker belongs to no process group, so it could not ask for these.
+        self.device, self.rank, self.ranks = device, rank(), world_size()
+        self.images, self.seed, self.preprocessing = images, recipe.seed, preprocessing
+        changes = recipe.augmentation.model_dump(exclude={"consistency"})
+        self.augmentation = Augmentation(preprocessing.size, **changes)
+        self.batch_size = min(recipe.training.batch_size, len(images))
+        self.steps_per_epoch = len(images) // self.batch_size
+        if self.batch_size < world_size():
+            raise ValueError(f"a batch of {self.batch_size} cannot feed {world_size()} processes")
+
+    def _inputs(self, images: Images, generator: torch.Generator) -> Tensor:
+        pixels = images.pixels(**self.preprocessing.decoding)
+        return self.preprocessing(self.augmentation(pixels, generator))
+
+    def _make(self, order: Tensor, *keys: int) -> tuple[Tensor, Tensor]:
+        batch = self.images[order[self.rank :: self.ranks].numpy()]
+        generator = seeded_generator(self.seed, *keys, self.rank, "augment")
+        labels = torch.tensor(batch.labels).repeat(self.augmentation.views)
+        return self._inputs(batch, generator), labels
+
+    def reference(self, size: int) -> Tensor:
+        """`[example, channel, side, side]` inputs for BatchNorm's statistics, alike on all ranks.
+
+        They are augmented, since the weights were fitted to the statistics of augmented batches.
+        """
+        generator = seeded_generator(self.seed, "reference")
+        chosen = torch.randperm(len(self.images), generator=generator)[:size]
+        inputs = self._inputs(self.images[chosen.numpy()], generator)
+        # A large reference is run in parts, and the heavily augmented images come first.
+        return inputs[torch.randperm(len(inputs), generator=generator)[:size]]
+
+    def epoch(self, member: int, epoch: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        """`(x, y)` from the epoch's step `start` on."""
+        shuffler = seeded_generator(self.seed, member, epoch, "order")
+        orders = torch.randperm(len(self.images), generator=shuffler).split(self.batch_size)
+        jobs = [(orders[i], member, epoch, i) for i in range(start, self.steps_per_epoch)]
+        return in_workers(self._make, jobs, self.device)
+
+
+@dataclass
+class Progress:
+    """The state of training between two steps, beside the weights and the optimiser's.
+
+    Attributes:
+        member: The network being trained. Only an ensemble has more than one.
+        step: Its steps so far.
+        sums: Of the loss's three terms over this epoch's steps.
+        seconds: Spent on this epoch's steps.
+        avuc_state: The threshold and the warm-up.
+        origin: That of the run's record. So too `term`.
+    """
+
+    member: int = 0
+    step: int = 0
+    sums: list[float] = field(default_factory=lambda: [0.0] * 3)
+    seconds: float = 0.0
+    avuc_state: dict[str, Any] | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+    origin: str | None = None
+    term: str | None = None
+
+
+def _new_optimizer(objective: Objective, training: ResolvedTraining) -> torch.optim.Optimizer:
+    """Weight decay spares the posterior scales: it would pull them towards softplus(0) = 0.69."""
+    trained = objective.trained
+    head = list(head_of(trained.net if objective.bayesian else trained).parameters())
+    scales = list(trained.raw_scales) if objective.bayesian else []
+    not_body = {*head, *scales}
+    body = [parameter for parameter in trained.parameters() if parameter not in not_body]
+    scale_rate = training.scale_learning_rate or training.learning_rate
+    groups: list[dict] = [
+        {"params": body, "weight_decay": training.weight_decay, "factor": 1.0},
+        {"params": head, "weight_decay": training.weight_decay, "factor": training.head_factor},
+        {"params": scales, "factor": scale_rate / training.learning_rate},
+    ]
+    if training.optimizer == "adam":
+        return torch.optim.Adam(groups, foreach=True)
+    return torch.optim.SGD(groups, momentum=_SGD_MOMENTUM, foreach=True)
+
+
+def learning_rate(training: ResolvedTraining, step: int, steps_per_epoch: int) -> float:
+    """A function of the step alone, so that a resumed run needs no scheduler state."""
+    if training.schedule == "steps":
+        passed = bisect_right(training.milestones, step // steps_per_epoch)
+        return training.learning_rate * [1.0, *training.factors][passed]
+    done = step / (training.epochs * steps_per_epoch)
+    if done < _RISING_SHARE:
+        rise = (1 - math.cos(math.pi * done / _RISING_SHARE)) / 2
+        return training.learning_rate * (_STARTING_FACTOR + (1 - _STARTING_FACTOR) * rise)
+    fall = (done - _RISING_SHARE) / (1 - _RISING_SHARE)
+    return training.learning_rate * (1 + math.cos(math.pi * fall)) / 2
 
 
 @dataclass
 class Trainer:
-    """Trains `model` from the folder's checkpoint, if there is one, to the recipe's last epoch.
+    """Trains `model` from the run's checkpoint, if there is one, to the recipe's last epoch."""
 
-    With `pause_after`, it stops once the network in training has had that many epochs.
-    """
-
-    model: Classifier
+    model: Any
     run: Run
     batches: TrainingBatches
     validation: Images
     device: torch.device
-    checkpoint_seconds: float = CHECKPOINT_SECONDS
-    pause_after: int | None = None
-
-    def __post_init__(self) -> None:
-        self.recipe = self.run.recipe
-        self.method, self.unread = METHODS[self.recipe.method], list[Tensor]()
-
-    def _adopt(self) -> None:
-        """Take this run's checkpoint, or one that has no term and lies within the warm-up."""
-        progress, avuc = self.progress, self.recipe.avuc
-        warmup = round((avuc.warmup_epochs or 0) * self.batches.steps_per_epoch)
-        # A threshold that is learned or refitted depends on the warm-up's batches.
-        shared = avuc.threshold is not None and not avuc.refit_epochs and progress.step <= warmup
-        allowed = (self.run.term, None) if shared else (self.run.term,)
-        if progress.origin != self.run.origin or progress.term not in allowed:
-            raise self.run.refuse(self.run.checkpoint_file, "delete it to start again")
-        if progress.term != self.run.term and progress.avuc_state is not None:
-            progress.avuc_state |= {"threshold": avuc.threshold, "steps": progress.step}
+    checkpoint_seconds: float
 
     def train(self) -> list[dict]:
         """Returns a row of metrics for each epoch."""
-        self.progress, optimizer_state = checkpoint.Progress(), dict[int, dict[str, Tensor]]()
-        if self.run.checkpoint_file.exists():
-            self.progress, optimizer_state = checkpoint.read_checkpoint(
-                self.run.checkpoint_file, self.model
-            )
-            self._adopt()
+        run = self.run
+        self.progress = Progress(origin=run.origin, term=run.term)
+        self.unread: list[Tensor] = []
+        moments = self._load() if run.checkpoint_file.exists() else {}
         self.model.to(self.device)
         wait_for_all_ranks()
         members = len(self.model.members) if isinstance(self.model, Ensemble) else 1
-        steps = self.recipe.training.epochs * self.batches.steps_per_epoch
+        steps = run.recipe.training.epochs * self.batches.steps_per_epoch
         done = self.progress.member * steps + self.progress.step
-        with progress_bar(f"Training {self.recipe.method}", members * steps, "step", done) as bar:
-            self.bar = bar
-            for member in range(self.progress.member, members):
-                self._train_member(member, optimizer_state)
-                if self.pause_after is not None:
-                    break
-                self.progress = checkpoint.Progress(member + 1, history=self.progress.history)
-                optimizer_state = {}
+        with progress_bar(
+            f"Training {run.recipe.method}", members * steps, "step", done
+        ) as self.bar:
+            while self.progress.member < members:
+                self._train_member(moments)
+                self.progress.member += 1
+                self.progress.step = 0
         return self.progress.history
 
-    def _train_member(self, member: int, optimizer_state: dict[int, dict[str, Tensor]]) -> None:
-        per_epoch = self.batches.steps_per_epoch
-        self.objective = new_objective(self.model, member, self.recipe, per_epoch)
-        if self.recipe.augmentation.augmix:
-            self.objective.consistency = self.recipe.augmentation.consistency
-        self.optimizer = new_optimizer(self.objective, self.recipe.training)
-        if self.progress.avuc_state is not None:
-            self.objective.stateful.load_state_dict(self.progress.avuc_state)
-            checkpoint.restore_optimizer(self.optimizer, optimizer_state)
-        self.loss_of, self.saved_at = distributed(self.objective), time.monotonic()
+    def _train_member(self, moments: dict[str, Tensor]) -> None:
+        recipe, progress, per_epoch = self.run.recipe, self.progress, self.batches.steps_per_epoch
+        self.objective = Objective(self.model, progress.member, recipe, per_epoch)
+        self.optimizer = _new_optimizer(self.objective, recipe.training)
+        if progress.step:
+            self.objective.avuc.load_state_dict(progress.avuc_state)
+            self._restore_optimizer(moments)
+        self.loss_of = distributed(self.objective)
+        self.saved_at = time.monotonic()
         try:
-            for epoch in range(self.progress.step // per_epoch, self.recipe.training.epochs):
-                if self.pause_after is not None and epoch >= self.pause_after:
-                    break
+            for epoch in range(progress.step // per_epoch, recipe.training.epochs):
                 self._train_epoch(epoch)
         except NonFiniteError as error:
             kept = "The last good checkpoint is kept. " * self.run.checkpoint_file.exists()
             cause = str(error).partition("\n")[0]  # Pyro appends a table of every site.
             raise NonFiniteError(
-                f"training diverged at step {self.progress.step + 1}: {cause}. {kept}"
+                f"training diverged at step {progress.step + 1}: {cause}. {kept}"
                 "Try a lower training.learning_rate, with another --out"
             ) from error
 
     def _train_epoch(self, epoch: int) -> None:
         progress, per_epoch = self.progress, self.batches.steps_per_epoch
         clock = time.monotonic()
-        for x, y in self.batches.epoch(progress.member, epoch, progress.step % per_epoch):
-            self._step(x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True))
+        for batch in self.batches.epoch(progress.member, epoch, progress.step % per_epoch):
+            self._step(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
             progress.seconds += time.monotonic() - clock
             clock = time.monotonic()
             if progress.step % per_epoch and clock - self.saved_at >= self.checkpoint_seconds:
@@ -125,22 +209,22 @@ class Trainer:
         self._read_terms()
         if rank() == 0:
             progress.history.append(self._epoch_metrics(epoch))
-        progress.sums, progress.seconds = [0.0] * 3, 0.0
+        progress.sums = [0.0] * 3
+        progress.seconds = 0.0
         self._save()
 
     def _step(self, x: Tensor, y: Tensor) -> None:
-        progress, training = self.progress, self.recipe.training
-        rate = learning_rate(training, progress.step, self.batches.steps_per_epoch)
+        progress, recipe = self.progress, self.run.recipe
+        rate = learning_rate(recipe.training, progress.step, self.batches.steps_per_epoch)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["factor"]
         self.optimizer.zero_grad()
         # Every rank draws the same weights, so the step is that of one process on the whole batch.
         # Without such weights, each takes its own dropout masks.
-        own = [rank()] if rank() and not self.method.bayesian else []
-        seeding = seeded_globally(
-            self.device, self.recipe.seed, progress.member, progress.step, *own
-        )
-        with seeding, autocast(self.device, training.precision):
+        keys = [recipe.seed, progress.member, progress.step]
+        if rank() and not self.objective.bayesian:
+            keys.append(rank())
+        with seeded_globally(self.device, *keys), autocast(self.device, recipe.training.precision):
             loss = self.loss_of(x, y)
         share = len(x) / (self.batches.batch_size * self.batches.augmentation.views)
         (loss * (share * world_size())).backward()
@@ -152,43 +236,63 @@ class Trainer:
         self.bar.update()
 
     def _read_terms(self) -> None:
-        unread, self.unread = self.unread, []
-        for terms in torch.stack(unread).tolist() if unread else []:
+        for terms in torch.stack(self.unread).tolist() if self.unread else []:
             if not math.isfinite(sum(terms)):
                 raise NonFiniteError("the loss is not finite")
-            self.progress.sums = [sum(pair) for pair in zip(self.progress.sums, terms, strict=True)]
+            self.progress.sums = list(map(add, self.progress.sums, terms))
+        self.unread.clear()
 
     def _epoch_metrics(self, epoch: int) -> dict:
-        model = self.model
+        model, progress = self.model, self.progress
         if isinstance(model, Ensemble):
-            model = Ensemble([model.members[self.progress.member]], dropout=model.dropout)
+            model = Ensemble([self.objective.trained], dropout=model.dropout)
             model.preprocessing = self.model.preprocessing
         images = self.validation.sample(_MONITORED_IMAGES)
-        prediction = predict_images(model, [images], self.recipe, num_samples=_MONITORED_DRAWS)
-        nll, kl, avuc = (total / self.batches.steps_per_epoch for total in self.progress.sums)
-        self.bar.set_postfix(epoch=epoch + 1, val_accuracy=metrics.accuracy(prediction))
-        return {
-            "member": self.progress.member,
-            "epoch": epoch + 1,
-            "nll": nll,
-            "kl": kl,
-            "avuc": avuc,
-            "threshold": self.objective.threshold,
-            "learning_rate": self.optimizer.param_groups[0]["lr"],
-            "val_accuracy": metrics.accuracy(prediction),
-            "val_nll": metrics.nll(prediction),
-            "val_ece": metrics.ece(prediction),
-            "val_uce": metrics.uce(prediction),
-            "seconds": round(self.progress.seconds, 2),
-        }
+        answers = predict_images(model, [images], self.run.recipe, num_samples=_MONITORED_DRAWS)
+        scores = {f"val_{name}": getattr(metrics, name)(answers) for name in _MONITORED_METRICS}
+        self.bar.set_postfix(epoch=epoch + 1, val_accuracy=scores["val_accuracy"])
+        terms = [total / self.batches.steps_per_epoch for total in progress.sums]
+        row = history_row(progress.member, epoch, terms, self.objective.avuc, self.optimizer)
+        return row | scores | {"seconds": round(progress.seconds, 2)}
 
     def _save(self) -> None:
         self._read_terms()
         if rank() == 0:
-            self.progress.origin, self.progress.term = self.run.origin, self.run.term
-            self.progress.avuc_state = self.objective.stateful.state_dict()
-            checkpoint.write_checkpoint(
-                self.run.checkpoint_file, self.model, self.optimizer, self.progress
-            )
+            self.progress.avuc_state = self.objective.avuc.state_dict()
+            stored = Stored({}, asdict(self.progress))
+            stored.put("model", self.model.state_dict())
+            for index, moments in self.optimizer.state_dict()["state"].items():
+                stored.put(f"optimizer/{index}", moments)
+            if not all(tensor.isfinite().all() for tensor in stored.tensors.values()):
+                raise NonFiniteError("the weights or their gradients are not finite")
+            write_tensors(self.run.checkpoint_file, *CHECKPOINT_FORMAT, *stored)
             self.run.write_history(self.progress.history)
         self.saved_at = time.monotonic()
+
+    def _load(self) -> dict[str, Tensor]:
+        """Take the checkpoint's weights and progress. Returns its optimiser's tensors."""
+        run = self.run
+        stored = read_tensors(run.checkpoint_file, *CHECKPOINT_FORMAT)
+        self.progress = Progress(**stored.header)
+        refusal = run.refuse(run.checkpoint_file, "delete it to start again")
+        if (self.progress.origin, self.progress.term) != (run.origin, run.term):
+            raise refusal
+        try:
+            load_state(self.model, stored.under("model"))
+        except RuntimeError as error:
+            raise refusal from error
+        return stored.under("optimizer")
+
+    def _restore_optimizer(self, moments: dict[str, Tensor]) -> None:
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        for key, tensor in moments.items():
+            index, name = key.split("/")
+            parameter = parameters[int(index)]
+            # Files hold plain layouts. In another layout than its parameter, a moment is rounded
+            # by other instructions, and the run would differ in the last bit.
+            moment = torch.empty_like(parameter).copy_(tensor) if tensor.ndim else tensor
+            self.optimizer.state[parameter][name] = moment
+
+
+def distributed(objective: Objective) -> nn.Module:
+    return DistributedDataParallel(objective) if world_size() > 1 else objective
