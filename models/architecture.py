@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-import bayes_avu.models.resnets as resnets
 from bayes_avu.core.checks import check_count
 from bayes_avu.core.choices import check_choice
 from bayes_avu.models.backbones import find_backbone
 from bayes_avu.models.layers import HeadedNetwork, StandardisedLinear, take_last_layer
 from bayes_avu.models.libraries import LIBRARIES, library
+from bayes_avu.models.resnets import resnet
 from bayes_avu.models.weights import Pretrained, load_pretrained, load_state, read_weights
 from bayes_avu.networks.copies import private_copy
 
@@ -100,7 +100,7 @@ def build_network(
     if architecture.library:
         net = _from_library(architecture, pretrained).train()
     else:
-        net = getattr(resnets, find_backbone(architecture.name).builder)(
+        net = resnet(
             architecture.name,
             architecture.num_classes,
             architecture.in_channels,

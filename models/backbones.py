@@ -16,25 +16,20 @@ class Backbone:
     """One of our own networks.
 
     Attributes:
-        builder: Its function in `resnets.py`, which gives a network with random weights.
         head: The name of its last layer, which maps features to logits.
         size: The side of the images that it was designed for.
         num_classes: Of the data that it was designed for.
-        mean: Of each channel, for pretrained weights. So too `std`.
         weights: Its usual pretrained weights, with `{}` for its name.
     """
 
-    builder: str
     head: str
     size: int
     num_classes: int
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
     weights: str | None = None
 
 
-_CIFAR = Backbone("cifar_resnet", "linear", 32, 10)
-_IMAGENET = Backbone("imagenet_resnet", "fc", 224, 1000, weights="timm/{}.a1_in1k")
+_CIFAR = Backbone("linear", 32, 10)
+_IMAGENET = Backbone("fc", 224, 1000, weights="timm/{}.a1_in1k")
 
 BACKBONES = {
     **{f"resnet{depth}": _CIFAR for depth in (8, 20, 32, 44, 56, 110)},

@@ -13,7 +13,13 @@ from bayes_avu.core.choices import check_count
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.errors import DataWarning
 from bayes_avu.models.architecture import Architecture, build_network
-from bayes_avu.models.backbones import check_model_name, find_backbone, origin_of
+from bayes_avu.models.backbones import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    check_model_name,
+    find_backbone,
+    origin_of,
+)
 from bayes_avu.models.libraries import Description, library
 from bayes_avu.models.weights import (
     Pretrained,
@@ -103,7 +109,7 @@ def _describe_ours(name: str, size: int | None, weights: Pretrained | None) -> D
     if published and size in (None, published.preprocessing.size):
         return published
     crop = _IMAGENET_CROP if (size or entry.size) > _LARGEST_UNCROPPED else 1.0
-    usual = Preprocessing(entry.size, entry.mean, entry.std, crop)
+    usual = Preprocessing(entry.size, IMAGENET_MEAN, IMAGENET_STD, crop)
     if published is None:
         return Description(name, {}, usual)
     scaling = published.preprocessing

@@ -63,11 +63,9 @@ class CifarResNet(nn.Module):
         return self.linear(self.layer3(self.layer2(self.layer1(x))).mean((2, 3)))
 
 
-def cifar_resnet(name: str, num_classes: int, in_channels: int, dropout: float) -> nn.Module:
-    return CifarResNet(int(name.removeprefix("resnet")), num_classes, in_channels, dropout)
-
-
-def imagenet_resnet(name: str, num_classes: int, in_channels: int, dropout: float) -> nn.Module:
+def resnet(name: str, num_classes: int, in_channels: int, dropout: float) -> nn.Module:
+    if name not in torchvision.models.list_models():
+        return CifarResNet(int(name.removeprefix("resnet")), num_classes, in_channels, dropout)
     net = torchvision.models.get_model(name, num_classes=num_classes)
     if in_channels != 3:
         net.conv1 = nn.Conv2d(in_channels, 64, 7, stride=2, padding=3, bias=False)

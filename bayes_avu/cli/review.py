@@ -9,15 +9,12 @@ from typing import Any
 import click
 
 import bayes_avu
-from bayes_avu.cli import flags
-from bayes_avu.cli.flags import PATH
-from bayes_avu.cli.group import main, say
+from bayes_avu.cli.group import PATH, command, say
 from bayes_avu.data.names import existing
 from bayes_avu.workflow.config.options import check_device
 
 
-@main.command()
-@click.argument("images", type=PATH)
+@command("images")
 @click.option("--out", type=PATH, required=True, help="The job's folder. The same one resumes.")
 @click.option("--run", type=PATH, help="A run whose model and classes to start from.")
 @click.option("--classes", metavar="A,B,...", help="More can be added in the page.")
@@ -31,20 +28,16 @@ from bayes_avu.workflow.config.options import check_device
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default a free one.")
 @click.option("--no-browser", is_flag=True, help="Only print the page's address.")
 @click.option("--seed", type=int, help="Of the spot checks. By default random.")
-@flags.of("review")
-@flags.device
-@flags.set_keys
-def review(images: Path, port: int, no_browser: bool, **options: Any) -> None:
+def review(images: Path, port: int = 0, no_browser: bool = False, **options: Any) -> None:
     """Label a folder in the browser, and end with a proven error rate."""
     for module in ("fastapi", "uvicorn"):
         if find_spec(module) is None:
             raise ValueError(f'the page needs {module}: pip install "bayes-avu[review]"')
     images = existing(images)
-    check_device(options["device"])
+    check_device(options.get("device", "auto"))
     from bayes_avu.web.server import serve
 
-    given = {name: value for name, value in options.items() if value not in (None, ())}
-    with bayes_avu.runs.review(images, **given) as job:
+    with bayes_avu.runs.review(images, **options) as job:
         with serve(job, port, say) as address:
             try:
                 say(f"Open this address to label {len(job):,} images. Ctrl+C stops.\n{address}")

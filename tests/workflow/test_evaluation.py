@@ -9,8 +9,8 @@ from support import CPU
 
 from bayes_avu import load, metrics, predict, runs
 from bayes_avu.workflow.evaluation import job as evaluation
-from bayes_avu.workflow.evaluation.job import evaluate, read_evaluation
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.evaluation.job import evaluate
+from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse
 
@@ -35,9 +35,9 @@ def predicted_sizes(monkeypatch):
 def test_the_files_hold_what_the_library_computes(run, shapes):
     model, arrays = load(run / "model.safetensors"), dict(np.load(shapes))
     x = model.preprocessing(torch.tensor(arrays["x_test"]).permute(0, 3, 1, 2))
-    calibration = RunFolder(run).read_record().fitted["svi-ts"].calibration
+    calibration = Run(run).fitted["svi-ts"].calibration
     prediction = calibration.apply(predict(model, (x, arrays["y_test"]), num_samples=3))
-    clean, foreign, *shifted = read_evaluation(RunFolder(run))["sets"]
+    clean, foreign, *shifted = Run(run).read_evaluation()["sets"]
     assert clean["scores"]["svi-ts"]["ece"] == pytest.approx(metrics.ece(prediction))
     assert clean["scores"]["svi-ts"]["avu"] == metrics.avu(prediction, calibration.threshold)
     assert [(s["set"], s["level"]) for s in shifted][1:3] == [("gaussian_noise", 5), ("fog", 1)]
@@ -52,11 +52,11 @@ def test_the_files_hold_what_the_library_computes(run, shapes):
 
 
 def test_it_continues_where_it_stopped(run, predicted_sizes):
-    before = read_evaluation(RunFolder(run))
+    before = Run(run).read_evaluation()
     (run / before["sets"][3]["outcomes"]).unlink()
     evaluate(run, CPU)
     assert predicted_sizes == [90]
-    assert read_evaluation(RunFolder(run)) == before
+    assert Run(run).read_evaluation() == before
 
 
 @pytest.mark.parametrize(
@@ -78,10 +78,22 @@ def test_a_posthoc_run_reuses_its_parents_evaluation(run, tmp_path, predicted_si
     reuse([run], {"method": "svi-ts"}, tmp_path / "child", CPU)
     evaluate(tmp_path / "child", CPU)
     assert predicted_sizes == []
-    assert (
-        read_evaluation(RunFolder(tmp_path / "child"))["sets"]
-        == read_evaluation(RunFolder(run))["sets"]
-    )
+    assert Run(tmp_path / "child").read_evaluation()["sets"] == Run(run).read_evaluation()["sets"]
+
+
+def test_reused_outcomes_are_judged_for_drift_by_their_new_run(run, tmp_path, predicted_sizes):
+    def flags(path):
+        evaluated = runs.evaluate(path)
+        return [evaluated.outcomes(entry)["svi"].drifted for entry in evaluated.sets]
+
+    reuse([run], {"calibration.cautious": 1}, tmp_path / "careless", CPU)
+    assert flags(tmp_path / "careless") == [None] * 6
+    cautious = {"calibration.cautious": Run(run).recipe.calibration.cautious}
+    reuse([tmp_path / "careless"], cautious, tmp_path / "cautious", CPU)
+    restored = flags(tmp_path / "cautious")
+    assert predicted_sizes == []
+    assert any(drifted.any() for drifted in restored)
+    assert all(map(torch.equal, restored, flags(run)))
 
 
 def test_published_corruptions_are_used_and_named(run, tmp_path, shapes):
@@ -89,7 +101,7 @@ def test_published_corruptions_are_used_and_named(run, tmp_path, shapes):
     np.save(tmp_path / "fog.npy", np.concatenate([arrays["x_test"]] * 5))
     np.save(tmp_path / "labels.npy", np.concatenate([arrays["y_test"]] * 5))
     evaluate(run, CPU, {"evaluation.corrupted_data": str(tmp_path)})
-    results = read_evaluation(RunFolder(run))
+    results = Run(run).read_evaluation()
     assert results["corruptions"] == "published"
     assert (
         len({entry["scores"]["svi"]["nll"] for entry in results["sets"] if entry["kind"] != "ood"})

@@ -10,10 +10,9 @@ from bayes_avu import Calibration, Prediction, fit_deferral, metrics
 from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation.job import evaluate
 from bayes_avu.workflow.report import estimates, verdict
-from bayes_avu.workflow.report.estimates import row_of
 from bayes_avu.workflow.report.page import write_report
 from bayes_avu.workflow.report.results import MethodResults, Origin, gather
-from bayes_avu.workflow.store.record import Fitted
+from bayes_avu.workflow.run import Fitted
 
 
 class Page(HTMLParser):
@@ -62,8 +61,8 @@ def test_a_low_ece_does_not_make_up_for_lost_accuracy():
     for label, logits in sources.items():
         outcomes = Prediction(logits, honest.labels).outcomes
         fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.25), [])
-        rows.append(row_of(MethodResults(label, origin, fitted, outcomes, {("fog", 1): outcomes})))
-    assert min(rows, key=lambda row: row.shift["ece"].value).label == "guessing"
+        rows.append(MethodResults(label, origin, fitted, outcomes, {("fog", 1): outcomes}))
+    assert min(rows, key=lambda row: row.scores["shift"]["ece"].value).label == "guessing"
     text = " ".join(verdict.sentences(rows).values())
     assert "Use slightly-off here" in text
     assert f"at {metrics.accuracy(honest):.1%} accuracy" in text
@@ -96,8 +95,8 @@ def test_small_data_gets_exact_intervals_and_no_false_winner():
         results = MethodResults(
             label, Origin("", [], {}), fitted, outcomes, natural_shifts={"night": wrong}
         )
-        rows.append(row_of(results))
-    assert rows[0].clean["accuracy"] == pytest.approx((1, 0.025 ** (1 / 60), 1))
+        rows.append(results)
+    assert rows[0].scores["clean"]["accuracy"] == pytest.approx((1, 0.025 ** (1 / 60), 1))
     text = " ".join(verdict.sentences(rows).values())
     assert "accepted 54 of 60, and 54 of those were wrong (100.0%). The bound was exceeded." in text
     assert "Use " not in text
@@ -106,16 +105,19 @@ def test_small_data_gets_exact_intervals_and_no_false_winner():
 @pytest.mark.parametrize(
     ("accepted", "errors", "wanted"),
     [
-        (0, 0, verdict.NOTHING_ACCEPTED),
-        (1, 0, verdict.UNCLEAR),
-        (71, 0, verdict.UNCLEAR),  # 0.95 ** 71 is still above 2.5%.
-        (72, 0, verdict.HELD),
-        (1000, 49, verdict.UNCLEAR),
-        (1000, 70, verdict.EXCEEDED),
+        (0, 0, estimates.NOTHING_ACCEPTED),
+        (1, 0, estimates.UNCLEAR),
+        (71, 0, estimates.UNCLEAR),  # 0.95 ** 71 is still above 2.5%.
+        (72, 0, estimates.HELD),
+        (1000, 49, estimates.UNCLEAR),
+        (1000, 70, estimates.EXCEEDED),
     ],
 )
 def test_a_verdict_needs_counts_that_support_it(accepted, errors, wanted):
-    assert verdict.Check("set", 1000, accepted, errors, 0.05).verdict == wanted
+    assert (
+        estimates.Check("set", calibrated(1000).outcomes, accepted, errors, 0.05, accepted).verdict
+        == wanted
+    )
 
 
 def test_repeated_images_earn_no_verdict_and_an_unearned_bound_is_not_stated():
@@ -125,6 +127,8 @@ def test_repeated_images_earn_no_verdict_and_an_unearned_bound_is_not_stated():
     results = MethodResults("a", Origin("", [], {}), fitted, outcomes, levels)
     found = verdict.checks(results)
     assert found["corrupted"][0].risk == pytest.approx(found["clean"][0].risk)
-    results.origin.earns_bounds = False
-    assert verdict.checks(results)["clean"][0].verdict == verdict.NO_VERDICT
+    grouped = replace(outcomes, groups=torch.arange(200))[torch.arange(200).repeat(5)]
+    assert results.check("", grouped).risk == pytest.approx(found["clean"][0].risk)
+    results.fitted = replace(fitted, deferral=replace(fitted.deferral, risk_bound=None))
+    assert verdict.checks(results)["clean"][0].verdict == estimates.NO_VERDICT
     assert "no bound" in verdict.on_bound(results)

@@ -1,27 +1,18 @@
 """All the figures of one method on one set."""
 
 import math
-from typing import NamedTuple, get_args
+from typing import get_args
+
+from torch import Tensor
 
 from bayes_avu import metrics
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.posthoc.deferral import DeferralRule
-from bayes_avu.workflow.store.record import Fitted
+from bayes_avu.workflow.run import Fitted
 
 
-class RuleEffect(NamedTuple):
-    """What a deferral rule does with a set. `risk` is `None` with no labels or nothing accepted."""
-
-    deferred: float
-    risk: float | None
-
-
-def decisions(rule: DeferralRule, outcomes: Outcomes) -> RuleEffect:
-    accepted, risk = rule.accept(outcomes), None
-    if outcomes.labels is not None and accepted.any():
-        risk = (~outcomes.correct[accepted]).double().mean().item()
-    return RuleEffect(1 - accepted.double().mean().item(), risk)
+def _mean(values: Tensor) -> float:
+    return values.double().mean().item()
 
 
 def _labelled_scores(outcomes: Outcomes, fitted: Fitted) -> dict[str, float]:
@@ -44,16 +35,17 @@ def _labelled_scores(outcomes: Outcomes, fitted: Fitted) -> dict[str, float]:
 def scores_of(outcomes: Outcomes, fitted: Fitted, clean: Outcomes | None) -> dict[str, float]:
     """With `clean`, also how well the set is told from it. Undefined figures are left out."""
     scores = {} if outcomes.labels is None else _labelled_scores(outcomes, fitted)
-    deferred, risk = decisions(fitted.deferral, outcomes)
-    if risk is not None:
-        scores["accepted_risk"] = risk
-    scores["deferred"], scores["accepted"] = deferred, 1 - deferred
+    accepted = fitted.deferral.accept(outcomes)
+    if outcomes.labels is not None:
+        scores["accepted_risk"] = _mean(~outcomes.correct[accepted])
+    scores["deferred"] = 1 - _mean(accepted)
+    scores["accepted"] = 1 - scores["deferred"]
     if outcomes.novelty is not None:
-        scores["mean_novelty"] = outcomes.novelty.double().mean().item()
-        scores["unfamiliar"] = fitted.deferral.unfamiliar(outcomes).double().mean().item()
-    scores["mean_confidence"] = outcomes.confidence.double().mean().item()
+        scores["mean_novelty"] = _mean(outcomes.novelty)
+        scores["unfamiliar"] = _mean(fitted.deferral.unfamiliar(outcomes))
+    scores["mean_confidence"] = _mean(outcomes.confidence)
     for uncertainty in get_args(Uncertainty)[: outcomes.num_draws]:
-        scores[f"mean_{uncertainty}"] = outcomes.uncertainty(uncertainty).double().mean().item()
+        scores[f"mean_{uncertainty}"] = _mean(outcomes.uncertainty(uncertainty))
         if clean is not None:
             detection = metrics.detection_scores(clean, outcomes, uncertainty=uncertainty)
             scores |= {f"{uncertainty}_{n}": value for n, value in detection._asdict().items()}

@@ -15,11 +15,11 @@ from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.metrics.calibration import assign_bins, normalised_entropy
 from bayes_avu.metrics.scores import accuracy
 from bayes_avu.posthoc.bounds import exact_interval
-from bayes_avu.workflow.evaluation.scoring import RuleEffect, decisions
-from bayes_avu.workflow.report.results import MethodResults
 
 RESAMPLES = 400
 _BINS = 15
+HELD, EXCEEDED, UNCLEAR = "held", "exceeded", "too few cases to tell"
+NOTHING_ACCEPTED, NO_VERDICT = "nothing accepted", "–"
 
 
 class Estimate(NamedTuple):
@@ -101,34 +101,42 @@ def detection_auroc(inside: Outcomes, outside: Outcomes) -> Estimate:
     return _auroc(inside.entropy, inside_weights, outside.entropy, outside_weights)
 
 
-@dataclass(eq=False)
-class Row:
-    """One method's figures, for the tables and the sentences."""
+@dataclass(frozen=True)
+class Check:
+    """One set under the rule.
 
-    results: MethodResults
-    clean: dict[str, Estimate]
-    shift: dict[str, Estimate]
-    error_auroc: Estimate | None
-    ood_auroc: Estimate | None
-    decisions: dict[str, RuleEffect | None]
+    Attributes:
+        errors: Among the `accepted`, or `None` without labels.
+        independent: How many the accepted cases count as, where they repeat the same images.
+    """
+
+    name: str
+    outcomes: Outcomes
+    accepted: int
+    errors: int | None
+    bound: float | None
+    independent: int
 
     @property
-    def label(self) -> str:
-        return self.results.label
+    def risk(self) -> Estimate | None:
+        if self.errors is None or not self.accepted:
+            return None
+        share = self.errors / self.accepted
+        return Estimate(share, *exact_interval(share * self.independent, self.independent))  # type: ignore[arg-type]
 
+    @property
+    def verdict(self) -> str:
+        """It needs the risk's whole interval on one side of the bound."""
+        if self.errors is None or self.bound is None:
+            return NO_VERDICT
+        if (risk := self.risk) is None:
+            return NOTHING_ACCEPTED
+        if risk.high <= self.bound:
+            return HELD
+        return EXCEEDED if risk.low > self.bound else UNCLEAR
 
-def row_of(results: MethodResults) -> Row:
-    clean, ood = results.clean, results.all_ood
-    sets = {"clean": clean, "shift": results.all_shifted, "ood": ood}
-    rule = results.fitted.deferral
-    return Row(
-        results,
-        score_estimates([clean]),
-        score_estimates(list(results.shifted.values())) if results.shifted else {},
-        error_auroc(clean),
-        None if ood is None else detection_auroc(clean, ood),
-        {
-            kind: None if outcomes is None else decisions(rule, outcomes)
-            for kind, outcomes in sets.items()
-        },
-    )
+    def __str__(self) -> str:
+        text = f"it accepted {self.accepted:,} of {len(self.outcomes):,}"
+        if risk := self.risk:
+            text += f", and {self.errors:,} of those were wrong ({risk.value:.1%})"
+        return text

@@ -1,22 +1,54 @@
-"""Putting the report together."""
+"""The report's page: its plots, as pictures to embed, and the template that holds all."""
 
+import base64
 import html
+import io
 import os
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from PIL import Image
+from torch import Tensor
 
+from bayes_avu import metrics
 from bayes_avu._support.files import write_bytes
-from bayes_avu.analysis.plots import line_styles
-from bayes_avu.core.outcomes import require_labels
-from bayes_avu.workflow.report import figures, verdict
-from bayes_avu.workflow.report.estimates import RESAMPLES, row_of
+from bayes_avu.analysis import plots
+from bayes_avu.core.outcomes import Outcomes
+from bayes_avu.workflow.report import estimates, verdict
 from bayes_avu.workflow.report.results import MethodResults
-from bayes_avu.workflow.store.gallery import least_certain, most_confident_mistakes
+from bayes_avu.workflow.store.outcomes import gallery
 
+_DOTS_PER_INCH = 150
+_FEWEST_ACCEPTED = 10
+_SET_COLOURS = ("#332288", "#EE7733", "#44AA99", "#AA4499", "#999933")
+_BOUND_LINE: dict = {"color": "black", "linestyle": "dashed", "linewidth": 1}
+_MOST_NATURAL_SHIFTS = len(_SET_COLOURS) - 2
+_CALIBRATION_PLOTS: dict[str, Callable] = {
+    "Reliability of confidence": plots.reliability,
+    "Reliability of uncertainty": plots.uncertainty_reliability,
+    "Accuracy above a confidence": plots.accuracy_vs_confidence,
+}
+_THRESHOLD_PLOTS: dict[str, Callable] = {
+    "AvU": plots.avu_vs_threshold,
+    "Accurate when certain": partial(plots.avu_vs_threshold, measure="p_accurate_given_certain"),
+    "Uncertain when wrong": partial(plots.avu_vs_threshold, measure="p_uncertain_given_inaccurate"),
+}
+_TRAINING_CAPTIONS = {
+    "nll": "Likelihood term",
+    "kl": "KL term",
+    "avuc": "AvUC term",
+    "threshold": "Its threshold",
+    "val_accuracy": "Accuracy",
+    "val_ece": "Calibration",
+}
 # Lossless pictures of 20 examples for every one of many methods would make the page too large.
 _MOST_GALLERIES = 4
 _FLOORED = (
@@ -43,34 +75,149 @@ class Report(os.PathLike):
         return f'<iframe srcdoc="{page}" style="width: 100%; height: 40rem; border: 0"></iframe>'
 
 
-def _example(results: MethodResults, index: int) -> dict[str, Any]:
-    outcomes, class_names = results.clean, results.origin.class_names
-    name, pixels = results.origin.thumbnails[index]
-    uri = None
-    if pixels is not None:
-        uri = figures.data_uri(Image.fromarray(pixels.permute(1, 2, 0).squeeze(-1).numpy()))
-    return {
-        "name": name,
-        "uri": uri,
-        "predicted": class_names[outcomes.predicted[index]],
-        "label": class_names[require_labels(outcomes.labels)[index]],
-        "confidence": outcomes.confidence[index].item(),
+class _Picture(NamedTuple):
+    caption: str
+    uri: str
+    wide: bool = False
+
+
+def _data_uri(image: Image.Image) -> str:
+    content = io.BytesIO()
+    image.save(content, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _picture(
+    caption: str, draw: Callable[..., Axes], wide: bool = False, legend: bool = False
+) -> _Picture:
+    """The page shows one legend for the methods, so plots go without their own."""
+    figure = Figure((10.5, 3) if wide else (3.6, 3), _DOTS_PER_INCH, layout="constrained")
+    if (drawn := draw(ax=figure.subplots()).get_legend()) and not legend:
+        drawn.remove()
+    content = io.BytesIO()
+    figure.savefig(content, format="tiff")
+    palette = Image.open(content).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    return _Picture(caption, _data_uri(palette), wide)
+
+
+def _overview(results: MethodResults) -> _Picture:
+    """Risk against coverage on each kind of set, with where the rule stands on it."""
+    sets = {"clean": [results.clean]}
+    natural = list(results.natural_shifts.items())[:_MOST_NATURAL_SHIFTS]
+    sets |= {f"shifted: {name}": [outcomes] for name, outcomes in natural}
+    if results.shifted:
+        sets["corrupted"] = list(results.shifted.values())
+
+    def draw(ax: Axes) -> Axes:
+        curves = {name: Outcomes.concatenate(versions) for name, versions in sets.items()}
+        plots.risk_coverage(curves, uncertainty=results.fitted.deferral.uncertainty, ax=ax)
+        for line, colour, (name, versions) in zip(
+            ax.lines[:], _SET_COLOURS, sets.items(), strict=False
+        ):
+            line.set(color=colour, linewidth=2)
+            check = results.check(name, *versions)
+            if check.risk and check.accepted >= _FEWEST_ACCEPTED:
+                share = check.accepted / len(check.outcomes)
+                risk, low, high = check.risk
+                ax.errorbar(
+                    share, risk, [[risk - low], [high - risk]], fmt="o", color=colour, clip_on=False
+                )
+        if bound := results.risk_bound:
+            ax.axhline(bound, label="risk bound", **_BOUND_LINE)
+        ax.set(xlabel="Share accepted, surest first", ylabel="Wrong among accepted")
+        ax.set_ylim(0, min(1, 1.1 * max(ax.dataLim.y1, bound or 0, 0.01)))
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        for text in ax.legend(
+            frameon=False, loc="upper left", bbox_to_anchor=(1.02, 1)
+        ).get_texts():
+            text.set_parse_math(False)
+        return ax
+
+    caption = "The more it accepts, the more errors pass. A dot is its rule, with a 95% interval"
+    return _picture(caption, draw, wide=True, legend=True)
+
+
+def _by_level(
+    methods: list[MethodResults], caption: str, name: str, score: Callable, bounds: bool = False
+) -> list[_Picture]:
+    """Boxes of `score(method, outcomes)` at each level of shift, if there is anything to show."""
+    if all(len(method.shifted) <= 1 for method in methods):
+        return []
+    scores: dict[str, dict[int, list[float]]] = defaultdict(dict)
+    for method in methods:
+        for (_, level), outcomes in {("", 0): method.clean, **method.shifted}.items():
+            value = score(method, outcomes)
+            if value is not None:
+                scores[method.label].setdefault(level, []).append(value)
+
+    def draw(ax: Axes) -> Axes:
+        plots.shift_boxes(scores, name=name, ax=ax)
+        for bound in {method.risk_bound for method in methods if bounds and method.risk_bound}:
+            ax.axhline(bound, **_BOUND_LINE)
+        return ax
+
+    return [_picture(caption, draw, wide=True)] if scores else []
+
+
+def _accepted_risk(method: MethodResults, outcomes: Outcomes) -> float | None:
+    check = method.check("", outcomes)
+    return check.risk.value if check.accepted >= _FEWEST_ACCEPTED and check.risk else None
+
+
+def _clean_and_shifted(methods: list[MethodResults], draws: dict[str, Callable]) -> list[_Picture]:
+    sets = {
+        "clean": {method.label: method.clean for method in methods},
+        "shifted": {method.label: method.all_shifted for method in methods if method.shifted},
     }
+    return [
+        _picture(f"{caption}, {kind} data", partial(draw, predictions))
+        for kind, predictions in sets.items()
+        for caption, draw in draws.items()
+        if predictions
+    ]
 
 
-def _galleries(results: list[MethodResults], pick: MethodResults) -> dict[str, dict[str, list]]:
-    """For the recommended method, then for one method of each of the first other runs."""
-    chosen = {pick.origin: pick}
-    for method in results:
-        chosen.setdefault(method.origin, method)
-    picks = {"Most confident mistakes": most_confident_mistakes, "Least certain": least_certain}
-    return {
-        method.label: {
-            heading: [_example(method, index) for index in choose(method.clean)]
-            for heading, choose in picks.items()
+def _pictures(methods: list[MethodResults]) -> dict[str, list[_Picture]]:
+    """By section of the page."""
+    pictures: dict[str, list[_Picture]] = defaultdict(list)
+    for name in ("ECE", "UCE", "Accuracy"):
+        metric = getattr(metrics, name.lower())
+        pictures["under_shift"] += _by_level(
+            methods, f"{name} by shift level", name, lambda _, outcomes, of=metric: of(outcomes)
+        )
+    pictures["calibration"] = _clean_and_shifted(methods, _CALIBRATION_PLOTS)
+    pictures["thresholds"] = _clean_and_shifted(methods, _THRESHOLD_PLOTS)
+    pictures["deferral"] = _clean_and_shifted(
+        methods, {"Risk against coverage": plots.risk_coverage}
+    )
+    caption = (
+        f"Errors let through, in sets with at least {_FEWEST_ACCEPTED} accepted cases. "
+        "A dashed line marks a risk bound"
+    )
+    pictures["deferral"] += _by_level(
+        methods, caption, "Error rate among accepted", _accepted_risk, bounds=True
+    )
+    for method in methods:
+        sets = method.clean, method.all_shifted, method.all_ood
+        draw = partial(plots.uncertainty_histogram, *sets, method=method.label)
+        pictures["histograms"].append(_picture(f"Entropy of {method.label}", draw, legend=True))
+    # Methods that share a run share its curves, drawn in the colour of the first.
+    labels = {method.origin: method.label for method in reversed(methods)}
+    for column, caption in _TRAINING_CAPTIONS.items():
+        curves = {
+            label: origin.history
+            for origin, label in labels.items()
+            if any(row.get(column) for row in origin.history)
         }
-        for method in list(chosen.values())[:_MOST_GALLERIES]
-    }
+        if curves:
+            draw = partial(plots.training_curves, curves, column=column)
+            pictures["training"].append(_picture(caption, draw))
+    return pictures
+
+
+def _thumbnail(pixels: Tensor) -> str:
+    return _data_uri(Image.fromarray(pixels.permute(1, 2, 0).squeeze(-1).numpy()))
 
 
 def _notes(results: list[MethodResults]) -> dict[str, list[str]]:
@@ -88,9 +235,14 @@ def _notes(results: list[MethodResults]) -> dict[str, list[str]]:
     return notes
 
 
-def write_report(results: list[MethodResults], out: Path) -> Report:
-    rows = [row_of(method) for method in results]
-    pick, sentences = verdict.recommended(rows), verdict.sentences(rows)
+def write_report(methods: list[MethodResults], out: Path) -> Report:
+    pick = verdict.contenders(methods)[0]
+    featured = verdict.featured(methods)
+    sentences = verdict.sentences(methods)
+    # Examples are shown for the recommended method, then for one method of each other run.
+    illustrated = {pick.origin: pick}
+    for method in methods:
+        illustrated.setdefault(method.origin, method)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -98,30 +250,25 @@ def write_report(results: list[MethodResults], out: Path) -> Report:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    sections = (
-        figures.under_shift,
-        figures.calibration,
-        figures.deferral,
-        figures.thresholds,
-        figures.histograms,
-        figures.training,
-    )
     page = environment.get_template("report.html").render(
-        sentences=sentences,
-        rows=rows,
-        notes=_notes(results),
+        rows=methods,
         pick=pick,
-        featured=(featured := verdict.featured(rows)),
-        accuracy=next(row.clean["accuracy"] for row in rows if row.results is featured),
+        featured=featured,
+        sentences=sentences,
+        notes=_notes(methods),
         bound_in_words=verdict.on_bound(featured),
-        overview=figures.overview(featured),
         checks=verdict.checks(featured),
         classes=verdict.class_rows(featured),
-        styles=line_styles(method.label for method in results),
-        pictures={section.__name__: section(results) for section in sections},
-        galleries=_galleries(results, pick.results),
-        origins=list(dict.fromkeys(method.origin for method in results)),
-        resamples=RESAMPLES,
+        styles=plots.line_styles(method.label for method in methods),
+        overview=_overview(featured),
+        pictures=_pictures(methods),
+        illustrated=list(illustrated.values())[:_MOST_GALLERIES],
+        gallery=gallery,
+        thumbnail=_thumbnail,
+        metrics=metrics,
+        error_auroc=estimates.error_auroc,
+        detection_auroc=estimates.detection_auroc,
+        resamples=estimates.RESAMPLES,
     )
-    write_bytes(out, page.encode(errors="backslashreplace"), share=True)
+    write_bytes(out, page.encode(errors="backslashreplace"))
     return Report(out, list(sentences.values()))

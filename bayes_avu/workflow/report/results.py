@@ -14,10 +14,9 @@ from bayes_avu.posthoc.deferral import stated_risk
 from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import as_toml
 from bayes_avu.workflow.evaluation.summary import is_own_shift
-from bayes_avu.workflow.store.gallery import read_thumbnails
-from bayes_avu.workflow.store.outcomes import read_outcomes
-from bayes_avu.workflow.store.record import Fitted, RunRecord
-from bayes_avu.workflow.store.run_folder import RunFolder
+from bayes_avu.workflow.report.estimates import Check, Estimate, score_estimates
+from bayes_avu.workflow.run import Fitted, Run
+from bayes_avu.workflow.store.outcomes import read_thumbnails
 
 
 @dataclass(eq=False)
@@ -26,7 +25,6 @@ class Origin:
 
     Attributes:
         facts: How they were made, as headings and sentences.
-        earns_bounds: Whether cases that were chosen at random fitted its rules.
         thumbnails: For some clean examples, by index, the name and `[channel, side, side]`.
     """
 
@@ -36,7 +34,6 @@ class Origin:
     recipe: str = ""
     history: list[dict[str, Any]] = field(default_factory=list)
     thumbnails: Mapping[int, tuple[str, Tensor | None]] = field(default_factory=dict)
-    earns_bounds: bool = True
 
 
 @dataclass(eq=False)
@@ -47,8 +44,7 @@ class MethodResults:
         shifted: By corruption and level.
         natural_shifts: The user's labelled shifted sets, by name.
         ood: Out-of-distribution sets, by name.
-        in_use: Whether it is the method of its run's model file.
-        bound_in_words: What its run says of its risk bound, if it is in use.
+        bound_in_words: What its run says of its risk bound, if it is that run's own method.
     """
 
     label: str
@@ -58,13 +54,28 @@ class MethodResults:
     shifted: dict[tuple[str, int], Outcomes] = field(default_factory=dict)
     ood: dict[str, Outcomes] = field(default_factory=dict)
     natural_shifts: dict[str, Outcomes] = field(default_factory=dict)
-    in_use: bool = False
     bound_in_words: str = ""
 
     @property
     def risk_bound(self) -> float | None:
-        rule = self.fitted.deferral
-        return stated_risk(rule) if rule.coverage and self.origin.earns_bounds else None
+        return stated_risk(self.fitted.deferral)
+
+    @cached_property
+    def scores(self) -> dict[str, dict[str, Estimate]]:
+        """Accuracy, NLL, ECE and UCE: on `clean` data, and under `shift` if there is any."""
+        shift = score_estimates(list(self.shifted.values())) if self.shifted else {}
+        return {"clean": score_estimates([self.clean]), "shift": shift}
+
+    def check(self, name: str, *versions: Outcomes) -> Check:
+        """Several `versions` of the same images are pooled, and count as the largest of them."""
+        if versions[0].groups is not None:
+            name += ", one image of each group"
+        parts = [version.one_of_each_group() for version in versions]
+        outcomes = Outcomes.concatenate(parts)
+        accepted = self.fitted.deferral.accept(outcomes)
+        errors = None if outcomes.labels is None else int((accepted & ~outcomes.correct).sum())
+        independent = max(int(part.sum()) for part in accepted.split(list(map(len, parts))))
+        return Check(name, outcomes, int(accepted.sum()), errors, self.risk_bound, independent)
 
     @cached_property
     def all_shifted(self) -> Outcomes | None:
@@ -75,8 +86,8 @@ class MethodResults:
         return Outcomes.concatenate(list(self.ood.values())) if self.ood else None
 
 
-def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
-    recipe, sizes, sets = record.recipe, record.split_sizes, evaluation["sets"]
+def _facts(run: Run, evaluation: dict[str, Any]) -> dict[str, str]:
+    recipe, sizes, sets = run.recipe, run.split_sizes, evaluation["sets"]
     shifted = [entry for entry in sets if entry["level"]]
     start = "pretrained" if recipe.model.has_weights else "from scratch"
     if recipe.model.pretrained:
@@ -87,19 +98,19 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
     if recipe.model.frozen:
         name += ", frozen,"
         fitting = f" and, held out in {recipe.data.folds} folds, to calibrate"
-    seconds = sum(row["seconds"] for row in record.history)
+    seconds = sum(row["seconds"] for row in run.history)
     facts = {
-        "Data": f"{Path(recipe.data.path or '').name}: {len(record.class_names)} classes; "
+        "Data": f"{Path(recipe.data.path or '').name}: {len(run.class_names)} classes; "
         f"{sizes['train']:,} images to train{fitting}, {sets[0]['examples']:,} to test",
         "Training": f"{name} {start}, {recipe.training.epochs} epochs, seed "
-        f"{recipe.seed}; {seconds / 60:.1f} minutes on {record.trained_on}",
+        f"{recipe.seed}; {seconds / 60:.1f} minutes on {run.trained_on}",
     }
-    if record.updates:
-        learned = (f"{u['reviewed']:,} cases of {Path(u['data']).name}" for u in record.updates)
+    if run.updates:
+        learned = (f"{u['reviewed']:,} cases of {Path(u['data']).name}" for u in run.updates)
         facts["Updated on"] = ", then ".join(learned)
     if METHODS[recipe.method].network in ("bayesian", "dropout"):
         facts["Draws"] = str(evaluation["prediction"]["draws"])
-    if posterior := record.describe_posterior():
+    if posterior := run.describe_posterior():
         facts["Posterior"] = posterior
     if shifted:
         made = {
@@ -112,29 +123,27 @@ def _facts(record: RunRecord, evaluation: dict[str, Any]) -> dict[str, str]:
         )
     if ood := [f"{e['set']} ({e['examples']:,} images)" for e in sets if e["kind"] == "ood"]:
         facts["OOD data"] = ", ".join(ood)
-    facts["Versions"] = ", ".join(f"{name} {number}" for name, number in record.versions.items())
+    facts["Versions"] = ", ".join(f"{name} {number}" for name, number in run.versions.items())
     return facts
 
 
-def _read_run(folder: RunFolder, evaluation: dict[str, Any]) -> dict[str, MethodResults]:
-    record, sets = folder.read_finished_record(), evaluation["sets"]
-    clean = read_outcomes(folder.path / sets[0]["outcomes"])
+def _read_run(run: Run, evaluation: dict[str, Any]) -> dict[str, MethodResults]:
+    sets = evaluation["sets"]
+    clean = run.outcomes(sets[0])
     origin = Origin(
-        folder.path.resolve().name,
-        record.class_names,
-        _facts(record, evaluation),
-        as_toml(record.recipe),
-        record.history,
-        read_thumbnails(folder.thumbnails_file, clean.values(), sets[0]["outcomes"]),
-        not record.updated_on_hard_cases,
+        run.path.resolve().name,
+        run.class_names,
+        _facts(run, evaluation),
+        as_toml(run.recipe),
+        run.history,
+        read_thumbnails(run.thumbnails_file, clean.values(), sets[0]["outcomes"]),
     )
     results = {
-        name: MethodResults(name, origin, fit, clean[name]) for name, fit in record.fitted.items()
+        name: MethodResults(name, origin, fit, clean[name]) for name, fit in run.fitted.items()
     }
-    results[record.recipe.method].in_use = True
-    results[record.recipe.method].bound_in_words = record.describe_bound()
+    results[run.recipe.method].bound_in_words = run.describe_bound()
     for entry in sets[1:]:
-        for name, outcomes in read_outcomes(folder.path / entry["outcomes"]).items():
+        for name, outcomes in run.outcomes(entry).items():
             if is_own_shift(entry):
                 results[name].natural_shifts[entry["set"]] = outcomes
             elif entry["kind"] == "shift":
@@ -146,16 +155,15 @@ def _read_run(folder: RunFolder, evaluation: dict[str, Any]) -> dict[str, Method
 
 def gather(runs: Sequence[str | Path]) -> list[MethodResults]:
     """Every method of every run. What two runs share, by `train --from`, appears once."""
-    found: dict[tuple, MethodResults] = {}
-    for folder in map(RunFolder, runs):
-        evaluation = folder.read_evaluation()
+    distinct: dict[tuple, MethodResults] = {}
+    for run in map(Run.finished, runs):
+        evaluation = run.read_evaluation()
         stored = tuple(entry["outcomes"] for entry in evaluation["sets"])
-        for name, results in _read_run(folder, evaluation).items():
-            kept = found.setdefault((name, stored, results.fitted.deferral), results)
-            kept.in_use |= results.in_use
+        for name, results in _read_run(run, evaluation).items():
+            kept = distinct.setdefault((name, stored, results.fitted.deferral), results)
             kept.bound_in_words = kept.bound_in_words or results.bound_in_words
     order = {name: place for place, name in enumerate(METHODS)}
-    gathered = sorted(found.values(), key=lambda results: order.get(results.label, len(order)))
+    gathered = sorted(distinct.values(), key=lambda results: order.get(results.label, len(order)))
     repeats, numbers = Counter(results.label for results in gathered), Counter[str]()
     for results in gathered:
         if repeats[results.label] > 1:
