@@ -17,7 +17,7 @@ from support import TINY
 from bayes_avu import runs
 from bayes_avu.errors import SkippedImageWarning, UnreadableImageError
 from bayes_avu.workflow.pipeline import head
-from bayes_avu.workflow.review import preparation
+from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.store.answers import AnswerLog
 
 
@@ -31,7 +31,7 @@ def work(job, until="done", say=lambda path: path.parent.name):
 
 
 def table(job):
-    with (job.path / "labels.csv").open(encoding="utf-8", newline="") as file:
+    with (job.path / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
         return {row["path"]: (row["label"], row["source"]) for row in csv.DictReader(file)}
 
 
@@ -75,9 +75,10 @@ def test_from_no_labels_to_a_statement_a_table_and_a_run(review, colours, tmp_pa
     assert 0 < sum(not path.startswith(row[0]) for path, row in rows.items()) <= 30
     assert sum(count.by_model for count in statement.classes) == 300 - len(asked)
     assert json.loads((job.path / "statement.json").read_text())["max_wrong"] == 30
-    copies = {path.relative_to(job.path / "classes") for path in job.path.glob("classes/*/*/*")}
+    copies = {path.relative_to(job.path / "classes") for path in job.path.rglob("*.png")}
     assert {path.as_posix() for path in copies} == {
-        f"{row[0]}/{path}" for path, row in rows.items()
+        f"{label}/{'model-guesses/' * (source == 'model')}{path}"
+        for path, (label, source) in rows.items()
     }
 
     model = runs.open(job.path).model
@@ -163,9 +164,9 @@ def test_correcting_the_model_is_no_catch_and_undo_goes_back_one_answer(checking
     job.record({picture: other})
     job.record({picture: None})
     job.record({picture: None})
-    assert job.export().catches == before.catches
+    assert job.export(copies=True).catches == before.catches
     assert job.labels(label=-1)[0].picture == picture
-    assert not list(job.path.glob(f"classes/*/{job.name(picture)}"))
+    assert not list(job.path.glob(f"classes/**/{job.name(picture)}"))
     job.take_back({picture: None})
     job.take_back({picture: None})
     job = review()
@@ -245,7 +246,7 @@ def test_pictures_come_before_any_features_and_answers_outlive_unsaved_checksums
     def broken(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(preparation.Preparation, "fill", broken)
+    monkeypatch.setattr(Backbone, "head_inputs", broken)
     job = review()
     unread = (job.path / "pictures.json").read_bytes()
     first = job.questions(3)

@@ -12,7 +12,10 @@ from bayes_avu._support import files
 from bayes_avu.core.choices import check_choice, did_you_mean
 from bayes_avu.workflow.config.paths import RECORD_FILE
 
-JOB_FILE, JOB_FORMAT = "job.json", ("review job", 3)
+JOB_FILE = "job.json"
+JOB_FORMAT = ("review job", 3)
+LOG_FILE = "answers.sqlite"
+PLAN_FILE = "plan.safetensors"
 CONFIDENCE = 0.95
 CHOICES = ("margin", "mutual_information")
 _LONGEST_NAME = 200
@@ -30,6 +33,13 @@ def class_name(given: object) -> str:
         raise ValueError(
             f"a class's name is one line of 1 to {_LONGEST_NAME} characters; got {name[:50]!r}"
         )
+    return name
+
+
+def new_class_name(text: object) -> str:
+    name = class_name(text)
+    if name.casefold() == "cannot tell":
+        raise ValueError(f"{name!r} is an answer that every job has, and no class")
     return name
 
 
@@ -121,6 +131,7 @@ class Settings:
         asked: The recipe as it was given, and `recipe` every value of it.
         per_class: Pairs of a class's number and its bound.
         renames: For each, the lines that the log had by then, the class's number and its old name.
+        suggested: The checksums of the images that went out with the model's label while teaching.
     """
 
     images: str
@@ -134,6 +145,7 @@ class Settings:
     choose_by: str = CHOICES[0]
     seed: int = field(default_factory=lambda: secrets.randbits(48))
     renames: list[tuple[int, int, str]] = field(default_factory=list)
+    suggested: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -159,26 +171,28 @@ class Settings:
                 names[number] = old
         return names
 
-    def as_asked(self, request: Request, begun: bool, checking: bool) -> Self:
-        """With what `request` gives. Names that the classes once had still count."""
+    def numbers(self) -> dict[str, int]:
+        """Each class's number by its name, and by any name that it once had."""
         former = {old: number for _, number, old in self.renames}
-        new = [name for name in request.classes if name not in self.classes and name not in former]
+        return former | {name: number for number, name in enumerate(self.classes)}
+
+    def as_asked(self, request: Request) -> Self:
+        """With what `request` gives. Until the first answer, all of it may change."""
+        checking = (request.out / PLAN_FILE).exists()
+        begun = checking or (request.out / LOG_FILE).exists()
+        new = [new_class_name(name) for name in request.classes if name not in self.numbers()]
         settings = replace(self, classes=self.classes + new, images=str(request.images))
+        numbers = settings.numbers()
         bounds = request.per_class and sorted(
-            (
-                former[name] if name in former.keys() - self.classes else settings.number_of(name),
-                share,
-            )
+            (numbers[name] if name in numbers else settings.number_of(name), share)
             for name, share in request.per_class.items()
         )
-        run = request.run and str(request.run)
         for name, value, fixed in (
             ("max_error", request.max_error, checking),
             ("per_class", bounds, checking),
             ("choose_by", request.choose_by, False),
             ("seed", request.seed, begun),
             ("asked", request.asked, begun),
-            ("run", run, False),
         ):
             if value is not None and json.loads(json.dumps(value)) != getattr(self, name):
                 if fixed:
@@ -188,4 +202,4 @@ class Settings:
                         "another --out"
                     )
                 settings = replace(settings, **{name: value})  # type: ignore[arg-type]
-        return settings
+        return settings if settings.asked == self.asked else replace(settings, recipe=None)

@@ -11,7 +11,6 @@ from torch import Tensor
 from bayes_avu._support.progress import progress_bar
 from bayes_avu.posthoc.spot_checks import UNANSWERED
 from bayes_avu.workflow.review.origin import Origin
-from bayes_avu.workflow.review.preparation import Preparation
 from bayes_avu.workflow.review.state import State
 from bayes_avu.workflow.review.teacher import POOL, Advice, Teacher, round_size
 
@@ -25,71 +24,92 @@ class Teaching:
     """`lock` guards `state` and these attributes. It is never held during long work.
 
     Attributes:
-        prepared: The pictures that have features, in the state's order.
-        suggested: Those that went out with the model's label.
+        prepared: `[picture]`: whether it has its features.
         error: What stopped a thread.
     """
 
     def __init__(self, state: State, origin: Origin, lock: threading.RLock) -> None:
-        self._state, self._lock = state, lock
-        self._preparation = Preparation(origin.backbone, state.pictures, origin.width)
-        self._teacher = Teacher(self._preparation.features, origin.recipe, origin.earlier)
-        self.advice, self.prepared, self.suggested = Advice({}), list[int](), set[int]()
+        self._state = state
+        self._lock = lock
+        self._backbone = origin.backbone
+        self._features = torch.empty(state.size, origin.width)
+        self._teacher = Teacher(self._features, origin.recipe, origin.earlier)
+        self.prepared = np.zeros(state.size, bool)
+        self.advice = Advice({})
         self.error: Exception | None = None
-        self._stopped = self._all_prepared = False
-        self._advised_on: tuple[object, ...] = ()
+        self._stopped = False
+        self._advised_on: tuple[int, ...] = ()
         self._advised_at = 0
-        self._learner: threading.Thread | None = None
-        self._preparer = self._in_thread(self._prepare)
+        self._threads: dict[Callable[[], None], threading.Thread] = {}
 
-    def _in_thread(self, work: Callable[[], object]) -> threading.Thread:
+    def _in_background(self, work: Callable[[], None]) -> threading.Thread:
+        """The thread that is doing this work, or a new one. The caller holds the lock."""
+
         def run() -> None:
             try:
                 work()
             except Exception as error:
                 self.error = error
 
-        (thread := threading.Thread(target=run, name="review", daemon=True)).start()
-        return thread
+        if work not in self._threads or not self._threads[work].is_alive():
+            self._threads[work] = threading.Thread(target=run, name="review", daemon=True)
+            self._threads[work].start()
+        return self._threads[work]
 
     def stop(self) -> None:
         self._stopped = True
-        for thread in filter(None, (self._preparer, self._learner)):
+        for thread in list(self._threads.values()):
             thread.join()
 
-    def _prepare(self) -> None:
-        """With a plan, no features are needed any more, and it only looks for changed files."""
-        state, pictures = self._state, self._state.pictures
-        for batch in self._preparation.batches(state.order):
-            if self._stopped:
-                return
-            verdicts = {p: pictures.verify(p) for p in batch if p not in pictures.problems}
-            ready = [picture for picture, problem in verdicts.items() if problem is None]
-            damaged = {} if state.plan else self._preparation.fill(ready)
+    def _unprepared(self, planned_too: bool = False) -> np.ndarray:
+        """In the state's order. The plan's pictures have been read before, and need no features."""
+        state = self._state
+        lacking = state.labels.usable[: state.size] & ~self.prepared & (not state.pictures.away)
+        if state.plan and not planned_too:
+            lacking[state.plan.rows] = False
+        return state.order[lacking[state.order]]
+
+    def _prepare(self, planned_too: bool = False) -> None:
+        state = self._state
+        pictures = state.pictures
+        while not self._stopped:
             with self._lock:
-                state.note(verdicts | damaged)
-                for picture in damaged:
-                    pictures.forget(picture)
-                self.prepared += [picture for picture in ready if picture not in damaged]
-        pictures.save()
-        self._all_prepared = True
+                batch = self._unprepared(planned_too)[: self._backbone.batch_size].tolist()
+            if not batch:
+                return
+            paths = {}
+            for picture in batch:
+                with self._lock:
+                    if not pictures.away and state.verify(picture):
+                        paths[str(pictures.checksum(picture))] = pictures.path(picture)
+            rows, problems = self._backbone.head_inputs(paths)
+            with self._lock:
+                for picture in batch:
+                    checksum = pictures.checksum(picture)
+                    if checksum in rows:
+                        self._features.numpy()[picture] = rows[checksum]
+                        self.prepared[picture] = True
+                    elif checksum in problems:
+                        state.leave_out(picture, paths[checksum], problems[checksum])
 
     def _situation(self) -> tuple[int, int, int]:
         """What a round depends on, apart from the answers. The pool grows by doubling."""
-        count = len(self.prepared)
-        if not self._all_prepared:
+        count = int(self.prepared.sum())
+        if len(self._unprepared()):
             count = 0 if count < _FEWEST_PREPARED else 2 ** (count.bit_length() - 1)
-        return count, len(self._state.settings.classes), len(self._state.pictures.problems)
+        return count, len(self._state.settings.classes), int(self._state.labels.usable.sum())
 
     def _is_due(self) -> bool:
-        state, situation = self._state, self._situation()
-        if state.plan or state.standing.done or self._stopped or not situation[0]:
+        state = self._state
+        if state.plan or state.labels.done or state.pictures.away or self._stopped:
             return False
-        if situation != self._advised_on or (self.advice.enough and self._all_prepared):
+        situation = self._situation()
+        if not situation[0]:
+            return False
+        if situation != self._advised_on or (self.advice.enough and not len(self._unprepared())):
             return True
-        news, answers = state.ledger.lines - self._advised_at, state.standing.answers
-        used_up = all(answers[picture] != UNANSWERED for picture in self.advice.picks)
-        return news >= (1 if used_up else round_size(self._advised_at))
+        used_up = (state.labels.counted[list(self.advice.picks)] != UNANSWERED).all()
+        return state.lines - self._advised_at >= (1 if used_up else round_size(self._advised_at))
 
     def _round(self) -> None:
         state = self._state
@@ -97,38 +117,49 @@ class Teaching:
             with self._lock:
                 if not self._is_due():
                     return
-                standing, settings, complete = state.standing, state.settings, self._all_prepared
-                situation, lines = self._situation(), state.ledger.lines
-                prepared = np.array(self.prepared)
-                taught = np.array(state.taught(), int)
-            answers, size = standing.labels, int(standing.usable.sum())
+                now = state.labels
+                settings = state.settings
+                lines = state.lines
+                situation = self._situation()
+                complete = not len(self._unprepared())
+                prepared = state.order[self.prepared[state.order]]
+                taught = state.taught()
             pool = prepared[: situation[0]]
-            pool, taught = pool[standing.usable[pool]], taught[np.isin(taught, prepared)]
+            pool = pool[now.usable[pool]]
+            taught = taught[np.isin(taught, prepared)].tolist()
             advice = Advice({})
             if len(pool):
-                advice = self._teacher.advise(pool[:POOL], taught.tolist(), answers, settings, size)
-            if planning := advice.enough and complete:
-                labels, confidence = np.zeros(len(answers), int), np.zeros(len(answers))
-                labels[pool], confidence[pool] = self._teacher.labels(
-                    pool, answers, len(settings.classes)
-                )
+                size = int(now.usable.sum())
+                advice = self._teacher.advise(pool[:POOL], taught, now.labels, settings, size)
+            planning = advice.enough and complete
+            if planning:
+                pool = np.sort(pool)
+                guesses = self._teacher.labels(pool, now.labels)
             with self._lock:
-                self.advice, self._advised_on, self._advised_at = advice, situation, lines
+                self.advice = advice
+                self._advised_on = situation
+                self._advised_at = lines
                 if planning and not self._stopped and situation == self._situation():
-                    state.begin_checks(labels, confidence, self.suggested)
+                    state.begin_checks(pool, *guesses)
 
     def nudge(self) -> None:
-        """Begin a round in the background, if one is due. The caller holds the lock."""
-        if not (self._learner and self._learner.is_alive()) and not self.error and self._is_due():
-            self._learner = self._in_thread(self._round)
+        """Begin in the background whatever work is due. The caller holds the lock."""
+        if self.error or self._stopped:
+            return
+        if len(self._unprepared()):
+            self._in_background(self._prepare)
+        if self._is_due():
+            self._in_background(self._round)
 
     def _wait_for_features(self) -> None:
-        self._preparer.join(_SECONDS_WITHOUT_BAR)
-        if self._preparer.is_alive():
-            with progress_bar("Computing features", len(self._state.order), "image") as bar:
-                while self._preparer.is_alive():
-                    self._preparer.join(0.2)
-                    bar.update(len(self.prepared) - bar.n)
+        with self._lock:
+            preparer = self._in_background(self._prepare)
+        preparer.join(_SECONDS_WITHOUT_BAR)
+        if preparer.is_alive():
+            with progress_bar("Computing features", self._state.size, "image") as bar:
+                while preparer.is_alive():
+                    preparer.join(0.2)
+                    bar.update(int(self.prepared.sum()) - bar.n)
         if self.error:
             raise self.error
 
@@ -139,16 +170,16 @@ class Teaching:
 
     def features(self) -> Tensor:
         self._wait_for_features()
-        usable, features = self._state.pictures.usable(), self._preparation.features
-        for batch in self._preparation.batches(np.flatnonzero(usable)) if self._state.plan else ():
-            usable[list(self._preparation.fill(batch))] = False
-        return features.masked_fill(~torch.from_numpy(usable)[:, None], torch.nan)
+        self._prepare(planned_too=True)
+        usable = self._state.labels.usable
+        features = torch.full((len(usable), self._features.shape[1]), torch.nan)
+        known = np.flatnonzero(self.prepared & usable[: len(self.prepared)])
+        features[known] = self._features[known]
+        return features
 
     def wanted(self) -> Iterator[int]:
-        """Pictures to teach with, best first, perhaps answered. The caller holds the lock."""
-        if self.advice.enough:
-            return iter(())
-        # Until there is a model, or while it is catching up, any picture is better than none.
-        return chain(
-            self.advice.picks, map(int, self._state.order) if self.advice.total is None else ()
-        )
+        """Pictures to teach with, best first, perhaps answered. The caller holds the lock.
+
+        While the model is catching up, any picture is better than none.
+        """
+        return chain(self.advice.picks, map(int, self._state.order))
