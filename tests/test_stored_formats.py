@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 from sklearn.datasets import load_digits
 from support import FIXTURES, write_folder
 from torch import nn
@@ -230,13 +231,18 @@ def each_after_each(names):
     return sequence
 
 
+def one_pixel(_figure, file, **_):
+    Image.new("L", (1, 1)).save(file, "PNG")
+    file.write(b"bayes-avu")  # By this mark, the next call knows that it may replace the file.
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_command_works_after_every_other(version, tmp_path, monkeypatch):
     """Commands that write into the run come in every order. The others must leave it as it is."""
     monkeypatch.chdir(unpacked(version, tmp_path))
     # Pictures and a settled head would be most of the time, and no stored file depends on them.
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    monkeypatch.setattr(Figure, "savefig", one_pixel)
     monkeypatch.setitem(head._FROM_POSTERIOR, "training.epochs", 5)
     run, digits = Path("finished"), load_digits()
     for file in (run / "run.json", run / "recipe.toml"):

@@ -28,7 +28,6 @@ from bayes_avu.posthoc.deferral import DeferralRule, stated_risk
 from bayes_avu.posthoc.policy import Policy
 from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.storage import load
-from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import RECORD_FILE, RUN_FORMAT, read_record
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import as_toml, recipe_differences
@@ -376,12 +375,6 @@ class Run(os.PathLike):
         """As `images`, without labels, from any source that `--ood` takes."""
         images = open_foreign(os.fspath(source), self.recipe.data.download_folder).sample(limit)
         return self.pixels(images.decoded(**self.preprocessing.decoding))
-
-    def add_method(self, name: str, calibration: Calibration, deferral: DeferralRule) -> None:
-        if name in METHODS or "/" in name:
-            raise ValueError(f"{name!r} is the name of a method, or holds a slash; choose another")
-        self.fitted = self.fitted | {name: Fitted(calibration, deferral, [])}
-        self.write_record()
 
     def describe_posterior(self) -> str:
         """A sentence, or nothing for a run without a posterior."""
