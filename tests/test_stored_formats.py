@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from sklearn.datasets import load_digits
 from support import FIXTURES, write_folder
 from torch import nn
@@ -232,8 +232,9 @@ def each_after_each(names):
 
 
 def one_pixel(_figure, file, **_):
-    Image.new("L", (1, 1)).save(file, "PNG")
-    file.write(b"bayes-avu")  # By this mark, the next call knows that it may replace the file.
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", "bayes-avu")  # By this, the next call knows that it may replace it.
+    Image.new("L", (1, 1)).save(file, "PNG", pnginfo=text)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

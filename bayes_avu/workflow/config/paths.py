@@ -1,9 +1,7 @@
 """Checks on the paths that a command is given, made before it does any work."""
 
-import json
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,17 @@ from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed, stored_r
 
 RECORD_FILE = "run.json"
 RUN_FORMAT = ("run", 3)
-_RUN_FILES = ("recipe.toml", "history.csv", "evaluation.csv", ".lock", "answers.sqlite")
-_RUN_JSON_FILES = (RECORD_FILE, "splits.json", "evaluation.json", "predicted.json")
+_RUN_FILES = (
+    RECORD_FILE,
+    "splits.json",
+    "evaluation.json",
+    "predicted.json",
+    "recipe.toml",
+    "history.csv",
+    "evaluation.csv",
+    ".lock",
+    "answers.sqlite",
+)
 _NEVER_REPLACED = IMAGE_SUFFIXES | {".safetensors", ".npz", ".npy", ".json", ".toml", ".py"}
 _OPENING_BYTES = 4096
 
@@ -49,7 +56,9 @@ def meant_for(recipe: Recipe, out: Path) -> Recipe:
     """Where `out` holds a run, what `recipe` does not give comes from that run's own."""
     if not (out / RECORD_FILE).is_file():
         return recipe
-    return validated(read_record(out)["recipe"].model_dump(), recipe.settings(exclude_unset=True))
+    return validated(
+        Recipe, read_record(out)["recipe"].model_dump(), recipe.settings(exclude_unset=True)
+    )
 
 
 def read_record(run: Path) -> dict[str, Any]:
@@ -68,7 +77,7 @@ def check_run(run: str | os.PathLike) -> Path:
 
 def _belongs_to_run(path: Path) -> bool:
     folder = path.parent.parent if path.parent.name == "outcomes" else path.parent
-    own = path.name.lower() in _RUN_FILES + _RUN_JSON_FILES or path.suffix == ".safetensors"
+    own = path.name.lower() in _RUN_FILES or path.suffix == ".safetensors"
     return own and (folder / RECORD_FILE).is_file()
 
 
@@ -77,9 +86,7 @@ def _with_contents(given: Path) -> list[Path]:
     if not (given / RECORD_FILE).is_file():
         return [given]
     files = [path for path in given.iterdir() if _belongs_to_run(path)]
-    with suppress(ValueError, LookupError, TypeError):  # Reading the run will name its damage.
-        files.append(Path(json.loads((given / RECORD_FILE).read_bytes())["recipe"]["data"]["path"]))
-    return files
+    return [*files, Path(read_record(given)["recipe"].data.path)]
 
 
 def check_output(

@@ -24,20 +24,17 @@ SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
 _HARMLESS_KEYS = ("evaluation.", "prediction.max_memory_mb", "data.download_folder", "data.path")
 
 
-def shipped_recipes() -> dict[str, Any]:
-    entries = sorted(files("bayes_avu.recipes").iterdir(), key=lambda entry: entry.name)
-    return {e.name.removesuffix(".toml"): e for e in entries if e.name.endswith(".toml")}
+def shipped_recipes() -> dict[str, Path]:
+    folder = Path(str(files("bayes_avu.recipes")))
+    return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 
 def _nearest_key(key: str) -> str:
     """Also finds a right name that stands in the wrong section."""
-    known = list(Recipe().settings())
-    spellings = {k.rpartition(".")[2]: k for k in reversed(known)} | {k: k for k in known}
-    spellings |= {name: name for name in Recipe.model_fields}
+    known = [*Recipe().settings(), *Recipe.model_fields]
     name = key.rpartition(".")[2]
-    if name in spellings:
-        return spellings[name]
-    return spellings[get_close_matches(key, spellings, 1, cutoff=0)[0]]
+    misplaced = [other for other in known if other.rpartition(".")[2] == name]
+    return (misplaced or get_close_matches(key, known, cutoff=0))[0]
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -55,12 +52,16 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{key} = {problem['input']!r}: {problem['msg']}{near}"
 
 
-def _validated(
-    kind: type[SomeRecipe], content: Mapping[str, Any], overrides: Mapping[str, Any] | None
+def _refusal(problems: Iterable[Mapping[str, Any]]) -> ValueError:
+    return ValueError("in the recipe, " + "; ".join(map(_explain, problems)))
+
+
+def validated(
+    kind: type[SomeRecipe], content: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> SomeRecipe:
     """A recipe from nested `content`, and `overrides` under dotted keys."""
     content = dict(content)
-    for key, value in (overrides or {}).items():
+    for key, value in overrides.items():
         section, _, name = key.partition(".")
         if name and isinstance(content.setdefault(section, {}), dict):
             content[section] = content[section] | {name: value}
@@ -72,19 +73,15 @@ def _validated(
     try:
         return kind.model_validate(content)
     except ValidationError as error:
-        raise ValueError("in the recipe, " + "; ".join(map(_explain, error.errors()))) from error
-
-
-def validated(content: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
-    return _validated(Recipe, content, overrides)
+        raise _refusal(error.errors()) from error
 
 
 def stored_recipe(content: Mapping[str, Any]) -> ResolvedRecipe:
-    return _validated(ResolvedRecipe, content, None)
+    return validated(ResolvedRecipe, content, {})
 
 
 def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:
-    return _validated(type(recipe), recipe.model_dump(exclude_unset=True), overrides)
+    return validated(type(recipe), recipe.model_dump(exclude_unset=True), overrides)
 
 
 def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...] = ()) -> str:
@@ -100,12 +97,12 @@ def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...] = ()) 
 def check_overrides(overrides: Mapping[str, Any]) -> None:
     """Refuse a key or a value that no recipe could have. How keys go together is checked later."""
     try:
-        validated({}, overrides)
+        validated(Recipe, {}, overrides)
     except ValueError as error:
-        if own := [
-            p for p in cast(ValidationError, error.__cause__).errors() if p["type"] != "value_error"
-        ]:
-            raise ValueError("in the recipe, " + "; ".join(map(_explain, own))) from error
+        problems = cast(ValidationError, error.__cause__).errors()
+        of_one_key = [problem for problem in problems if problem["type"] != "value_error"]
+        if of_one_key:
+            raise _refusal(of_one_key) from error
 
 
 def recipes_to_compare(recipe: Recipe, methods: Iterable[str]) -> list[Recipe]:
@@ -121,26 +118,9 @@ def recipes_to_compare(recipe: Recipe, methods: Iterable[str]) -> list[Recipe]:
     return list(recipes.values())
 
 
-def _with_model(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
-    """The weights that a recipe names for its own model are not taken for another's."""
-    section, name = content.get("model"), overrides.get("model.name")
-    if isinstance(section, dict) and isinstance(name, str) and name != section.get("name"):
-        usual = section.get("pretrained") == usual_weights(str(section.get("name")))
-        if name not in BACKBONES or (usual and section.get("pretrained") and usual_weights(name)):
-            overrides = {"model.pretrained": usual_weights(name), **overrides}
-    recipe = validated(content, overrides)
-    origin_of(recipe.model.name)
-    return recipe
-
-
-def read_recipe(
-    name_or_path: str | os.PathLike | None, overrides: Mapping[str, Any] | None = None
-) -> Recipe:
-    """A TOML file, a shipped recipe by name, or with `None` the defaults."""
-    if name_or_path is None:
-        return _with_model({}, overrides or {})
-    name_or_path = str(os.fspath(name_or_path))
-    shipped, path = shipped_recipes(), Path(name_or_path)
+def _read_toml(name_or_path: str) -> dict[str, Any]:
+    shipped = shipped_recipes()
+    path = Path(name_or_path)
     file = path if path.is_file() else shipped.get(name_or_path.removesuffix(".toml"))
     if file is None:
         raise ValueError(
@@ -153,7 +133,26 @@ def read_recipe(
         raise ValueError(f"{name_or_path} is not TOML in UTF-8: {error}") from error
     if not content:
         raise ValueError(f"{name_or_path} is empty; leave the recipe out to use the defaults")
-    return _with_model(content, overrides or {})
+    return content
+
+
+def read_recipe(
+    name_or_path: str | os.PathLike | None, overrides: Mapping[str, Any] | None = None
+) -> Recipe:
+    """A TOML file, a shipped recipe by name, or with `None` the defaults."""
+    content = {} if name_or_path is None else _read_toml(os.fspath(name_or_path))
+    overrides = overrides or {}
+    section = content.get("model")
+    name = overrides.get("model.name")
+    # The weights that a recipe names for its own model are not taken for another's.
+    if isinstance(section, dict) and isinstance(name, str) and name != section.get("name"):
+        weights = section.get("pretrained")
+        usual = weights and weights == usual_weights(str(section.get("name")))
+        if name not in BACKBONES or (usual and usual_weights(name)):
+            overrides = {"model.pretrained": usual_weights(name), **overrides}
+    recipe = validated(Recipe, content, overrides)
+    origin_of(recipe.model.name)
+    return recipe
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
