@@ -1,7 +1,6 @@
 """Every use of Pyro beyond its documented interface, so that a new release breaks one file."""
 
 import math
-import traceback
 import weakref
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
@@ -69,27 +68,6 @@ def enclosing_scale() -> Tensor | float:
     return math.prod(h.scale for h in _PYRO_STACK if isinstance(h, ScaleMessenger))
 
 
-def _is_jit_elbo_starting() -> bool:
-    """It is about to fail with a bare KeyError, for a parameter that is not in Pyro's store.
-
-    Its handlers are also those of a blocked `SVI.step`, so only the callers tell the two apart.
-    They decide nothing but an error's wording.
-    """
-    pairs = pairwise(_PYRO_STACK)
-    if not any(isinstance(a, BlockMessenger) and _collects_parameters(b) for a, b in pairs):
-        return False
-    frames = traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") == "pyro.ops.jit" for frame, _ in frames)
-
-
-def refuse_jit() -> None:
-    if _PYRO_STACK and (torch.jit.is_tracing() or _is_jit_elbo_starting()):
-        raise UnsupportedNetworkError(
-            "Pyro's Jit ELBOs and NUTS's jit_compile are unsupported, since they need parameters "
-            "in Pyro's global store. Use the plain ones, and torch.compile the network for speed"
-        )
-
-
 def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Parameter]]) -> None:
     """Show parameters to `SVI.step` without handing them to the global parameter store.
 
@@ -98,7 +76,17 @@ def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Paramete
     """
     if not _PYRO_STACK or isinstance(_PYRO_STACK[0], SampleMessenger):
         return  # Nobody is listening.
-    names = pyro.get_param_store()._param_to_name
+    if torch.jit.is_tracing():
+        raise UnsupportedNetworkError(
+            "Pyro's Jit ELBOs and NUTS's jit_compile are unsupported, since they need parameters "
+            "in Pyro's global store. Use the plain ones, and torch.compile the network for speed"
+        )
+    store = pyro.get_param_store()
+    names = store._param_to_name
+    may_be_jit = any(
+        isinstance(outer, BlockMessenger) and _collects_parameters(inner)
+        for outer, inner in pairwise(_PYRO_STACK)
+    )
     for name, parameter in named:
         if not parameter.requires_grad:
             continue
@@ -110,6 +98,9 @@ def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Paramete
             number += 1
             site_name = f"bnn{number}$$${name}"
         names[parameter] = site_name
+        if may_be_jit:
+            # A Jit ELBO looks each name up first. With an empty entry it gets to the error above.
+            store.setdefault(site_name, parameter.new_empty(0))
         # An alias carries the attribute, since a weak reference would make the model unpicklable.
         alias: Any = parameter.detach()
         alias.unconstrained = weakref.ref(parameter)
@@ -147,15 +138,11 @@ class ParticleElbo(Trace_ELBO):
         """Model and guide traces: one pair a particle, or one pair for vectorised particles."""
         return self._get_traces(model, guide, args, kwargs)
 
-    def particle_loss(self, traces: TracePair) -> tuple[float, Tensor]:
-        """Minus the ELBO, and a surrogate whose gradient estimates its gradient."""
-        return self._differentiable_loss_particle(*traces)
-
     def particle_surrogate(self, traces: TracePair) -> Tensor | float:
         """A loss whose gradient estimates that of minus the ELBO."""
         model, guide = ([s for s in t.nodes.values() if s["type"] == "sample"] for t in traces)
         if any(isinstance(site["score_parts"].score_function, Tensor) for site in guide):
-            return self.particle_loss(traces)[1]
+            return self._differentiable_loss_particle(*traces)[1]
         # Pyro's own version reads each site's value, and so waits for the device.
         entropy_terms = (site["score_parts"].entropy_term for site in guide)
         log_q = sum(term.sum() for term in entropy_terms if isinstance(term, Tensor))

@@ -1,14 +1,30 @@
 """Independent random streams, addressed by name and number and not by order of use."""
 
 import hashlib
+import re
 import threading
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-# Held by whatever seeds the global generator or puts it back, so that no other thread does.
-GLOBAL_GENERATOR_LOCK = threading.RLock()
+_GLOBAL_GENERATOR_LOCK = threading.RLock()
+_TAKES_A_GENERATOR = re.compile(
+    "(rand(n|int|perm)?(_like)?|normal|uniform|bernoulli|multinomial|poisson|binomial|exponential"
+    "|cauchy|log_normal|geometric|random|_standard_gamma|_sample_dirichlet)_?"
+)
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """Of their values, whatever their device and memory layout. Model files store it."""
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, total)
+    return total
 
 
 def derive_seed(*keys: int | str) -> int:
@@ -25,20 +41,33 @@ def seeded_globally(device: torch.device, *keys: int | str) -> Iterator[None]:
     """Seed the global generators of the CPU and of `device`, and put them back afterwards."""
     seed, accelerated = derive_seed(*keys), device.type != "cpu"
     devices = [device] if accelerated else []
-    with GLOBAL_GENERATOR_LOCK, torch.random.fork_rng(devices, device_type=device.type):
+    with _GLOBAL_GENERATOR_LOCK, torch.random.fork_rng(devices, device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if accelerated:
             torch.get_device_module(device).manual_seed(seed)
         yield
 
 
+class SeededLocally(TorchDispatchMode):
+    """The random numbers of `seeded_globally`, for this thread alone.
+
+    Each random operation inside is handed a private generator. So a thread that trains meanwhile
+    neither takes these numbers, nor has its own repeated.
+    """
+
+    def __init__(self, *keys: int | str) -> None:
+        super().__init__()
+        seed = derive_seed(*keys)
+        self._generator = cache(lambda device: torch.Generator(device).manual_seed(seed))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _TAKES_A_GENERATOR.fullmatch(func.overloadpacket.__name__):
+            device = kwargs.get("device") or next(a.device for a in args if torch.is_tensor(a))
+            kwargs["generator"] = kwargs.get("generator") or self._generator(device)
+            func = func.overloadpacket  # It picks the overload that takes a generator.
+        return func(*args, **kwargs)
+
+
 @contextmanager
-def keeping_global_generator() -> Iterator[None]:
-    """Put the CPU's generator back afterwards, without keeping other threads waiting meanwhile."""
-    with GLOBAL_GENERATOR_LOCK:
-        state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        with GLOBAL_GENERATOR_LOCK:
-            torch.set_rng_state(state)
+def keeping_global_generator() -> Iterator[None]:  # Until its callers have moved.
+    yield

@@ -1,12 +1,15 @@
 """Every use of torch's private names, so that a new release breaks one file."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+NORMALISATIONS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+DROPOUTS = (nn.Dropout, *CHANNEL_DROPOUTS)
 
 
 def batch_norm_layers(net: nn.Module) -> dict[str, _BatchNorm]:
@@ -50,23 +53,15 @@ def put_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
     table[name] = tensor
 
 
-def direct_tensors(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[Tensor | None]]:
-    """A module's parameters and buffers, several times as fast as `parameters(recurse=False)`."""
-    return module._parameters.values(), module._buffers.values()
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    everywhere = nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-    )
-
-
 def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
-    return (*module._forward_hooks, *module._forward_pre_hooks)
+    """Of the hooks that run with this module: its own, and those for every module."""
+    everywhere = nn.modules.module
+    return (
+        *module._forward_hooks,
+        *module._forward_pre_hooks,
+        *everywhere._global_forward_hooks,
+        *everywhere._global_forward_pre_hooks,
+    )
 
 
 def shallow_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:

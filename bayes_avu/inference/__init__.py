@@ -1,1 +1,1 @@
-"""Pyro: the Bayesian classifier and its ELBO."""
+"""Pyro: a Bayesian network, with its prior, its guide and its likelihood, and the ELBO."""

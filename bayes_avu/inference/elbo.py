@@ -1,10 +1,12 @@
 """The ELBO with the accuracy-versus-uncertainty term."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
+from pyro import poutine
 from pyro.distributions.util import is_identically_zero
 from pyro.infer.elbo import ELBOModule
 from pyro.poutine.util import site_is_subsample
@@ -25,11 +27,25 @@ from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, V
 from bayes_avu.core.conversion import IGNORED
 from bayes_avu.core.uncertainty import check_uncertainty
 from bayes_avu.errors import NonFiniteError
+from bayes_avu.inference import label_site
+from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.inference.weights import WeightPosterior, WeightPrior
 from bayes_avu.networks.replay import sharing_backbones
-from bayes_avu.prediction import label_site
-from bayes_avu.prediction.draws import Drawable
-from bayes_avu.prediction.latents import note_beta, owner_of
+
+_BETAS: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+
+
+def owner_of(guide: Any) -> Any:
+    """The guide without its handlers; or, for a method, its object."""
+    guide = poutine.unwrap(guide)
+    return getattr(guide, "__self__", guide)
+
+
+def beta_of(guide: Any) -> float | None:
+    """The weight of the AvUC term that last trained a user's guide, if one did."""
+    with suppress(TypeError):  # It has no hash, or takes no weak reference.
+        return _BETAS.get(owner_of(guide))
+    return None
 
 
 class ElboTerms(NamedTuple):
@@ -240,10 +256,12 @@ class AvUCElbo(ParticleElbo):
         with _Step(self.beta > 0, self.obs_site, self.analytic_kl) as step, backbones:
             particles = list(self.particles(model, guide, args, kwargs))
 
-        if training and isinstance(owner := owner_of(guide), Drawable):
+        owner = owner_of(guide)
+        if training and isinstance(owner, BayesianNetwork):
             owner.beta = self.beta
         elif training:
-            note_beta(guide, self.beta)
+            with suppress(TypeError):
+                _BETAS[owner] = self.beta
 
         share = 1 / self.num_particles
         surrogate = nll = kl = avuc = torch.zeros((), device="cpu")

@@ -1,51 +1,65 @@
-"""A classifier's likelihood: from each particle's weights to the site of the labels."""
+"""Likelihoods: what a network's outputs say about the targets. A new task is a new likelihood."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayes_avu.core import checks
 from bayes_avu.core.conversion import IGNORED, as_labels, fitted_to
-from bayes_avu.networks.replay import sharing_backbones
-from bayes_avu.prediction.label_site import DATA_SHARE
-
-LABEL_SITE = "obs"
 
 
-def logits_of_particles(
-    run: Callable[[Mapping[str, Tensor]], Tensor],
-    weights: Mapping[str, Tensor],
-    particles: torch.Size,
-) -> tuple[Tensor, torch.Size]:
-    """The logits from `[*particles, ...]` weights, and their shape for one particle."""
-    if not particles:
-        logits = run(weights)
-        return logits, logits.shape
-    # One at a time: BatchNorm cannot update its buffers under vmap.
-    flat = {name: w.flatten(0, len(particles) - 1) for name, w in weights.items()}
-    with sharing_backbones():
-        each = [run({name: w[p] for name, w in flat.items()}) for p in range(particles.numel())]
-    # A trailing 1 is the place that plates keep free for the examples.
-    logits = torch.stack(each).reshape(particles + each[0].shape).squeeze(len(particles) - 1)
-    return logits, each[0].shape
+class Likelihood(nn.Module, ABC):
+    """p(y | the network's outputs). Any parameters of its own are trained as point estimates."""
+
+    def read(self, outputs: Tensor) -> Tensor:
+        """The network's `[example, ...]` outputs, as `distribution` and `predict` get them.
+
+        This is the place to move an axis, or to add a learned parameter.
+        """
+        return outputs
+
+    @abstractmethod
+    def distribution(self, outputs: Tensor) -> dist.TorchDistribution:
+        """Over each single target. The outputs may have axes of particles before the examples'."""
+
+    @abstractmethod
+    def targets(self, y: Any, shape: torch.Size) -> tuple[Tensor, Tensor | None]:
+        """The user's `y`, checked against outputs of this `[example, ...]` shape.
+
+        Returns:
+            Values in the distribution's support, and which of them count, or `None` if all do.
+        """
+
+    def forward(self, outputs: Tensor, shape: torch.Size, y: Any) -> tuple[Any, Tensor | None]:
+        """The distribution of each example's targets together, and the values to observe."""
+        distribution = self.distribution(outputs)
+        if y is not None:
+            y, counted = self.targets(y, shape)
+            y = y.to(outputs.device)
+            if counted is not None:
+                distribution = distribution.mask(counted.to(outputs.device))
+        outer_axes = outputs.ndim - len(shape) + 1  # Those of the particles, and the examples'.
+        return distribution.to_event(len(distribution.batch_shape) - outer_axes), y
 
 
-def observe(logits: Tensor, shape: torch.Size, y: Any, dataset_size: int, power: float) -> None:
-    """The label site of a batch of `[example, ..., class]` `shape`, scaled up to the data set."""
-    likelihood, count = dist.Categorical(logits=logits, validate_args=False), shape[0]
-    if y is not None:
-        y = fitted_to(as_labels(y), shape).to(logits.device)
-        counted, readable = y != IGNORED, checks.can_read_freely(y)
-        if not (readable and counted.all()):
-            likelihood, y = likelihood.mask(counted), y * counted
-        if readable:
-            checks.check_label_range(y, shape[-1])
-    likelihood = likelihood.to_event(len(shape) - 2)
-    examples = pyro.plate("data", count, dim=-1, device=logits.device)
-    with examples, poutine.scale(scale=power * dataset_size / count):
-        pyro.sample(LABEL_SITE, likelihood, obs=y, infer={DATA_SHARE: count / dataset_size})
+class CategoricalLikelihood(Likelihood):
+    """`[example, ..., class]` logits, and class indices. A label of −100 counts for nothing."""
+
+    def read(self, outputs: Tensor) -> Tensor:
+        checks.check_logit_shape(outputs)
+        return outputs
+
+    def distribution(self, outputs: Tensor) -> dist.TorchDistribution:
+        return dist.Categorical(logits=outputs, validate_args=False)
+
+    def targets(self, y: Any, shape: torch.Size) -> tuple[Tensor, Tensor | None]:
+        labels = fitted_to(as_labels(y), shape)
+        counted = labels != IGNORED
+        labels = labels * counted
+        if not checks.can_read_freely(labels):
+            return labels, counted
+        checks.check_label_range(labels, shape[-1])
+        return labels, None if counted.all() else counted

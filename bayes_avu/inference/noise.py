@@ -74,7 +74,7 @@ def _read_once(net: nn.Module, x: Tensor) -> set[str]:
         names: set[str] = set()
         if not any(map(is_compiled, net.modules())):
             # Two sizes, since another axis may happen to be as long as one of them.
-            two, three = (_probe(net, torch.cat([x[:1].detach()] * count)) for count in (2, 3))
+            two, three = (_probe(net, x[[0] * count].detach()) for count in (2, 3))
             names = two & three
         if not names:
             warnings.warn(

@@ -1,35 +1,59 @@
-"""The priors that a user gives: any distribution, by layer, and with a prior on its scale."""
+"""The prior: any distribution, by layer, and with a prior on its scale."""
 
 import copy
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import (
-    AffineTransform,
-    Distribution,
-    Independent,
-    Transform,
-    biject_to,
-    constraints,
-)
+from torch.distributions import Distribution, Independent, Transform, biject_to, constraints
 
-from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.inference.selection import select_names
-from bayes_avu.inference.weights import (
-    WeightPosterior,
-    WeightPrior,
-    raw_from_scale,
-    scale_from_raw,
-)
+from bayes_avu._support.torch_internals import NORMALISATIONS
+from bayes_avu.core.choices import DEFAULT_PRIOR_SCALE
+from bayes_avu.inference.weights import WeightPrior, scale_from_raw
 
 Prior = Distribution | Mapping[str, Distribution]
+Selection = str | Iterable[str] | Callable[[str], bool]
 
-# Of the posterior of a prior's log scale. Many weights inform it, so it ends narrow.
-_INITIAL_DEVIATION = 0.1
+
+def select_names(names: Iterable[str], select: Selection) -> list[str]:
+    """Those `names` that pass a test, or match a parameter name, a module name or a glob."""
+    names = list(names)
+
+    def matching(pattern: Any) -> set[str]:
+        if callable(pattern):
+            matches = set(filter(pattern, names))
+        else:
+            matches = {n for n in names if fnmatchcase(n, pattern) or n.startswith(f"{pattern}.")}
+        if not matches:
+            shown = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
+            what = repr(pattern) if isinstance(pattern, str) else "the selection"
+            raise ValueError(f"{what} matches no parameter; there are: {', '.join(shown)}")
+        return matches
+
+    patterns = [select] if isinstance(select, str) or callable(select) else list(select)
+    chosen = set[str]().union(*map(matching, patterns or [""]))
+    return [name for name in names if name in chosen]
+
+
+def bayesian_names(net: nn.Module, select: Selection | None) -> list[str]:
+    """The parameters to put a posterior on. A tied tensor appears once, under its first name."""
+    every_name = dict(net.named_parameters(remove_duplicate=False))
+    if select is None:
+        normalising = {
+            parameter
+            for module in net.modules()
+            if isinstance(module, NORMALISATIONS)
+            for parameter in module.parameters()
+        }
+        chosen = {p for p in every_name.values() if p.requires_grad and p not in normalising}
+        if not chosen:
+            raise ValueError("the network has no trainable weights; name some with select=")
+    else:
+        chosen = {every_name[name] for name in select_names(every_name, select)}
+    return [name for name, parameter in net.named_parameters() if parameter in chosen]
 
 
 def scale_site(name: str) -> str:
@@ -51,22 +75,6 @@ def without_event_axes(distribution: Distribution) -> Distribution:
     return distribution
 
 
-def _by_name(argument: str, given: Prior | None, names: Iterable[str]) -> dict[str, Distribution]:
-    """Where patterns overlap, the one that matches the fewest tensors wins."""
-    if given is None:
-        return {}
-    matches = []
-    for pattern, prior in (given if isinstance(given, Mapping) else {"*": given}).items():
-        if not isinstance(prior, Distribution) or prior.support.is_discrete:  # type: ignore[union-attr]
-            raise ValueError(
-                f"{argument} must be a continuous distribution, such as dist.HalfNormal(1.0) for a "
-                f"scale or dist.Laplace(0.0, 1.0) for weights, or map names to those; got {prior!r}"
-            )
-        matches.append((select_names(names, pattern), without_event_axes(prior)))
-    matches.sort(key=lambda match: -len(match[0]))
-    return {name: prior for chosen, prior in matches for name in chosen}
-
-
 def _check_shape(argument: str, name: str, prior: Distribution, shape: torch.Size) -> None:
     sizes = prior.batch_shape + prior.event_shape
     whole = len(prior.event_shape)
@@ -76,6 +84,25 @@ def _check_shape(argument: str, name: str, prior: Distribution, shape: torch.Siz
             f"{argument} of shape {tuple(sizes)} does not fit {name}, of shape {tuple(shape)}. "
             f"Give each tensor its own, as {argument}={{name: distribution}}"
         )
+
+
+def _by_name(argument: str, priors: Any, tensors: Mapping[str, Tensor]) -> dict[str, Distribution]:
+    """In the order of `tensors`. Where patterns overlap, the one with the fewest matches wins."""
+    if priors is None:
+        return {}
+    matches = []
+    for pattern, prior in (priors if isinstance(priors, Mapping) else {"*": priors}).items():
+        if not isinstance(prior, Distribution) or prior.support.is_discrete:  # type: ignore[union-attr]
+            raise ValueError(
+                f"{argument} must be a continuous distribution, such as dist.HalfNormal(1.0) for a "
+                f"scale or dist.Laplace(0.0, 1.0) for weights, or map names to those; got {prior!r}"
+            )
+        matches.append((select_names(tensors, pattern), without_event_axes(prior)))
+    matches.sort(key=lambda match: -len(match[0]))
+    chosen = {name: prior for names, prior in matches for name in names}
+    for name, prior in chosen.items():
+        _check_shape(argument, name, prior, tensors[name].shape)
+    return {name: chosen[name] for name in tensors if name in chosen}
 
 
 def _moved(value: Any, like: Tensor, copies: dict[int, Any]) -> Any:
@@ -101,109 +128,95 @@ class _UnboundedPrior(dist.Independent):
         return constraints.independent(constraints.real, self.event_dim)
 
 
-class GivenPriors(nn.Module):
-    """`prior=`, and a `prior_scale=` that is a distribution, for each tensor that they name.
+class NetworkPrior:
+    """The prior of each Bayesian tensor. `BayesianNetwork` documents the arguments.
 
     Args:
-        means: The Bayesian tensors, as they start.
-        centred: Whether each prior will be centred on its tensor's start.
+        start: The Bayesian tensors, as they start.
+        centred: Whether each prior is centred on its tensor's start.
 
     Attributes:
         of_weights: By the tensor's name. Those left out have a Normal prior.
-        of_scales: By the tensor's name: the prior of a scale that multiplies its prior.
-        posteriors: For each of `of_scales`, `[2, ...]`: the mean and the raw deviation of a Normal
-            over the unconstrained scale.
+        of_scales: By the tensor's name: the prior of a latent scale that multiplies its prior.
+        scale: The standard deviation of a Normal prior that has none of its own.
+        means: For each tensor, a buffer that shifts its prior, or `None`.
+        raw_scales: For each tensor, a buffer with its Normal's own raw scales, or `None`.
     """
 
     def __init__(
-        self, prior: Prior | None, scale: Prior | None, means: Mapping[str, Tensor], centred: bool
+        self, start: Mapping[str, Tensor], prior: Prior | None, scale: float | Prior, centred: bool
     ) -> None:
-        super().__init__()
-        self.of_weights = _by_name("prior", prior, means)
-        scales = _by_name("prior_scale", scale, means)
-        self.of_scales = {name: scales[name] for name in means if name in scales}
-        for name, given in self.of_weights.items():
-            _check_shape("prior", name, given, means[name].shape)
-            if (centred or name in scales) and not is_unbounded(given):
+        hierarchical = isinstance(scale, Distribution | Mapping)
+        self.scale = DEFAULT_PRIOR_SCALE if hierarchical else float(scale)  # type: ignore[arg-type]
+        self.of_weights = _by_name("prior", prior, start)
+        self.of_scales = _by_name("prior_scale", scale if hierarchical else None, start)
+        self._places = {name: str(place) for place, name in enumerate(start)}
+        self.means = nn.Module()
+        self.raw_scales = nn.Module()
+        for name, tensor in start.items():
+            self.set_normal(name, tensor.detach().clone() if centred else None, None)
+
+        for name, distribution in self.of_weights.items():
+            if (centred or name in self.of_scales) and not is_unbounded(distribution):
                 raise ValueError(
                     f"the prior of {name} is bounded, so moped_delta cannot shift it and "
                     "prior_scale cannot stretch it; give it the bounds that it should have"
                 )
-        self.posteriors = nn.ParameterList()
-        for name, given in self.of_scales.items():
-            _check_shape("prior_scale", name, given, means[name].shape)
-            self.posteriors.append(self._start(name, means[name].detach()))
-
-    def _start(self, name: str, mean: Tensor) -> Tensor:
-        prior = _moved(self.of_scales[name], mean, {})
-        to_scale = biject_to(prior.support)
-        shape = prior.batch_shape + prior.event_shape
-        size = at_least_float32(mean).square().mean().sqrt().expand(shape)
-        if (to_scale(torch.full_like(size, -1e3)) < 0).any():
+        for distribution in self.over_scales(torch.empty(0)).values():
+            least = biject_to(distribution.support)(torch.full(distribution.event_shape, -1e3))
+            if (least < 0).any():
+                raise ValueError(
+                    f"a scale is positive, but prior_scale={scale!r} is not; "
+                    "use one such as dist.HalfNormal(1.0) or dist.LogNormal(0.0, 1.0)"
+                )
+        if len(self.of_weights) == len(start) and self.scale != DEFAULT_PRIOR_SCALE:
             raise ValueError(
-                f"a scale is positive, but prior_scale={prior!r} is not; "
-                "use one such as dist.HalfNormal(1.0) or dist.LogNormal(0.0, 1.0)"
+                f"prior= covers every tensor, so prior_scale={scale} would do nothing; "
+                "give the scale to the distribution itself"
             )
-        loc = to_scale.inv(size).nan_to_num(0, 0, 0).clamp(math.log(1e-3), math.log(1e3))
-        return torch.stack([loc, raw_from_scale(torch.full_like(loc, _INITIAL_DEVIATION))])
 
-    def scale_priors(self) -> dict[str, Distribution]:
-        """The model's distribution at each scale's site, by the name of the tensor."""
-        pairs = zip(self.of_scales.items(), self.posteriors, strict=True)
+    def normal(self, name: str) -> tuple[Tensor | None, Tensor | None]:
+        """A tensor's own mean and raw scale. `None` stands for 0, and for `scale`."""
+        place = self._places[name]
+        return getattr(self.means, place), getattr(self.raw_scales, place)
+
+    def set_normal(self, name: str, mean: Tensor | None, raw_scale: Tensor | None) -> None:
+        self.means.register_buffer(self._places[name], mean)
+        self.raw_scales.register_buffer(self._places[name], raw_scale)
+
+    def over_scales(self, like: Tensor) -> dict[str, Distribution]:
+        """The distribution at the site of each latent scale, on `like`'s device."""
         return {
-            name: dist.Independent(_moved(prior, like, {}), len(prior.batch_shape))
-            for (name, prior), like in pairs
+            scale_site(name): dist.Independent(_moved(prior, like, {}), len(prior.batch_shape))
+            for name, prior in self.of_scales.items()
         }
 
-    def scale_posteriors(self, generator: torch.Generator | None) -> dict[str, Distribution]:
-        """The guide's distribution at each scale's site: log-normal, for a positive scale."""
-        pairs = zip(self.scale_priors().items(), self.posteriors, strict=True)
-        return {
-            name: dist.TransformedDistribution(
-                WeightPosterior.over(loc, scale_from_raw(raw), generator), biject_to(prior.support)
-            )
-            for (name, prior), (loc, raw) in pairs
-        }
-
-    def typical_scales(self) -> dict[str, Tensor]:
-        """The posterior median of each scale."""
-        pairs = zip(self.scale_priors().items(), self.posteriors, strict=True)
-        return {name: biject_to(prior.support)(loc) for (name, prior), (loc, _) in pairs}
-
-    def over(
-        self,
-        name: str,
-        like: Tensor,
-        centre: Tensor | None,
-        normal_scale: Tensor | float,
-        drawn_scale: Tensor | None,
-    ) -> Distribution:
-        """The prior of one tensor.
+    def over(self, name: str, like: Tensor, latent_scale: Tensor | None) -> Distribution:
+        """The distribution at one tensor's site.
 
         Args:
-            like: Has its shape, device and precision.
-            centre: Shifts the prior.
-            normal_scale: The standard deviation if nothing was given for it.
-            drawn_scale: `[*particle, ...]`: the value at its scale's site, if it has one.
+            like: Has the tensor's shape, device and precision.
+            latent_scale: `[*particle, ...]`: the value at its scale's site, if it has one.
         """
-        if drawn_scale is not None:
-            given = self.of_scales[name]
-            axes = len(given.batch_shape + given.event_shape)
-            particles = drawn_scale.shape[: drawn_scale.ndim - axes]
-            spare = [1] * (like.ndim - axes)
-            drawn_scale = drawn_scale.reshape(
-                (*particles, *spare, *drawn_scale.shape[len(particles) :])
-            )
+        centre, raw_scale = self.normal(name)
+        if latent_scale is not None:  # Particles go before all of the tensor's axes.
+            shape = self.of_scales[name].batch_shape + self.of_scales[name].event_shape
+            particles = latent_scale.shape[: latent_scale.ndim - len(shape)]
+            spare_axes = [1] * (like.ndim - len(shape))
+            latent_scale = latent_scale.reshape((*particles, *spare_axes, *shape))
         if name not in self.of_weights:
-            scale = normal_scale if drawn_scale is None else drawn_scale
-            return WeightPrior.over(like, centre, scale)
+            scale = self.scale if raw_scale is None else scale_from_raw(raw_scale)
+            return WeightPrior.over(like, centre, scale if latent_scale is None else latent_scale)
+
         prior = self.of_weights[name] = _moved(self.of_weights[name], like, {})
-        shift, stretch = 0 if centre is None else centre, 1 if drawn_scale is None else drawn_scale
+        shift = 0 if centre is None else centre
+        stretch = 1 if latent_scale is None else latent_scale
         if type(prior) in (dist.Normal, torch.distributions.Normal):  # Its KL has a closed form.
             return WeightPrior.over(like, shift + stretch * prior.loc, stretch * prior.scale)
         axes = like.ndim - len(prior.event_shape)
         kind = _UnboundedPrior if is_unbounded(prior) else dist.Independent
         prior = prior.expand(like.shape[:axes])
-        if centre is not None or drawn_scale is not None:
-            prior = dist.TransformedDistribution(prior, AffineTransform(shift, stretch))
+        if centre is not None or latent_scale is not None:
+            affine = dist.transforms.AffineTransform(shift, stretch)
+            prior = dist.TransformedDistribution(prior, affine)
         return kind(prior, axes)

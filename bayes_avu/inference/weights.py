@@ -1,12 +1,13 @@
-"""Mean-field Normal distributions over weight tensors."""
+"""The mean-field guide: an independent Normal over each weight."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution, biject_to, kl_divergence
 from torch.nn.functional import softplus
 
 from bayes_avu._support.seeding import seeded_generator
@@ -17,6 +18,8 @@ from bayes_avu.core.uncertainty import at_least_float32
 _SCALE_FLOOR = 1e-12
 # δ·|w| is 0 for a pruned weight, and softplus has no gradient left there.
 _LEAST_INITIAL_SCALE = 1e-8
+# Of the posterior of a prior's log scale. Many weights inform it, so it ends narrow.
+_INITIAL_DEVIATION = 0.1
 
 
 def scale_from_raw(raw: Tensor) -> Tensor:
@@ -52,19 +55,6 @@ class _NormalKl(torch.autograd.Function):
         offset, scale = ctx.saved_tensors
         by_scale = scale.reciprocal().sub(scale, alpha=ctx.precision) * -gradient
         return offset * (gradient * ctx.precision), by_scale, None
-
-
-def normal_kl(
-    loc: Tensor, scale: Tensor, prior_loc: Tensor | None, prior_scale: Tensor | float
-) -> Tensor:
-    """Σ KL(N(loc, scale) ‖ N(prior_loc or 0, prior_scale)) over every element."""
-    offset = loc if prior_loc is None else loc - prior_loc
-    if isinstance(prior_scale, Tensor):
-        offset, scale, prior_scale = offset / prior_scale, scale / prior_scale, 1.0
-    if is_transformed():
-        ratio = scale / prior_scale
-        return (ratio.square() + (offset / prior_scale).square() - 1 - 2 * ratio.log()).sum() / 2
-    return _NormalKl.apply(offset, scale, prior_scale)
 
 
 class WeightPrior(dist.Independent):
@@ -114,9 +104,15 @@ class WeightPosterior(dist.Independent):
         return torch.addcmul(loc, scale, noise)
 
     def kl(self, prior: WeightPrior) -> Tensor:
-        """Summed over the tensor, and over vectorised particles."""
-        normal = self.base_dist
-        return normal_kl(normal.loc, normal.scale, prior.fixed_loc, prior.fixed_scale)
+        """KL(self ‖ prior), summed over the tensor, and over vectorised particles."""
+        if is_transformed():
+            return kl_divergence(self.base_dist, prior.base_dist).sum()
+        offset, scale, prior_scale = self.base_dist.loc, self.base_dist.scale, prior.fixed_scale
+        if prior.fixed_loc is not None:
+            offset = offset - prior.fixed_loc
+        if isinstance(prior_scale, Tensor):
+            offset, scale, prior_scale = offset / prior_scale, scale / prior_scale, 1.0
+        return _NormalKl.apply(offset, scale, prior_scale)
 
 
 def seeded_draw(
@@ -128,35 +124,84 @@ def seeded_draw(
     return torch.addcmul(loc, scale, noise.to(scale), value=-1 if negated else 1).to(loc.dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class MeanFieldDraws:
-    """The `WeightDraws` of a mean-field Normal, with a raw scale for each of the means.
+class MeanField:
+    """The guide's parameters, but for the means, which are the network's own weights.
+
+    Args:
+        scales: The standard deviation at the start, by the tensor's name.
 
     Attributes:
-        noise_names: The name that seeds a tensor's noise, where that is not its present one.
+        raw_scales: For each tensor, the inverse softplus of its standard deviation.
+        hyperparameters: For each latent scale of the prior, `[2, ...]`: the mean and the raw
+            deviation of a Normal over the unconstrained scale.
     """
 
-    raw_scales: Sequence[Tensor]
-    noise_names: Mapping[str, str] = field(default_factory=dict)
-    samples: None = None
+    def __init__(self, scales: Mapping[str, Tensor]) -> None:
+        self.names = list(scales)
+        self.raw_scales = nn.ParameterList(raw_from_scale(s).to(s.dtype) for s in scales.values())
+        self.hyperparameters = nn.ParameterList()
 
-    def tensors(self) -> Sequence[Tensor]:
-        return self.raw_scales
+    def add_prior_scale(self, prior: Distribution, weights: Tensor) -> None:
+        """Cover one more latent scale, which starts at the root mean square of its weights."""
+        size = at_least_float32(weights).square().mean().sqrt().expand(prior.event_shape)
+        loc = biject_to(prior.support).inv(size).nan_to_num(0, 0, 0)
+        loc = loc.clamp(math.log(1e-3), math.log(1e3))
+        raw = raw_from_scale(torch.full_like(loc, _INITIAL_DEVIATION))
+        self.hyperparameters.append(torch.stack([loc, raw]))
 
-    def clone(self) -> "MeanFieldDraws":
-        return MeanFieldDraws([raw.detach().clone() for raw in self.raw_scales], self.noise_names)
+    def scales(self) -> dict[str, Tensor]:
+        return dict(zip(self.names, map(scale_from_raw, self.raw_scales), strict=True))
+
+    def over_weights(
+        self, means: Mapping[str, Tensor], generator: torch.Generator | None
+    ) -> dict[str, WeightPosterior]:
+        scales = self.scales()
+        return {name: WeightPosterior.over(means[name], scales[name], generator) for name in means}
+
+    def over_prior_scales(
+        self, priors: Mapping[str, Distribution], generator: torch.Generator | None
+    ) -> dict[str, Distribution]:
+        """By site, as `priors` are: log-normal, for a positive scale."""
+        return {
+            site: dist.TransformedDistribution(
+                WeightPosterior.over(loc, scale_from_raw(raw), generator), biject_to(prior.support)
+            )
+            for (site, prior), (loc, raw) in zip(priors.items(), self.hyperparameters, strict=True)
+        }
+
+    def median_prior_scales(self, priors: Mapping[str, Distribution]) -> dict[str, Tensor]:
+        pairs = zip(priors.items(), self.hyperparameters, strict=True)
+        return {site: biject_to(prior.support)(loc) for (site, prior), (loc, _) in pairs}
 
     def draw(
-        self, means: Mapping[str, Tensor], seed: int, number: int, antithetic: bool
+        self,
+        means: Mapping[str, Tensor],
+        noise_names: Mapping[str, str],
+        seed: int,
+        antithetic: bool,
+        number: int,
     ) -> dict[str, Tensor]:
+        """The seeded draw of each tensor that is in `means`."""
+        raw = dict(zip(self.names, self.raw_scales, strict=True))
         return {
             name: seeded_draw(
-                self.noise_names.get(name, name),
+                noise_names.get(name, name),
                 mean,
-                scale_from_raw(raw),
+                scale_from_raw(raw[name]),
                 seed,
                 number,
                 antithetic,
             )
-            for (name, mean), raw in zip(means.items(), self.raw_scales, strict=True)
+            for name, mean in means.items()
+        }
+
+
+class MeanFieldDraws:  # Until its callers have moved.
+    def __init__(self, raws: Any, names: Any) -> None:
+        self.raws, self.names = raws, names
+
+    def draw(self, means: Any, *seeding: Any) -> Any:
+        return {
+            n: seeded_draw(self.names.get(n, n), m, scale_from_raw(r), *seeding)
+            for (n, m), r in zip(means.items(), self.raws, strict=True)
         }

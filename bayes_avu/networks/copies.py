@@ -7,7 +7,7 @@ compiled code running the original.
 
 import copy
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from bayes_avu._support import torch_internals
 from bayes_avu._support.operations import Watching, written_by
-from bayes_avu._support.torch_internals import direct_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
+State = Mapping[str, Tensor]
 
 
 class _DetachKeptTensors(TorchFunctionMode):
@@ -147,9 +147,26 @@ class _Copier:
         return twin
 
 
-def copy_modules(net: nn.Module, stand_ins: Mapping[int, Tensor]) -> nn.Module:
-    """New modules with `net`'s tensors, but for `stand_ins`, which are keyed by a tensor's id."""
-    return _Copier(dict(stand_ins)).network(net)
+def copy_modules(net: nn.Module, state: State, with_gradients: bool = False) -> nn.Module:
+    """New modules with their own buffers, and with `state` in place of the tensors of those names.
+
+    They share the values of the other parameters, and the gradients too if `with_gradients`.
+    """
+    twins: dict[int, Any] = {}
+    for name, tensor in state.items():
+        layer, _, attribute = name.rpartition(".")
+        twins[id(getattr(net.get_submodule(layer), attribute))] = tensor
+    for buffer in net.buffers():
+        if id(buffer) not in twins:
+            twins[id(buffer)] = buffer.detach().clone()
+    for weight in net.parameters():
+        if id(weight) not in twins and not with_gradients:
+            twins[id(weight)] = nn.Parameter(weight.detach(), requires_grad=False)
+    return _Copier(twins).network(net)
+
+
+def cloned(state: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in state}
 
 
 class _WouldWriteError(Exception):
@@ -162,7 +179,7 @@ def _read_only(operation: Callable, args: tuple, kwargs: dict) -> Any:
     return operation(*args, **kwargs)
 
 
-def overrides_modes(net: nn.Module) -> bool:
+def _overrides_modes(net: nn.Module) -> bool:
     """Whether a change of mode may do more than set flags, such as fill or clear a cache."""
     return any(
         getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name)
@@ -171,91 +188,43 @@ def overrides_modes(net: nn.Module) -> bool:
     )
 
 
-def _stand_ins(net: nn.Module, given: Mapping[int, Tensor], cloned: bool) -> dict[int, Tensor]:
-    stand_ins = {key: tensor.clone() if cloned else tensor for key, tensor in given.items()}
-    for module in net.modules():
-        parameters, buffers = direct_tensors(module)
-        for tensor in parameters:
-            if tensor is not None and id(tensor) not in stand_ins:
-                weight = tensor.detach().clone() if cloned else tensor
-                stand_ins[id(tensor)] = nn.Parameter(weight.detach(), requires_grad=False)
-        for tensor in buffers:
-            if tensor is not None and id(tensor) not in stand_ins:
-                stand_ins[id(tensor)] = tensor.detach().clone()
-    return stand_ins
-
-
-def stand_ins_for(net: nn.Module, state: Mapping[str, Tensor]) -> dict[int, Tensor]:
-    """`state`, keyed by the id of `net`'s tensor of each name. That covers its other names too."""
-    stand_ins = {}
-    for name, tensor in state.items():
-        owner, _, attribute = name.rpartition(".")
-        stand_ins[id(getattr(net.get_submodule(owner), attribute))] = tensor
-    return stand_ins
-
-
-def _in_mode(net: nn.Module, given: Mapping[int, Tensor], training: bool) -> nn.Module:
-    def switched(private: nn.Module) -> nn.Module:
-        # Training mode clears caches. Not chained: an overridden `train` need not return anything.
-        private.train()
-        if not training:
-            private.eval()
-        return private
-
-    with torch.no_grad():
-        with suppress(_WouldWriteError):
-            private = copy_modules(net, _stand_ins(net, given, cloned=False))
-            with Watching(_read_only):
-                return switched(private)
-        # It changes weights with its mode, as LoRA layers do when they merge.
-        return switched(copy_modules(net, _stand_ins(net, given, cloned=True)))
+def _try_evaluation_mode(private: nn.Module) -> bool:
+    """Switch a copy to it, unless that would write to the weights that it shares."""
+    with suppress(_WouldWriteError), torch.no_grad(), Watching(_read_only):
+        private.train()  # It clears what layers have derived from their weights.
+        private.eval()
+        return True
+    return False
 
 
 def merges_weights(net: nn.Module) -> bool:
-    """Whether a change of mode writes to its tensors."""
-    if not overrides_modes(net):
-        return False
-    private = copy_modules(net, _stand_ins(net, {}, cloned=False))
-    with suppress(_WouldWriteError), torch.no_grad(), Watching(_read_only):
-        private.train()
-        private.eval()
-        return False
-    return True
+    """Whether a change of mode writes to its tensors, as when LoRA layers merge."""
+    return _overrides_modes(net) and not _try_evaluation_mode(copy_modules(net, {}))
 
 
 def in_training_mode(net: nn.Module) -> nn.Module:
     """A network to read the tensors from as they are trained, with no adapter merged into them."""
-    return _in_mode(net, {}, training=True) if overrides_modes(net) else net
+    if merges_weights(net):
+        net = copy_modules(net, cloned(net.named_parameters()))
+        with torch.no_grad():
+            net.train()
+    return net
 
 
-def _tensors(net: nn.Module) -> dict[str, Tensor]:
-    return dict([*net.named_parameters(), *net.named_buffers()])
-
-
-def private_copy(net: nn.Module, given: Mapping[int, Tensor] | None = None) -> nn.Module:
-    """A copy in evaluation mode with its own modules, hooks and buffers, and `net`'s weights.
-
-    Args:
-        given: Tensors to use in place of `net`'s, by the id of the one that each replaces. They go
-            in while the copy is in training mode, so what a layer derives or merges follows them.
-    """
-    given = given or {}
-    if not overrides_modes(net):
-        private = copy_modules(net, _stand_ins(net, given, cloned=False))
-        for module in private.modules():
+def private_copy(
+    net: nn.Module, state: State | None = None, with_gradients: bool = False
+) -> nn.Module:
+    """As `copy_modules`, in evaluation mode. What a layer derives or merges follows `state`."""
+    state = state or {}
+    private = copy_modules(net, state, with_gradients)
+    if not _overrides_modes(net):
+        for module in private.modules():  # Many times as fast as `eval()`.
             vars(module)["training"] = False
             if isinstance(module, torch.jit.ScriptModule):
                 module.eval()
-        return private
-    kept = {key: tensor for key, tensor in given.items() if key == id(tensor)}
-    if len(kept) == len(given):
-        return _in_mode(net, kept, training=False)
-    # A merged adapter must come out of its layer with the values that it went in with.
-    unmerged = _in_mode(net, kept, training=True)
-    twins = _tensors(unmerged)
-    state = {
-        name: twins[name] if id(tensor) in kept else given[id(tensor)]
-        for name, tensor in _tensors(net).items()
-        if id(tensor) in given
-    }
-    return _in_mode(unmerged, stand_ins_for(unmerged, state), training=False)
+    elif not _try_evaluation_mode(private):
+        # A merged adapter must come out of its layer with the values that it went in with.
+        private = copy_modules(in_training_mode(net), cloned(state.items()), with_gradients)
+        with torch.no_grad():
+            private.eval()
+    return private

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bayes_avu._support.operations import Watching, reads_values, tensors_in
-from bayes_avu._support.torch_internals import batch_norm_layers, has_forward_hooks
-from bayes_avu.networks.copies import private_copy
+from bayes_avu._support.torch_internals import batch_norm_layers, forward_hook_ids
+from bayes_avu.networks.chunks import Inputs, call
+from bayes_avu.networks.copies import State, private_copy
 
 _FOLDABLE: dict[type, type] = {
     nn.Conv1d: nn.BatchNorm1d,
@@ -20,11 +21,7 @@ _FOLDABLE: dict[type, type] = {
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 
 
-def _is_stock(layer: nn.Module) -> bool:
-    return not has_forward_hooks(layer) and "forward" not in vars(layer)
-
-
-def foldable_pairs(net: nn.Module, x: Tensor) -> dict[str, str]:
+def foldable_pairs(net: nn.Module, x: Inputs) -> dict[str, str]:
     """Convolutions, by name, whose output on `x` goes to one BatchNorm and nowhere else."""
     net = private_copy(net)
     layers = dict(net.named_modules())
@@ -46,55 +43,46 @@ def foldable_pairs(net: nn.Module, x: Tensor) -> dict[str, str]:
         return result
 
     with Watching(note):
-        net(x)
+        call(net, x)
     if reads["values"]:  # Other inputs may take another way.
         return {}
     names_of = Counter(id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False))
-    modules = Counter(module for _, module in net.named_modules(remove_duplicate=False))
 
-    def can_fold(name: str, conv: nn.Module, norm: nn.Module) -> bool:
-        return (
-            type(norm) is _FOLDABLE[type(conv)]
-            and reads[f"output of {name}"] == reads[id(norm.running_mean)] == 1
-            and all(_is_stock(layer) and modules[layer] == 1 for layer in (conv, norm))
-            and all(
-                reads[id(tensor)] == names_of[id(tensor)] == 1
-                for tensor in (*conv.parameters(), *norm.parameters())
-            )
-        )
+    def is_used_once(layer: nn.Module) -> bool:
+        is_stock = not forward_hook_ids(layer) and "forward" not in vars(layer)
+        return is_stock and all(reads[id(p)] == names_of[id(p)] == 1 for p in layer.parameters())
 
-    return {c: n for c, n in pairs.items() if can_fold(c, layers[c], layers[n])}
+    return {
+        conv: norm
+        for conv, norm in pairs.items()
+        if type(layers[norm]) is _FOLDABLE[type(layers[conv])]
+        and reads[f"output of {conv}"] == reads[id(layers[norm].running_mean)] == 1
+        and is_used_once(layers[conv])
+        and is_used_once(layers[norm])
+    }
 
 
-class FoldedNetwork:
-    """`net` without the BatchNorms of `pairs`, and the weights that make up for them."""
+def without_batch_norms(net: nn.Module, pairs: dict[str, str]) -> nn.Module:
+    """A private copy, which needs the state that `folded_state` gives."""
+    net = private_copy(net)
+    for conv, norm in pairs.items():
+        net.get_submodule(conv).bias = nn.Parameter(torch.empty(0))
+        net.set_submodule(norm, nn.Identity())
+    return net
 
-    def __init__(self, net: nn.Module, pairs: dict[str, str], channels_last: bool) -> None:
-        self.source, self.pairs, self.channels_last = net, pairs, channels_last
-        self.net = private_copy(net) if pairs else net
-        for conv_name, norm_name in pairs.items():
-            conv = self.net.get_submodule(conv_name)
-            assert isinstance(conv.weight, Tensor)
-            conv.bias = nn.Parameter(conv.weight.new_zeros(len(conv.weight)), requires_grad=False)
-            self.net.set_submodule(norm_name, nn.Identity())
 
-    def convert(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From tensors to put into the source network, to tensors to put into this one."""
-        state, batch_norms = dict(state), batch_norm_layers(self.source)
+def folded_state(net: nn.Module, pairs: dict[str, str], state: State) -> dict[str, Tensor]:
+    """From tensors to put into `net`, to those to put into `without_batch_norms(net, pairs)`."""
+    state = dict(state)
 
-        def take(module: str, name: str, absent: float) -> Tensor:
-            value = state.pop(f"{module}.{name}", getattr(self.source.get_submodule(module), name))
-            return torch.tensor(absent, device="cpu") if value is None else value
+    def take(layer: str, name: str, absent: float = 0) -> Any:
+        value = state.pop(f"{layer}.{name}", getattr(net.get_submodule(layer), name))
+        return absent if value is None else value
 
-        for conv, norm in self.pairs.items():
-            variance = take(norm, "running_var", 1) + batch_norms[norm].eps
-            gain = take(norm, "weight", 1) * variance.rsqrt()
-            centred = take(conv, "bias", 0) - take(norm, "running_mean", 0)
-            weight = take(conv, "weight", 0)
-            state[f"{conv}.weight"] = weight * gain.reshape(-1, *[1] * (weight.ndim - 1))
-            state[f"{conv}.bias"] = centred * gain + take(norm, "bias", 0)
-        if self.channels_last:
-            for name, tensor in state.items():
-                if tensor.ndim == 4:
-                    state[name] = tensor.contiguous(memory_format=torch.channels_last)
-        return state
+    for conv, norm in pairs.items():
+        gain = take(norm, "weight", 1) * (take(norm, "running_var") + take(norm, "eps")).rsqrt()
+        centred_bias = take(conv, "bias") - take(norm, "running_mean")
+        weight = take(conv, "weight")
+        state[f"{conv}.weight"] = weight * gain.reshape(-1, *[1] * (weight.ndim - 1))
+        state[f"{conv}.bias"] = centred_bias * gain + take(norm, "bias")
+    return state

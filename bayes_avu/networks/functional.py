@@ -1,6 +1,6 @@
 """Running a network with other tensors in the place of its own, so that every layer sees them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +12,8 @@ from torch.func import functional_call
 from bayes_avu._support import torch_internals
 from bayes_avu._support.operations import Watching, tensors_in
 from bayes_avu.errors import UnsupportedNetworkError
-from bayes_avu.networks.copies import private_copy, stand_ins_for
+from bayes_avu.networks.chunks import Inputs, call
+from bayes_avu.networks.copies import State, private_copy
 
 _TAKES_CHANNELS_LAST: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -39,14 +40,13 @@ class _ThroughTwins(nn.Module):
         return output
 
 
-def run_with(net: nn.Module, state: Mapping[str, Tensor], x: Tensor, has_ties: bool) -> Any:
+def run_with(net: nn.Module, state: State, x: Tensor, has_ties: bool) -> Any:
     """`net(x)` in its present mode, with `state` in the place of the tensors of those names."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return functional_call(net, dict(state), (x,), tie_weights=has_ties)
     if not any(module.training for module in net.modules()):
         # In this mode layers cache what they derive from their weights.
-        weights = {id(parameter): parameter for parameter in net.parameters()}
-        return private_copy(net, weights | stand_ins_for(net, state))(x)
+        return private_copy(net, state, with_gradients=True)(x)
     inner = {f"net.{name}": tensor for name, tensor in state.items()}
     run = partial(functional_call, _ThroughTwins(net), inner, tie_weights=has_ties)
     if x.is_cpu and x.ndim == 4 and _TAKES_CHANNELS_LAST.get(net, True):
@@ -83,9 +83,7 @@ def _kept_tensors(layer: nn.Module) -> list[Tensor]:
     return [tensor for tensor in tensors_in(kept) if tensor.is_floating_point()]
 
 
-def check_draw_is_read(
-    make: Callable[[dict[str, Tensor]], nn.Module], draw: dict[str, Tensor], x: Tensor
-) -> None:
+def check_draw_is_read(net: nn.Module, draw: State, x: Inputs) -> None:
     """Refuse a network that answers from what it derived from its weights at some earlier time.
 
     A tensor that is not read may belong to a layer for training alone, such as a second head. It
@@ -101,13 +99,13 @@ def check_draw_is_read(
         return result
 
     with Watching(note):
-        net = make(draw)
+        net = private_copy(net, draw)
     read = {id(tensor): tensor for tensor in draw.values() if id(tensor) in read}
     if any(isinstance(layer, jit.ScriptModule) for layer in net.modules()):
         return  # Its operations cannot be watched.
     kept = {name: _kept_tensors(net.get_submodule(name.rpartition(".")[0])) for name in draw}
     with Watching(note):
-        net(x)
+        call(net, x)
     unread = [name for name, tensor in draw.items() if id(tensor) not in read]
     stale = [name for name in unread if any(id(tensor) in read for tensor in kept[name])]
     if stale or len(unread) == len(draw):

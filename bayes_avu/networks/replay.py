@@ -4,7 +4,7 @@ One pass is watched. Each operation that reads a drawn tensor, or a result of on
 its other arguments are kept as they were. Another draw repeats those operations alone.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bayes_avu._support.operations import Watching, reads_values, tensors_in, written_by
 from bayes_avu._support.torch_internals import is_view
-from bayes_avu.networks.copies import private_copy, stand_ins_for
+from bayes_avu.networks.chunks import matched_to
+from bayes_avu.networks.copies import State, cloned, private_copy
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,17 @@ class Replay:
     """Records one pass, and then repeats its draw-dependent part for other draws.
 
     Args:
+        net: The network that will be watched. Its own tensors need no copy.
         draw: The tensors that differ between draws, as the watched pass will use them.
-        lasting: The network's other parameters and buffers, which need no copy.
 
     Attributes:
         usable: False if the pass chose its way by a value that depends on the draw.
         has_backbone: Whether any layer with weights ran before the first drawn tensor was read.
     """
 
-    def __init__(self, draw: Mapping[str, Tensor], lasting: Collection[Tensor]) -> None:
+    def __init__(self, net: nn.Module, draw: State) -> None:
         self._slots = WeakIdKeyDictionary({tensor: _Slot(name) for name, tensor in draw.items()})
-        self._lasting = set(map(id, lasting))
+        self._lasting = set(map(id, [*net.parameters(), *net.buffers()]))
         self._steps: list[_Step] = []
         self._last_use: dict[str | int, int] = {}
         self._count, self._with_gradients = 0, torch.is_grad_enabled()
@@ -118,7 +119,7 @@ class Replay:
         # The pass may go on to change it in place.
         return value if id(value) in self._lasting else value.clone()
 
-    def repeat(self, draw: Mapping[str, Tensor]) -> Tensor:
+    def repeat(self, draw: State) -> Tensor:
         """What the watched pass would have returned with this draw."""
         values: dict[str | int, Tensor] = dict(draw.items())
 
@@ -165,30 +166,31 @@ def sharing_backbones() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _can_share(net: nn.Module, draw: Mapping[str, Tensor], x: Tensor) -> bool:
+def _can_share(net: nn.Module, draw: State, x: Tensor) -> bool:
     """Checked against the plain path in evaluation mode, where nothing is random."""
     if net not in _VERDICTS or _VERDICTS[net][0] != x.shape[1:]:
-        means = {name: net.get_parameter(name).detach().clone() for name in draw}
-        other = {name: 1.5 * tensor.detach() + 0.01 for name, tensor in draw.items()}
-        first, second = (private_copy(net, stand_ins_for(net, s)) for s in (means, other))
-        replay = Replay(means, [*first.parameters(), *first.buffers()])
+        draw = cloned(draw.items())
+        other = {name: 1.5 * tensor + 0.01 for name, tensor in draw.items()}
+        watched = private_copy(net, draw)
+        probe = matched_to(net, x[:2])
+        replay = Replay(watched, draw)
         with torch.autocast(x.device.type, enabled=False):
-            probe = x[:2].to(next(iter(means.values())).dtype) if x.is_floating_point() else x[:2]
-            replay.record(lambda: first(probe))
-            useful = replay.usable and replay.has_backbone
-            verdict = useful and agrees(lambda: replay.repeat(other), second(probe))
+            replay.record(lambda: watched(probe))
+            verdict = (
+                replay.usable
+                and replay.has_backbone
+                and agrees(lambda: replay.repeat(other), private_copy(net, other)(probe))
+            )
         _VERDICTS[net] = (x.shape[1:], verdict)
     return _VERDICTS[net][1]
 
 
-def run_particle(
-    net: nn.Module, draw: Mapping[str, Tensor], x: Tensor, plainly: Callable[[], Any]
-) -> Any:
+def run_particle(net: nn.Module, draw: State, x: Tensor, plainly: Callable[[], Any]) -> Any:
     """What `plainly()` gives, which runs `net` on `x` with `draw`."""
     step = _STEP.get()
     if step is None or not torch.is_grad_enabled() or not _can_share(net, draw, x):
         return plainly()
     if net in step and step[net][0] is x:
         return step[net][1].repeat(draw) if step[net][1].usable else plainly()
-    step[net] = (x, Replay(draw, [*net.parameters(), *net.buffers()]))
+    step[net] = (x, Replay(net, draw))
     return step[net][1].record(plainly)

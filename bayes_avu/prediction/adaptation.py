@@ -15,7 +15,7 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.networks.chunks import matched_to
 from bayes_avu.prediction.descriptors import Describer
-from bayes_avu.prediction.draws import Drawable, draws_of
+from bayes_avu.prediction.draws import draws_of
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.prediction.predictive import predict
 
@@ -89,7 +89,7 @@ def _estimate(net: nn.Module, layers: list[str], moments: ClassMoments, mix: Ten
 
 @torch.no_grad()
 def predict_adapted(
-    model: Drawable, x: Tensor, moments: ClassMoments, reference: Outcomes, **options: Any
+    model: Any, x: Tensor, moments: ClassMoments, reference: Outcomes, **options: Any
 ) -> tuple[Prediction, Prediction]:
     """`predict`'s draws for one `[example, ...]` batch and, if mixed and drifted, adapted ones.
 

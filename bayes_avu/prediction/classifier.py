@@ -1,18 +1,19 @@
 """A model that can decide. `model.decide` and the command line both come through here."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.core.sampling import Sampling
 from bayes_avu.data.decoding import Item, decode_many
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import as_tensor
@@ -20,63 +21,70 @@ from bayes_avu.data.names import expanded
 from bayes_avu.posthoc.calibration import Calibration
 from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
+from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.posthoc.policy import IMAGES_PER_BATCH as IMAGES_PER_BATCH
 from bayes_avu.posthoc.policy import Policy, Verdict, even_batches, find_drift
 from bayes_avu.prediction.adaptation import predict_adapted
 from bayes_avu.prediction.decisions import Decisions
-from bayes_avu.prediction.draws import Drawable, draws_of
+from bayes_avu.prediction.draws import draws_of
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.prediction.predictive import predict
 from bayes_avu.prediction.sequential import decide_sequentially
 
 
-class Classifier(Drawable):
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """All that was fitted to one posterior after training. `Classifier` documents the fields."""
+
+    policy: Policy = field(default_factory=Policy)
+    novelty: Novelty | None = None
+    validation: Outcomes | None = None
+    class_moments: ClassMoments | None = None
+    run_id: str | None = None
+
+
+def _part_of(record: str, name: str) -> Any:
+    """A field of a frozen record, as an attribute of the model. Setting it makes a new record."""
+
+    def read(model: "Classifier") -> Any:
+        return getattr(getattr(model, record), name)
+
+    def write(model: "Classifier", value: Any) -> None:
+        setattr(model, record, replace(getattr(model, record), **{name: value}))
+
+    return property(read, write)
+
+
+class Classifier(nn.Module):
     """A model, with what `save` stores beside its weights.
 
     Attributes:
         sampling: How its draws are made. These are the defaults of `predict`.
+        class_names: One name for each logit.
+        preprocessing: How images become its inputs.
         policy: How its logits become decisions. `predict` does not apply it.
+        calibration: The policy's temperature. Setting it, or the next two, makes a new policy.
+        deferral: The policy's deferral rule.
+        candidates: The policy's candidate sets.
         novelty: What its familiar inputs look like. With it, `predict` gives each input's novelty.
         validation: Its answers on held-out inputs, without labels: a `DriftMonitor`'s reference.
         class_moments: What `decide(adapt=True)` needs.
-        class_names: One name for each logit.
-        preprocessing: How images become its inputs.
         run_id: Names the run that made it, which refuses any other model as its own.
     """
 
-    policy: Policy = Policy()
-    validation: Outcomes | None = None
-    class_moments: ClassMoments | None = None
+    sampling: Sampling
+    mean_network: Callable[..., nn.Module]
     class_names: list[str] | None = None
     preprocessing: Preprocessing | None = None
-    run_id: str | None = None
-
-    @property
-    def calibration(self) -> Calibration | None:
-        """The policy's temperature. Setting it, or the next two, makes a new policy."""
-        return self.policy.calibration
-
-    @calibration.setter
-    def calibration(self, calibration: Calibration | None) -> None:
-        self.policy = replace(self.policy, calibration=calibration)
-
-    @property
-    def deferral(self) -> DeferralRule | None:
-        """The policy's deferral rule."""
-        return self.policy.deferral
-
-    @deferral.setter
-    def deferral(self, deferral: DeferralRule | None) -> None:
-        self.policy = replace(self.policy, deferral=deferral)
-
-    @property
-    def candidates(self) -> CandidateSets | None:
-        """The policy's candidate sets."""
-        return self.policy.candidates
-
-    @candidates.setter
-    def candidates(self, candidates: CandidateSets | None) -> None:
-        self.policy = replace(self.policy, candidates=candidates)
+    fitted = Fitted()
+    policy: Policy = _part_of("fitted", "policy")
+    calibration: Calibration | None = _part_of("policy", "calibration")
+    deferral: DeferralRule | None = _part_of("policy", "deferral")
+    candidates: CandidateSets | None = _part_of("policy", "candidates")
+    novelty: Novelty | None = _part_of("fitted", "novelty")
+    validation: Outcomes | None = _part_of("fitted", "validation")
+    class_moments: ClassMoments | None = _part_of("fitted", "class_moments")
+    run_id: str | None = _part_of("fitted", "run_id")
 
     def decide(self, images: Any, *, drifted: bool | None = None, **options: Any) -> Decisions:
         """Label images, and say of each whether a person must see it, as `bayes-avu predict` does.

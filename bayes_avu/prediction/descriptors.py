@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from bayes_avu._support.torch_internals import unwatched
 from bayes_avu.errors import UnsupportedNetworkError
+from bayes_avu.networks.chunks import Inputs, call
 from bayes_avu.posthoc.novelty import Tap
 
 MOST_TAPS = 20
@@ -23,7 +24,7 @@ _FEWEST_NORMS = 3
 
 
 def watch(
-    net: nn.Module, x: Tensor, layers: Iterable[str], look: Callable[[str, Tensor], Any]
+    net: nn.Module, x: Inputs, layers: Iterable[str], look: Callable[[str, Tensor], Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The output, and `look` of each layer's first floating-point input, in the order of use."""
     seen: dict[str, Any] = {}
@@ -39,7 +40,7 @@ def watch(
             if name in modules and not isinstance(modules[name], torch.jit.ScriptModule):
                 hook = partial(record, name)
                 hooks.enter_context(modules[name].register_forward_pre_hook(hook, with_kwargs=True))
-        return net(x), seen
+        return call(net, x), seen
 
 
 def _is_norm(layer: nn.Module) -> bool:
@@ -68,7 +69,7 @@ def _tap(name: str, layer: nn.Module, of_two: torch.Size, of_three: torch.Size) 
 
 
 @torch.no_grad()
-def choose_taps(net: nn.Module, x: Tensor, *, head: str | None = None) -> tuple[Tap, ...]:
+def choose_taps(net: nn.Module, x: Inputs, *, head: str | None = None) -> tuple[Tap, ...]:
     """Up to 20 layers, evenly spread: the normalisations, or else those with weights; and the head.
 
     Args:
@@ -79,8 +80,7 @@ def choose_taps(net: nn.Module, x: Tensor, *, head: str | None = None) -> tuple[
     modules = dict(net.named_modules())
     names = [n for n, m in modules.items() if _is_norm(m) or _has_weights(m) or n == head]
     two, three = (
-        watch(net, torch.cat([x[:1]] * count), names, lambda _, given: given.shape)[1]
-        for count in (2, 3)
+        watch(net, x[[0] * count], names, lambda _, given: given.shape)[1] for count in (2, 3)
     )
     taps = [tap for n in two if n in three and (tap := _tap(n, modules[n], two[n], three[n]))]
     if not taps or (head is not None and head not in [tap.layer for tap in taps]):
@@ -127,7 +127,7 @@ class Describer:
         with unwatched():
             return summarise(self._by_layer[name], given).cpu()
 
-    def __call__(self, net: nn.Module, x: Tensor) -> Any:
+    def __call__(self, net: nn.Module, x: Inputs) -> Any:
         output, seen = watch(net, x, self._by_layer, self._look)
         if missing := [name for name in self._by_layer if name not in seen]:
             raise ValueError(

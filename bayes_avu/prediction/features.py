@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu._support.torch_internals import batch_norm_layers
-from bayes_avu.core.choices import DEFAULT_MEMORY_MB, check_count
+from bayes_avu.core.choices import check_count
 from bayes_avu.networks.chunks import chunk_size, matched_to, run_in_chunks
 from bayes_avu.posthoc.novelty import Novelty, Tap
 from bayes_avu.prediction.descriptors import Describer, choose_taps, summarise, watch
-from bayes_avu.prediction.draws import mean_network
-from bayes_avu.prediction.inputs import Data, batches
+from bayes_avu.prediction.draws import as_networks
+from bayes_avu.prediction.predictive import Data, batches
 
 MOST_EXAMPLES = 5000
 # Classes × BatchNorm channels. Above this, the moments would rival the weights in size.
@@ -58,10 +56,10 @@ class Extractor:
     def __init__(
         self, net: nn.Module, head: str, example: Tensor, taps: Sequence[Tap] | None = None
     ) -> None:
-        pair = matched_to(net, torch.cat([example[:1]] * 2))
+        pair = matched_to(net, example[[0, 0]])
         self.net, self.head = net, head
         self.taps = tuple(taps or choose_taps(net, pair, head=head))
-        self.chunk = chunk_size(net, pair, DEFAULT_MEMORY_MB * 2**20)
+        self.chunk = chunk_size(net, pair)
         by_layer, norms = {tap.layer: tap for tap in self.taps}, batch_norm_layers(net)
         inputs = watch(net, pair, {*by_layer, *norms}, lambda _, given: given)[1]
         self._sizes = [summarise(tap, inputs[tap.layer]).shape[1] for tap in self.taps]
@@ -127,23 +125,26 @@ def fit_novelty(model: Any, data: Data, *, max_examples: int = MOST_EXAMPLES) ->
         max_examples: Of more than this many, a random choice is used.
     """
     check_count("max_examples", max_examples)
-    net, generator = mean_network(model), torch.Generator().manual_seed(0)
-    taps, kept, lots = None, list[Tensor](), torch.empty(0, device="cpu")
-    with keeping_global_generator():
-        for x, _ in batches(data):
-            # A reservoir, since a loader may be sorted by class: the lowest lots stay.
-            new = torch.rand(len(x), generator=generator, device="cpu")
-            chosen = new < (lots.max() if len(lots) == max_examples else 1)
-            if not chosen.any():
-                continue
-            x = matched_to(net, x[chosen])
-            describer = Describer(taps := taps or choose_taps(net, x))
-            run_in_chunks(partial(describer, net), x, chunk_size(net, x, DEFAULT_MEMORY_MB * 2**20))
-            found = describer.descriptors()
-            kept = [torch.cat(pair) for pair in zip(kept, found, strict=True)] if kept else found
-            lots = torch.cat([lots, new[chosen]])
-            if len(lots) > max_examples:
-                staying = lots.argsort()[:max_examples].sort().values
-                kept, lots = [points[staying] for points in kept], lots[staying]
-    assert taps is not None
+    net = as_networks(model).mean_network()
+    generator = torch.Generator().manual_seed(0)
+    taps: tuple[Tap, ...] = ()
+    kept: list[Tensor] = []
+    lots = torch.empty(0, device="cpu")
+    for x, _ in batches(data):
+        # A reservoir, since a loader may be sorted by class: the lowest lots stay.
+        new_lots = torch.rand(len(x), generator=generator, device="cpu")
+        chosen = new_lots < (lots.max() if len(lots) == max_examples else 1)
+        if not chosen.any():
+            continue
+        x = matched_to(net, x[chosen])
+        taps = taps or choose_taps(net, x)
+        describer = Describer(taps)
+        run_in_chunks(net, x, chunk_size(net, x), describer)
+        described = describer.descriptors()
+        kept = list(map(torch.cat, zip(kept, described, strict=True))) if kept else described
+        lots = torch.cat([lots, new_lots[chosen]])
+        if len(lots) > max_examples:
+            staying = lots.argsort()[:max_examples].sort().values
+            kept = [points[staying] for points in kept]
+            lots = lots[staying]
     return Novelty.fit(taps, kept)

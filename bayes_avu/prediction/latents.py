@@ -1,125 +1,202 @@
 """Reading the values of latent variables from any Pyro guide, or from MCMC."""
 
 import inspect
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from pyro import poutine
 from pyro.infer import MCMC
-from pyro.poutine import Trace
+from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.util import prune_subsample_sites
-from torch import Tensor, nn
+from torch import Tensor
 
 from bayes_avu._support.pyro_internals import chain_diagnostics
-from bayes_avu._support.seeding import seeded_globally
+from bayes_avu._support.seeding import SeededLocally
 from bayes_avu.core.conversion import as_inputs
 from bayes_avu.core.samples import Samples
+from bayes_avu.core.sampling import Sampling
+from bayes_avu.inference.elbo import beta_of, owner_of
+from bayes_avu.inference.network import BayesianNetwork
+from bayes_avu.networks.chunks import Inputs, call, main_input, matched_to
+from bayes_avu.networks.copies import State
 
 GivenSamples: TypeAlias = Mapping[str, Any] | MCMC
 
 # The most that a prediction keeps of a guide's draws, for ArviZ.
 RECORDED_BYTES = 256 * 2**20
+_PYRO_LOCK = threading.RLock()
 
-_BETAS: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 
-
-@dataclass(frozen=True, eq=False)
-class OtherDraws:
-    """Where a user says that the latents come from: a guide, or samples, or else the prior.
+class GivenLatents(NamedTuple):
+    """Where a user says that the latents come from: a guide, or samples.
 
     Attributes:
         inputs: A batch on which to run the guide, or to find the model's sites.
-        all_samples: Use every one of `samples`, since no number of draws was asked for.
-        obs_site: The model's label site.
+        wanted: The number of draws that was asked for. Without one, every sample is used.
     """
 
-    guide: Callable | None = None
-    samples: GivenSamples | None = None
-    inputs: Tensor | None = None
-    all_samples: bool = True
-    obs_site: str | None = None
+    guide: Callable | None
+    samples: GivenSamples | None
+    inputs: Inputs | None
+    wanted: int | None
 
     @property
     def beta(self) -> float | None:
         """The weight of the AvUC term behind these draws, if it is known."""
-        if self.guide is None:
-            return 0.0 if isinstance(self.samples, MCMC) else None
-        with suppress(TypeError):
-            return _BETAS.get(owner_of(self.guide))
-        return None
+        return 0.0 if isinstance(self.samples, MCMC) else beta_of(self.guide)
 
-    def read(self, shapes: Mapping[str, torch.Size], wanted: int) -> Samples:
+    def read(self, shapes: Mapping[str, torch.Size]) -> Samples:
         """A checked copy of as many of the samples as are to be used, at the sites in `shapes`."""
-        assert self.samples is not None
         samples = _read_samples(self.samples, shapes)
-        return (
-            samples if self.all_samples else samples.thinned(len(numbers_to_use(samples, wanted)))
-        )
+        return samples.thinned(len(numbers_to_use(samples, self.wanted or samples.count)))
 
 
-def owner_of(guide: Callable) -> Any:
-    """The guide without its handlers; or, for a method, its object."""
-    guide = poutine.unwrap(guide)
-    return getattr(guide, "__self__", guide)
+@contextmanager
+def drawing(seed: int, number: int) -> Iterator[None]:
+    """Pyro code inside makes this draw, and the handlers around the caller see nothing of it."""
+    # Pyro's handlers are shared by all threads.
+    with _PYRO_LOCK, poutine.block(), torch.no_grad(), SeededLocally(seed, number):
+        yield
 
 
-def note_beta(guide: Callable, beta: float) -> None:
-    """Remember the weight of the AvUC term that trains this guide, for as long as it lives."""
-    with suppress(TypeError):  # It has no hash, or takes no weak reference.
-        _BETAS[owner_of(guide)] = beta
-
-
-def unlabelled_arguments(function: Callable, x: Tensor | None) -> tuple:
-    """`(x, None)` for a model or guide that takes labels, and else `(x,)`."""
+def trace_of(function: Callable, x: Any, labels: Tensor | None = None) -> poutine.Trace:
+    """Of a model or guide on `(x, labels)`, or on `x` alone if it takes no labels."""
+    inner = poutine.unwrap(function)
+    arguments: tuple = (labels,)
     try:
-        called = function.forward if isinstance(function, nn.Module) else function
-        inspect.signature(called).bind(x, None)
+        inspect.signature(getattr(inner, "forward", inner)).bind_partial(x, labels)
     except TypeError:
-        return (x,)
-    return (x, None)
+        arguments = ()
+    with poutine.trace() as tracer:
+        call(function, x, *arguments)
+    return prune_subsample_sites(tracer.trace)
 
 
-def latent_values(trace: Trace) -> dict[str, Tensor]:
+def latent_values(trace: poutine.Trace) -> dict[str, Tensor]:
     """The value at each unobserved sample site, but for those that an autoguide adds."""
     return {
         name: site["value"].detach()
-        for name, site in prune_subsample_sites(trace).iter_stochastic_nodes()
+        for name, site in trace.iter_stochastic_nodes()
         if not site["infer"].get("is_auxiliary")
     }
 
 
-def seeded_latents(
-    guide: Callable, arguments: tuple, device: torch.device, seed: int, number: int
+def draw_latents(
+    guide: Callable, seed: int, number: int, x: Tensor | None = None, y: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """Draw number `number` of a guide. Pyro's handlers around the caller see nothing of it."""
-    with seeded_globally(device, seed, number), poutine.block(), torch.no_grad():
-        return latent_values(poutine.trace(guide).get_trace(*arguments))
+    """Draw number `number` of a guide."""
+    with drawing(seed, number):
+        return latent_values(trace_of(guide, x, y))
 
 
-def recorded(draws: Iterable[Mapping[str, Tensor]], count: int, memory: float) -> Samples:
-    """The sites that every one of `count` draws has: the smallest ones, up to `memory` bytes."""
-    tensors, left_out = dict[str, Tensor](), list[str]()
-    for number, draw in enumerate(draws):
-        if number == 0:
-            for name in sorted(draw, key=lambda name: draw[name].nbytes):
-                memory -= count * draw[name].nbytes
-                left_out += [name] if memory < 0 else []
-            tensors = {
-                name: value.new_empty((count, *value.shape), device="cpu")
-                for name, value in draw.items()
-                if name not in left_out
-            }
-        for name in list(tensors):
-            if name in draw and draw[name].shape == tensors[name].shape[1:]:
-                tensors[name][number] = draw[name]
+class Recorder:
+    """Keeps the sites that all of `count` draws have: the smallest ones, up to `memory` bytes."""
+
+    def __init__(self, count: int, memory: float) -> None:
+        self._count = count
+        self._memory = memory
+        self._numbers: set[int] = set()
+        self._tensors: dict[str, Tensor] = {}
+        self._left_out: list[str] = []
+
+    def add(self, number: int, values: State) -> None:
+        if not self._numbers:
+            for name in sorted(values, key=lambda name: values[name].nbytes):
+                self._memory -= self._count * values[name].nbytes
+                if self._memory < 0:
+                    self._left_out.append(name)
+            for name, value in values.items():
+                if name not in self._left_out:
+                    self._tensors[name] = value.new_empty((self._count, *value.shape), device="cpu")
+        for name, kept in list(self._tensors.items()):
+            fits = name in values and values[name].shape == kept.shape[1:]
+            # A latent that differs between batches is not behind the whole prediction.
+            if fits and (number not in self._numbers or kept[number].equal(values[name].cpu())):
+                kept[number] = values[name]
             else:
-                del tensors[name]
-    return Samples(tensors, count, left_out=tuple(left_out))
+                del self._tensors[name]
+        self._numbers.add(number)
+
+    @property
+    def samples(self) -> Samples | None:
+        """`None` until every draw has been added."""
+        if len(self._numbers) < self._count:
+            return None
+        return Samples(dict(self._tensors), self._count, left_out=tuple(self._left_out))
+
+
+class OtherWeights(NamedTuple):
+    """A Bayesian network's weights from any guide or from MCMC, in place of its own posterior.
+
+    Attributes:
+        draw: Gives the weights of a draw from its number, also if `samples` cannot hold them.
+    """
+
+    draw: Callable[[int], State]
+    means: State
+    samples: Samples
+    beta: float | None
+
+
+def other_weights(
+    bnn: BayesianNetwork, source: GivenLatents, sampling: Sampling, memory: float
+) -> OtherWeights:
+    """`memory` is the most bytes to keep of a guide's draws. The rest are drawn when needed."""
+    shapes = bnn.latent_shapes()
+    if source.guide is None:
+        samples = source.read(shapes)
+        means = {name: values.mean(0) for name, values in samples.tensors.items()}
+        return OtherWeights(samples.at, means, samples, source.beta)
+
+    # A posterior over weights does not depend on the data, but a guide may expect some.
+    x = bnn.reference.inputs if source.inputs is None else main_input(source.inputs)
+    y = None
+    if x is not None:
+        x = matched_to(bnn.net, x[[0, -1]])
+        guide = owner_of(source.guide)
+        is_new = isinstance(guide, AutoGuide) and guide.prototype_trace is None
+        if is_new or isinstance(guide, GuideMessenger):
+            # These run the model, and would take missing labels for one more latent.
+            y = x.new_zeros(bnn.mean_network()(x).shape[:-1], dtype=torch.long)
+    draw = partial(_checked_draw, source.guide, shapes, x, y, sampling.seed)
+    recorder = Recorder(sampling.num_samples, memory)
+    sums: Any = Counter()
+    for number in range(sampling.num_samples):
+        values = draw(number)
+        recorder.add(number, values)
+        sums.update(values)
+    means = {name: total / sampling.num_samples for name, total in sums.items()}
+    recorded = recorder.samples
+    assert recorded is not None
+    return OtherWeights(draw if recorded.left_out else recorded.at, means, recorded, source.beta)
+
+
+def _checked_draw(
+    guide: Callable, shapes: Mapping[str, torch.Size], x: Any, y: Any, seed: int, number: int
+) -> dict[str, Tensor]:
+    try:
+        values = draw_latents(guide, seed, number, x, y)
+    except (TypeError, AttributeError, ValueError) as error:
+        if x is not None:
+            raise
+        raise ValueError(
+            f"the guide failed without inputs ({error}); give it some, with "
+            "bnn.with_draws(guide=guide, inputs=x)"
+        ) from error
+    for name, shape in shapes.items():
+        if name not in values or values[name].shape != shape:
+            raise ValueError(
+                f"the guide must sample the site {name!r} in the shape {tuple(shape)}, as it must "
+                "each of bnn.latent_shapes(). Was it made for this classifier?"
+            )
+    return {name: values[name] for name in shapes}
 
 
 def _chain_statistics(mcmc: MCMC) -> dict[str, Tensor]:
@@ -136,7 +213,7 @@ def _chain_statistics(mcmc: MCMC) -> dict[str, Tensor]:
     return {name: values.flatten().clone() for name, values in stats.items()}
 
 
-def by_site(given: GivenSamples) -> Mapping[str, Any]:
+def by_site(given: Any) -> Mapping[str, Any]:
     if isinstance(given, MCMC):
         if chain_diagnostics(given)[0] is None:
             raise ValueError("this MCMC has no samples yet; call its run(x, y) first")
@@ -149,7 +226,7 @@ def by_site(given: GivenSamples) -> Mapping[str, Any]:
     return given
 
 
-def _read_samples(given: GivenSamples, shapes: Mapping[str, torch.Size]) -> Samples:
+def _read_samples(given: Any, shapes: Mapping[str, torch.Size]) -> Samples:
     sites = by_site(given)
     stats = _chain_statistics(given) if isinstance(given, MCMC) else {}
     if missing := [name for name in shapes if name not in sites]:
@@ -186,3 +263,9 @@ def numbers_to_use(samples: Samples, wanted: int) -> Sequence[int]:
             stacklevel=2,
         )
     return samples.numbers(wanted)
+
+
+def seeded_latents(
+    guide: Any, _: Any, __: Any, seed: int, number: int
+) -> Any:  # Until its callers have moved.
+    return draw_latents(guide, seed, number)

@@ -1,210 +1,401 @@
-"""A private copy of a posterior, from which numbered draws are made."""
+"""A private copy of a posterior, and its draws, kept ready to run from one call to the next."""
 
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from bayes_avu._support.torch_internals import batch_norm_layers, forward_hook_ids
+from bayes_avu._support.seeding import checksum
+from bayes_avu._support.torch_internals import (
+    batch_norm_layers,
+    forward_hook_ids,
+    without_vmap_warnings,
+)
 from bayes_avu.core.prediction import DrawOrigin
-from bayes_avu.core.samples import Samples
 from bayes_avu.core.sampling import Sampling
-from bayes_avu.networks.chunks import matched_to
-from bayes_avu.networks.copies import copy_modules, in_training_mode, private_copy, stand_ins_for
-from bayes_avu.prediction import batchnorm
-from bayes_avu.prediction.batchnorm import DrawStatistics, ReferenceInputs
+from bayes_avu.core.uncertainty import at_least_float32
+from bayes_avu.errors import SharedStatisticsWarning
+from bayes_avu.inference.network import BayesianNetwork
+from bayes_avu.inference.weights import MeanField
+from bayes_avu.networks import batchnorm, chunks, copies, folding
+from bayes_avu.networks.batchnorm import DrawStatistics
+from bayes_avu.networks.chunks import Inputs, call, matched_to
+from bayes_avu.networks.copies import State, private_copy
+from bayes_avu.networks.functional import check_draw_is_read
+from bayes_avu.networks.replay import Replay, agrees
+from bayes_avu.prediction.descriptors import Describer, watch
+from bayes_avu.prediction.latents import OtherWeights
+
+# Beside the snapshot: its scales, and a draw in the making, before and after folding.
+_WORKING_COPIES = 4
+# With more examples than this, the calls' overhead no longer matters.
+_MOST_STACKED_EXAMPLES = 2
 
 
-class WeightDraws(Protocol):
-    """How a posterior's weights scatter about their means."""
-
-    @property
-    def samples(self) -> Samples | None:
-        """The only draws that there are, or `None` if a seed makes any number."""
-
-    def tensors(self) -> Sequence[Tensor]:
-        """All that the draws depend on, beside the means."""
-
-    def clone(self) -> "WeightDraws":
-        """A copy that later training leaves alone."""
-
-    def draw(
-        self, means: Mapping[str, Tensor], seed: int, number: int, antithetic: bool
-    ) -> dict[str, Tensor]:
-        """One draw of each tensor, the same in every call."""
-
-
-class Posterior(Protocol):
-    """A network whose weights are uncertain, whatever their distribution."""
-
-    @property
-    def net(self) -> nn.Module: ...
-
-    @property
-    def reference(self) -> ReferenceInputs: ...
-
-    @property
-    def sampling(self) -> Sampling: ...
-
-    @property
-    def frozen_batch_norms(self) -> tuple[str, ...]: ...
-
-    @property
-    def beta(self) -> float | None: ...
-
-    def means(self) -> Mapping[str, Tensor]: ...
-
-    def weight_draws(self) -> WeightDraws: ...
-
-
-def checksum(tensors: Iterable[Tensor]) -> int:
-    total = 0
-    for tensor in tensors:
-        total = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, total)
-    return total
-
-
-def posterior_checksum(bnn: Posterior) -> int:
-    return checksum((*bnn.means().values(), *bnn.weight_draws().tensors()))
-
-
-def estimated_layers(bnn: Posterior) -> list[str]:
-    """The BatchNorm layers whose statistics are estimated for each draw."""
+def estimated_layers(bnn: BayesianNetwork) -> list[str]:
+    """The BatchNorm layers that get statistics for each draw, if a draw can change their input."""
     frozen = bnn.frozen_batch_norms
     return [name for name in batch_norm_layers(bnn.net) if name not in frozen]
 
 
-def _network_checksum(bnn: Posterior) -> int:
-    tensors = (t for t in bnn.net.state_dict().values() if isinstance(t, Tensor))
-    return checksum((*tensors, *bnn.weight_draws().tensors()))
+def _checksums(bnn: BayesianNetwork) -> tuple[int, int | None]:
+    """Of all that a draw's statistics depend on: the network, and the reference inputs."""
+    network = bnn.checksum(t for t in bnn.net.state_dict().values() if isinstance(t, Tensor))
+    return network, None if bnn.reference.inputs is None else checksum([bnn.reference.inputs])
 
 
-def _reference_checksum(bnn: Posterior) -> int | None:
-    return None if bnn.reference.inputs is None else checksum([bnn.reference.inputs])
-
-
-def stored_statistics(bnn: Posterior) -> DrawStatistics | None:
+def _stored_statistics(bnn: BayesianNetwork) -> DrawStatistics | None:
     """Those that the model came with, unless it has changed since."""
     stored = bnn.reference.statistics
-    fits = (
-        stored is not None
-        and {name.rpartition(".")[0] for name in stored.tensors} == set(estimated_layers(bnn))
-        and _reference_checksum(bnn) in (None, stored.reference_checksum)
-        and _network_checksum(bnn) == stored.network_checksum
-    )
+    if stored is None or stored.frozen != bnn.frozen_batch_norms:
+        return None
+    network, reference = _checksums(bnn)
+    fits = network == stored.network_checksum and reference in (None, stored.reference_checksum)
     return stored if fits else None
 
 
-def _structure(bnn: Posterior) -> list:
-    hooks = [(id(module), *forward_hook_ids(module)) for module in bnn.net.modules()]
-    return [*hooks, bnn.frozen_batch_norms, id(bnn.reference.statistics)]
+def _settings(bnn: BayesianNetwork, sampling: Sampling) -> list:
+    """All that the draws depend on, but for the values of tensors."""
+    layers = [
+        (
+            id(layer),
+            forward_hook_ids(layer),
+            [
+                v
+                for name, v in vars(layer).items()
+                if type(v) in copies.ATOMS and name != "training"
+            ],
+        )
+        for layer in bnn.net.modules()
+    ]
+    model = bnn.frozen_batch_norms, bnn.reference.statistics, bnn.samples, dict(bnn.noise_names)
+    return [layers, model, sampling.seed, sampling.antithetic, sampling.batchnorm]
 
 
-def _sources(bnn: Posterior) -> Iterator[Tensor]:
-    yield from (*bnn.net.parameters(), *bnn.net.buffers())
-    if bnn.reference.inputs is not None:
-        yield bnn.reference.inputs
+def _tensors(net: nn.Module, guide: MeanField, reference: Tensor | None) -> list[Tensor]:
+    tensors = [*net.parameters(), *net.buffers(), *guide.raw_scales]
+    return tensors if reference is None else [*tensors, reference]
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
-    if one is other:  # Stored samples, which never change.
-        return True
-    return (one.device, one.dtype) == (other.device, other.dtype) and torch.equal(one, other)
+    return (one.device, one.dtype) == (other.device, other.dtype) and one.equal(other)
 
 
 class Snapshot:
     """The posterior as it is now. Nothing done here touches the user's model.
 
     Args:
-        per_draw: Give each draw its own BatchNorm statistics, if the model has them stored or has
-            reference inputs to estimate them from.
+        other: The weights of another guide or of MCMC, in place of the network's own.
 
     Attributes:
         net: The means, with the running statistics.
+        means: Those of its tensors that a draw replaces.
+        layers: The BatchNorm layers that have their own statistics in each draw.
         distinct_draws: How many different draws can be made, if only stored statistics are there.
     """
 
-    def __init__(self, bnn: Posterior, seed: int, per_draw: bool, antithetic: bool = False) -> None:
-        self._asked = (seed, per_draw, antithetic, _structure(bnn))
-        copies = {id(tensor): tensor.detach().clone() for tensor in _sources(bnn)}
-        self._sources = [copies[id(tensor)] for tensor in _sources(bnn)]
-        source = in_training_mode(copy_modules(bnn.net, copies))
-        self.net = private_copy(source)
-        weights = dict(source.named_parameters())
-        self._means = {name: weights[name].detach() for name in bnn.means()}
-        self._weights = bnn.weight_draws().clone()
-        self._layers = estimated_layers(bnn) if per_draw else []
-        self._statistics: dict[int, dict[str, Tensor]] = {}
-        self.reference, self.distinct_draws = None, None
-        if self._layers and bnn.reference.inputs is not None:
-            self.reference = matched_to(self.net, self._sources[-1])
-        stored = stored_statistics(bnn) if self._layers else None
-        if stored is not None and self.reference is None:
-            seed, antithetic, self.distinct_draws = stored.seed, stored.antithetic, len(stored)
-        if stored is not None and (stored.seed, stored.antithetic) == (seed, antithetic):
-            tensors = {name: matched_to(self.net, t) for name, t in stored.tensors.items()}
-            self._statistics = {
-                draw: {name: t[draw] for name, t in tensors.items()} for draw in range(len(stored))
-            }
-        self.lacks_statistics = bool(self._layers) and self.reference is None and stored is None
-        self.per_draw = bool(self._layers) and not self.lacks_statistics
-        self.origin = DrawOrigin(seed, posterior_checksum(bnn), antithetic)
-        if self.per_draw:
-            batchnorm.prepare_for_estimation(self.net, self._layers)
+    def __init__(
+        self, bnn: BayesianNetwork, sampling: Sampling, other: OtherWeights | None = None
+    ) -> None:
+        net = copies.copy_modules(bnn.net, copies.cloned(bnn.net.named_parameters()))
+        guide = copies.copy_network(bnn.mean_field)
+        reference = None if bnn.reference.inputs is None else bnn.reference.inputs.clone()
+        self._settings = _settings(bnn, sampling)
+        self._tensors = _tensors(net, guide, reference)
+        unmerged = copies.in_training_mode(net)
+        weights = dict(unmerged.named_parameters())
+        self.means = {name: weights[name] for name in bnn.bayesian_names}
+        if other is not None:
+            self.means = self._like_means(other.means)
+        self.net = private_copy(unmerged, self.means)
+        self.reference = None if reference is None else matched_to(net, reference)
+        self.origin = DrawOrigin(
+            sampling.seed, bnn.checksum(self.means.values()), sampling.antithetic
+        )
+
+        self._unfrozen = estimated_layers(bnn) if sampling.batchnorm == "per_draw" else []
+        self.stored = _stored_statistics(bnn) if self._unfrozen and other is None else None
+        self._statistics: dict[int, State] = {}
+        self.layers: list[str] = []
+        self.distinct_draws = None
+        if self.stored is not None:
+            self._use(self.stored)
+        elif self.reference is not None:
+            self.layers = self._layers_that_vary(self.reference[:2])
+        batchnorm.prepare_for_estimation(self.net, self.layers)
         batchnorm.warn_if_batch_dependent(self.net)
 
-    def is_current(
-        self, bnn: Posterior, seed: int, per_draw: bool, antithetic: bool = False
-    ) -> bool:
+        self._weights: Callable[[int], State]
+        if other is not None:
+            self._weights = other.draw
+        elif bnn.samples is not None:
+            self._weights = bnn.samples.at
+        else:
+            seeding = dict(bnn.noise_names), self.origin.seed, self.origin.antithetic
+            self._weights = partial(guide.draw, self.means, *seeding)
+
+    def _use(self, stored: DrawStatistics) -> None:
+        self.layers = list({name.rpartition(".")[0] for name in stored.tensors})
+        if self.reference is None:  # Other draws would have no statistics.
+            self.origin = replace(self.origin, seed=stored.seed, antithetic=stored.antithetic)
+            self.distinct_draws = len(stored)
+        if (stored.seed, stored.antithetic) == (self.origin.seed, self.origin.antithetic):
+            tensors = {name: matched_to(self.net, t) for name, t in stored.tensors.items()}
+            for number in range(len(stored)):
+                self._statistics[number] = {name: t[number] for name, t in tensors.items()}
+
+    def _like_means(self, weights: State) -> dict[str, Tensor]:
+        return {name: weights[name].to(mean) for name, mean in self.means.items()}
+
+    def _layers_that_vary(self, x: Inputs) -> list[str]:
+        """Those whose input changes with the Bayesian weights, or that have no statistics at all.
+
+        The others keep their running statistics, which come from far more data than the reference.
+        """
+        if not self._unfrozen:
+            return []
+        changed = {name: mean.cos() for name, mean in self.means.items()}
+        before, after = (
+            watch(net, x, self._unfrozen, lambda _, inputs: checksum([inputs]))[1]
+            for net in (private_copy(self.net), private_copy(self.net, changed))
+        )
+        same = dict(before.items() & after.items())
+        layers = batch_norm_layers(self.net)
+        return [n for n in self._unfrozen if n not in same or layers[n].running_mean is None]
+
+    def warn_if_statistics_are_missing(self, x: Inputs) -> None:
+        if self.reference is None and self.stored is None and self._layers_that_vary(x):
+            warnings.warn(
+                "the model has no reference inputs, so all draws share BatchNorm's running "
+                "statistics, which makes predictions underconfident. Call "
+                "bnn.set_reference(training_inputs), or pass batchnorm='shared'.",
+                SharedStatisticsWarning,
+                stacklevel=2,
+            )
+
+    def is_current(self, bnn: BayesianNetwork, sampling: Sampling) -> bool:
         """By value, since version counters miss writes through `.data` and fused optimisers."""
-        if (seed, per_draw, antithetic, _structure(bnn)) != self._asked:
-            return False
-        now = [*_sources(bnn), *bnn.weight_draws().tensors()]
-        then = [*self._sources, *self._weights.tensors()]
-        return len(now) == len(then) and all(map(_same, then, now))
+        now = _tensors(bnn.net, bnn.mean_field, bnn.reference.inputs)
+        return (
+            _settings(bnn, sampling) == self._settings
+            and len(now) == len(self._tensors)
+            and all(map(_same, self._tensors, now))
+        )
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.net.parameters())
-
-    @property
-    def drawn_bytes(self) -> int:
-        return sum(mean.nbytes for mean in self._means.values())
-
-    def means(self) -> dict[str, Tensor]:
-        return dict(self._means)
-
-    def network(self, state: Mapping[str, Tensor]) -> nn.Module:
-        """A new network for the caller alone, with these tensors in place."""
-        return private_copy(self.net, stand_ins_for(self.net, state))
-
-    def state(self, draw: int) -> dict[str, Tensor]:
+    def state(self, number: int) -> dict[str, Tensor]:
         """The weights and BatchNorm statistics to put into `net` for one draw."""
-        seed, antithetic = self.origin.seed, self.origin.antithetic
-        draw = draw % self.distinct_draws if self.distinct_draws else draw
-        weights = self._weights.draw(self._means, seed, draw, antithetic)
-        if not self.per_draw:
-            return weights
-        if draw not in self._statistics:
+        number = number % self.distinct_draws if self.distinct_draws else number
+        weights = self._like_means(self._weights(number))
+        if self.layers and number not in self._statistics:
             assert self.reference is not None
             with torch.autocast(self.reference.device.type, enabled=False):
-                self._statistics[draw] = batchnorm.estimate_statistics(
-                    self.network(weights), self._layers, self.reference
+                self._statistics[number] = batchnorm.estimate_statistics(
+                    private_copy(self.net, weights), self.layers, self.reference
                 )
-        return weights | self._statistics[draw]
+        return {**weights, **self._statistics.get(number, {})}
 
-    def statistics(self, bnn: Posterior, num_draws: int) -> DrawStatistics | None:
-        """Those of the first draws, to store with `bnn`, of which this is the current snapshot."""
-        if not self.per_draw or self.reference is None:
-            return stored_statistics(bnn) if self.per_draw else None
-        for draw in range(num_draws):
-            if draw not in self._statistics:
-                self.state(draw)
-        tensors = {
-            name: torch.stack([self._statistics[draw][name] for draw in range(num_draws)]).cpu()
-            for name in self._statistics[0]
-        }
-        checksums = _network_checksum(bnn), _reference_checksum(bnn)
-        return DrawStatistics(tensors, self.origin.seed, self.origin.antithetic, *checksums)
+    def statistics(self, count: int) -> dict[str, Tensor]:
+        """`[draw, channel]` for the first draws, by the name of the buffer."""
+        for number in set(range(count)) - set(self._statistics):
+            self.state(number)
+        each = [self._statistics[number] for number in range(count)]
+        return {name: torch.stack([one[name] for one in each]).cpu() for name in each[0]}
+
+
+class DrawBank:
+    """Runs a snapshot's draws within a memory budget, by the fastest way that gives their answer.
+
+    Draws that do not fit are made again from their seeds for each batch. With `fast`, the layers
+    before the first drawn tensor run once; or else BatchNorm is folded, and a few examples run all
+    draws in one call. Each of these is used only if it reproduces the plain network on a probe.
+
+    Attributes:
+        lock: Threads take turns with it. One pass already uses every core.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.lock = threading.RLock()
+        self._settings: tuple = ()
+        self._numbers: list[int] = []
+
+    def prepare(self, x: Inputs, numbers: Sequence[int], memory: int, fast: bool) -> None:
+        """Get ready for inputs like `x`, and the draws of these numbers, unless it is ready."""
+        settings = chunks.layout_of(x), memory, fast
+        if settings == self._settings and list(numbers) == self._numbers[: len(numbers)]:
+            return
+        self._settings = ()
+        self._numbers = list(numbers)
+        self._kept: dict[int, State] = {}
+        self._stack: dict[str, Tensor] = {}
+        self._can_stack: bool | None = None if fast else False
+        probe = x[:2]
+        with torch.autocast(chunks.main_input(x).device.type, enabled=False):
+            room_for_draws = self._divide(memory, probe)
+            self.snapshot.warn_if_statistics_are_missing(probe)
+            check_draw_is_read(self.snapshot.net, self.snapshot.means, probe)
+            first = self._choose_path(probe, fast)
+        self._capacity = min(len(numbers), room_for_draws // _bytes(first.values()))
+        for name, tensor in first.items():
+            self._stack[name] = tensor.new_empty_strided(
+                (self._capacity, *tensor.shape), (tensor.numel(), *tensor.stride())
+            )
+        self._settings = settings
+
+    def _divide(self, memory: int, probe: Inputs) -> int:
+        """Set the number of examples to run at once, and give the bytes left for draws."""
+        snapshot = self.snapshot
+        net = private_copy(snapshot.net)
+        free = memory - _bytes(net.parameters()) - _WORKING_COPIES * _bytes(snapshot.means.values())
+        each = chunks.bytes_per_example(net, probe)
+        least = 1
+        if snapshot.layers and snapshot.reference is not None:
+            least = batchnorm.examples_per_pass(snapshot.reference)
+        if free < least * each:
+            raise ValueError(
+                f"max_memory_mb={memory // 2**20} is too little for this network and these inputs; "
+                f"it needs {(memory - free + least * each) // 2**20 + 1}"
+            )
+        self._chunk = chunks.chunk_size(net, probe, free // 2)
+        return free - max(least, self._chunk) * each
+
+    def _choose_path(self, probe: Inputs, fast: bool) -> State:
+        """Take the first fast path that works, or else the plain one. Gives a draw in its form."""
+        state = self.snapshot.state(0)
+        self._set_path(state, False, {}, torch.preserve_format)
+        if not fast:
+            return state
+        expected = self._one_by_one(probe, [state])
+        has_backbone = self._record(probe).has_backbone
+        layouts = torch.channels_last, torch.preserve_format
+        for shares_backbone, layout in product([True] * has_backbone + [False], layouts):
+            pairs = {} if shares_backbone else folding.foldable_pairs(self.snapshot.net, probe)
+            self._set_path(state, shares_backbone, pairs, layout)
+            converted = self._convert(state)
+            run = self._through_backbone if shares_backbone else self._one_by_one
+            if agrees(partial(run, probe, [converted]), expected):
+                return converted
+        return self._choose_path(probe, fast=False)
+
+    def _set_path(
+        self, drawn: State, shares_backbone: bool, pairs: dict, layout: torch.memory_format
+    ) -> None:
+        snapshot = self.snapshot
+        self._shares_backbone, self._pairs, self._layout = shares_backbone, pairs, layout
+        self._net = folding.without_batch_norms(snapshot.net, pairs)
+        if shares_backbone:
+            for weight in self._net.parameters():
+                weight.data = self._laid_out(weight.data)
+        # In a recorded pass these stand for a draw. So that pass is the network of the means.
+        at_means = dict(snapshot.net.named_buffers()) | snapshot.means
+        self._stand_ins = {name: at_means[name] for name in drawn}
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        return tensor.to(memory_format=self._layout) if tensor.ndim == 4 else tensor
+
+    def _convert(self, state: State) -> State:
+        folded = folding.folded_state(self.snapshot.net, self._pairs, state)
+        return {name: self._laid_out(tensor) for name, tensor in folded.items()}
+
+    def _state(self, draw: int) -> State:
+        if draw not in self._kept:
+            state = self._convert(self.snapshot.state(self._numbers[draw]))
+            if draw >= self._capacity:
+                return state
+            self._kept[draw] = {name: self._stack[name][draw].copy_(state[name]) for name in state}
+        return self._kept[draw]
+
+    def _run(self, x: Inputs, state: State) -> Tensor:
+        """The network is new for each draw, so that nothing which a layer keeps outlives one."""
+        return chunks.run_in_chunks(private_copy(self._net, state), x, self._chunk)
+
+    def _one_by_one(self, x: Inputs, states: Iterable[State]) -> Tensor:
+        return torch.stack([self._run(x, state) for state in states])
+
+    def _record(self, x: Inputs, run: Callable = call) -> Replay:
+        net = private_copy(self._net, self._stand_ins)
+        replay = Replay(net, self._stand_ins)
+        replay.record(partial(run, net, x))
+        return replay
+
+    def _through_backbone(self, x: Inputs, states: Iterable[State], run: Callable = call) -> Tensor:
+        replay = self._record(x, run)
+        if not replay.usable:
+            return self._one_by_one(x, states)
+        return at_least_float32(torch.stack([replay.repeat(state) for state in states]))
+
+    def _stacked(self, x: Inputs, draws: range) -> Tensor:
+        for draw in draws:
+            self._state(draw)
+        rows = slice(draws.start, draws.stop, draws.step)
+        run = torch.vmap(partial(self._run, x), chunk_size=max(1, self._chunk // len(x)))
+        return run({name: tensor[rows] for name, tensor in self._stack.items()})
+
+    def outputs(self, x: Inputs, draws: range, describer: Describer | None) -> Tensor:
+        """`[draw, example, ...]`. `describer` is shown the network of the means."""
+        if self._shares_backbone:
+            parts = [
+                self._through_backbone(part, map(self._state, draws), describer or call)
+                for part in chunks.split(x, self._chunk)
+            ]
+            return torch.cat(parts, 1)
+        if describer is not None:
+            chunks.run_in_chunks(private_copy(self.snapshot.net), x, self._chunk, describer)
+        if len(x) <= _MOST_STACKED_EXAMPLES and max(2, draws.stop) <= self._capacity:
+            if self._can_stack is None:
+                without_vmap_warnings()
+                with torch.autocast(chunks.main_input(x).device.type, enabled=False):
+                    expected = self._one_by_one(x, map(self._state, range(2)))
+                    self._can_stack = agrees(partial(self._stacked, x, range(2)), expected)
+            if self._can_stack:
+                return self._stacked(x, draws)
+        return self._one_by_one(x, map(self._state, draws))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+# Outside the model, so that copies and saved files carry no draws.
+_BANKS: WeakKeyDictionary[BayesianNetwork, DrawBank] = WeakKeyDictionary()
+_BANKS_LOCK = threading.RLock()
+
+
+# What is cached in inference mode could not be used outside it.
+@torch.inference_mode(False)
+@torch.no_grad()
+def bank_of(
+    bnn: BayesianNetwork, sampling: Sampling, other: OtherWeights | None = None
+) -> DrawBank:
+    """The draws of the network's own posterior stay cached until it changes or is dropped."""
+    if other is not None:
+        return DrawBank(Snapshot(bnn, sampling, other))
+    with _BANKS_LOCK:
+        if bnn not in _BANKS or not _BANKS[bnn].snapshot.is_current(bnn, sampling):
+            _BANKS.pop(bnn, None)  # Free the old draws before making new ones.
+            _BANKS[bnn] = DrawBank(Snapshot(bnn, sampling))
+        return _BANKS[bnn]
+
+
+@torch.no_grad()
+def draw_statistics(bnn: BayesianNetwork) -> DrawStatistics | None:
+    """The BatchNorm statistics of the draws that the model makes by default, if it needs any."""
+    bank = bank_of(bnn, bnn.sampling)
+    snapshot = bank.snapshot
+    if snapshot.reference is None or not snapshot.layers:
+        return snapshot.stored
+    with bank.lock:
+        tensors = snapshot.statistics(
+            bnn.samples.count if bnn.samples else bnn.sampling.num_samples
+        )
+    seeding = snapshot.origin.seed, snapshot.origin.antithetic
+    return DrawStatistics(tensors, *seeding, *_checksums(bnn), bnn.frozen_batch_norms)
+
+
+posterior_checksum = BayesianNetwork.checksum  # Until its callers have moved.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from bayes_avu._support.seeding import seeded_globally
+from bayes_avu._support.seeding import SeededLocally
 
 _NO_PARAMETERS = ("validate_args", "cache_size")
 
@@ -64,7 +64,7 @@ def describe(distribution: Distribution, tensors: dict[str, Tensor]) -> dict | N
     found = dict(tensors)
     try:
         description = _described(distribution, found)
-        with seeded_globally(next(reversed(found.values())).device, "priors"):
+        with SeededLocally("priors"):
             points = distribution.sample((4,))
         given, again = (d.log_prob(points) for d in (distribution, rebuilt(description, found)))
         same = torch.allclose(given, again, rtol=1e-4, atol=1e-5)

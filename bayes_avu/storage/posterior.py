@@ -1,6 +1,5 @@
 """The posterior in a model file: all but its means, which are the network's weights."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,31 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayes_avu._support.seeding import checksum
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
 from bayes_avu.core.samples import Samples
 from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.inference.likelihood import CategoricalLikelihood
 from bayes_avu.inference.priors import Prior, scale_site, without_event_axes
-from bayes_avu.prediction.batchnorm import DrawStatistics
-from bayes_avu.prediction.posterior_draws import draw_statistics
-from bayes_avu.prediction.snapshot import checksum
+from bayes_avu.networks.batchnorm import DrawStatistics
+from bayes_avu.prediction.snapshot import draw_statistics
 from bayes_avu.storage.distributions import describe, rebuilt
 
-_SETTINGS = ("dataset_size", "prior_scale", "moped_delta", "kl_weight", "noise", "beta")
-_PRIOR_BUFFERS = {"prior_mean": "prior_means", "prior_raw_scale": "prior_raw_scales"}
+REFERENCE_FILE = "reference.safetensors"
+REFERENCE_FORMAT = ("reference inputs", 1)
+_SETTINGS = ("dataset_size", "moped_delta", "kl_weight", "noise", "beta")
+_NORMAL_PARTS = ("prior_mean", "prior_raw_scale")
 
 
 def _store_priors(stored: Stored, bnn: BayesianClassifier) -> None:
-    given, tensors = bnn.given_priors, dict[str, Tensor]()
-    of_weights = given.of_weights
+    of_weights = bnn.prior.of_weights
     if getattr(bnn.priors, "__func__", None) is BayesianClassifier.priors:
-        for group, attribute in _PRIOR_BUFFERS.items():
-            buffers = getattr(bnn, attribute).named_buffers(remove_duplicate=False)
-            stored.put(group, {bnn.bayesian_names[int(index)]: t for index, t in buffers})
-    elif given.of_scales:
+        for name in bnn.bayesian_names:
+            for group, tensor in zip(_NORMAL_PARTS, bnn.prior.normal(name), strict=True):
+                if tensor is not None:
+                    stored.put(group, {name: tensor})
+    elif bnn.prior.of_scales:
         raise ValueError("a hierarchical prior cannot be saved once priors() is overridden")
     else:
         of_weights = {name: without_event_axes(prior) for name, prior in bnn.priors().items()}
-    of_scales = {name: describe(prior, tensors) for name, prior in given.of_scales.items()}
+    tensors: dict[str, Tensor] = {}
+    of_scales = {name: describe(prior, tensors) for name, prior in bnn.prior.of_scales.items()}
     if None in of_scales.values():
         raise ValueError(
             "a prior_scale can be saved only if it is made of Pyro's or torch's own distributions"
@@ -40,7 +43,19 @@ def _store_priors(stored: Stored, bnn: BayesianClassifier) -> None:
     stored.header["prior"] = {name: describe(prior, tensors) for name, prior in of_weights.items()}
     stored.header["prior_scale"] = of_scales
     stored.put("prior_argument", tensors)
-    stored.put("prior_scale_posterior", dict(zip(given.of_scales, given.posteriors, strict=True)))
+
+
+def _guide_parameters(bnn: BayesianClassifier) -> dict[str, Tensor]:
+    """By their keys in the file."""
+    keys = [f"raw_scale/{name}" for name in bnn.bayesian_names]
+    keys += [f"prior_scale_posterior/{name}" for name in bnn.prior.of_scales]
+    return dict(zip(keys, [*bnn.raw_scales, *bnn.mean_field.hyperparameters], strict=True))
+
+
+def _sample_keys(bnn: BayesianClassifier) -> dict[str, str]:
+    """The key in the file of each latent site's samples."""
+    keys = {scale_site(name): f"prior_scale_sample/{name}" for name in bnn.prior.of_scales}
+    return keys | {name: f"sample/{name}" for name in bnn.bayesian_names}
 
 
 def _given_priors(path: Path, stored: Stored, prior: Prior | None) -> dict[str, Any]:
@@ -59,38 +74,27 @@ def _given_priors(path: Path, stored: Stored, prior: Prior | None) -> dict[str, 
     return arguments
 
 
-def _store_samples(stored: Stored, bnn: BayesianClassifier, samples: Samples) -> None:
-    stored.put("sample", {name: samples.tensors[name] for name in bnn.bayesian_names})
-    scaled = bnn.given_priors.of_scales
-    stored.put("prior_scale_sample", {name: samples.tensors[scale_site(name)] for name in scaled})
-    stored.put("sample_stat", samples.stats)
-    stored.header["samples"] = {"count": samples.count, "chains": samples.chains}
-
-
-def _stored_samples(stored: Stored, names: Sequence[str]) -> Samples | None:
-    if not (settings := stored.header.get("samples")):
-        return None
-    scales = stored.under("prior_scale_sample")
-    tensors = {scale_site(name): scales[name] for name in names if name in scales}
-    tensors |= {name: stored.tensors[f"sample/{name}"] for name in names}
-    return Samples(tensors, stats=stored.under("sample_stat"), **settings)
-
-
 def store_posterior(stored: Stored, bnn: BayesianClassifier) -> None:
-    stored.put("raw_scale", dict(zip(bnn.bayesian_names, bnn.raw_scales, strict=True)))
-    settings = {name: getattr(bnn, name) for name in _SETTINGS}
+    if type(bnn.likelihood) is not CategoricalLikelihood:
+        raise ValueError("a model file cannot hold a likelihood of your own; keep its state_dict()")
+    settings = {name: getattr(bnn, name) for name in (*_SETTINGS, "prior_scale")}
     stored.header["posterior"] = settings | {"names": bnn.bayesian_names}
     stored.header["frozen_batch_norms"] = list(bnn.frozen_batch_norms)
     stored.header["noise_names"] = bnn.noise_names
+    stored.tensors.update(_guide_parameters(bnn))
     _store_priors(stored, bnn)
     if bnn.samples is not None:
-        _store_samples(stored, bnn, bnn.samples)
+        for site, key in _sample_keys(bnn).items():
+            stored.tensors[key] = bnn.samples.tensors[site]
+        stored.put("sample_stat", bnn.samples.stats)
+        stored.header["samples"] = {"count": bnn.samples.count, "chains": bnn.samples.chains}
 
 
 def restore_posterior(
     path: Path, stored: Stored, net: nn.Module, prior: Prior | None
 ) -> BayesianClassifier:
-    settings = stored.header["posterior"]
+    header, tensors = stored.header, stored.tensors
+    settings = header["posterior"]
     bnn = BayesianClassifier(
         net,
         dataset_size=settings["dataset_size"],
@@ -99,28 +103,28 @@ def restore_posterior(
     )
     for name in set(_SETTINGS) & set(settings):
         setattr(bnn, name, settings[name])
-    bnn.frozen_batch_norms = stored.header.get("frozen_batch_norms", bnn.frozen_batch_norms)
-    bnn.noise_names = stored.header.get("noise_names", {})
-    for index, (name, raw) in enumerate(zip(bnn.bayesian_names, bnn.raw_scales, strict=True)):
-        raw.detach().copy_(stored.tensors[f"raw_scale/{name}"])
-        for group, attribute in _PRIOR_BUFFERS.items():
-            if (tensor := stored.tensors.get(f"{group}/{name}")) is not None:
-                setattr(getattr(bnn, attribute), str(index), torch.empty_like(raw).copy_(tensor))
-    for name, held in zip(bnn.given_priors.of_scales, bnn.given_priors.posteriors, strict=True):
-        held.detach().copy_(stored.tensors[f"prior_scale_posterior/{name}"])
-    bnn.samples = _stored_samples(stored, bnn.bayesian_names)
+    bnn.prior.scale = settings["prior_scale"]
+    bnn.frozen_batch_norms = header.get("frozen_batch_norms", bnn.frozen_batch_norms)
+    bnn.noise_names = header.get("noise_names", {})
+    for key, parameter in _guide_parameters(bnn).items():
+        parameter.detach().copy_(tensors[key])
+    for name, like in bnn.means().items():
+        parts = (tensors.get(f"{group}/{name}") for group in _NORMAL_PARTS)
+        mean, raw = (None if part is None else torch.empty_like(like).copy_(part) for part in parts)
+        bnn.prior.set_normal(name, mean, raw)
+    if header.get("samples"):
+        values = {site: tensors[key] for site, key in _sample_keys(bnn).items()}
+        bnn.samples = Samples(values, stats=stored.under("sample_stat"), **header["samples"])
     return bnn
-
-
-REFERENCE_FILE = "reference.safetensors"
-REFERENCE_FORMAT = ("reference inputs", 1)
 
 
 def store_reference(stored: Stored, bnn: BayesianClassifier, include_inputs: bool) -> None:
     if bnn.sampling.batchnorm != "per_draw":
         return
-    if (statistics := draw_statistics(bnn)) is not None:
+    statistics = draw_statistics(bnn)
+    if statistics is not None:
         settings = dict(vars(statistics))
+        del settings["frozen"]  # The posterior's own record has them.
         stored.put("draw_statistics", settings.pop("tensors"))
         stored.header["draw_statistics"] = settings
     if include_inputs and bnn.reference.inputs is not None:
@@ -133,7 +137,9 @@ def restore_reference(path: Path, stored: Stored, bnn: BayesianClassifier) -> No
     bnn.reference.fixed = stored.header.get("reference_fixed", False)
     if not (settings := stored.header.get("draw_statistics")):
         return
-    bnn.reference.statistics = DrawStatistics(stored.under("draw_statistics"), **settings)
+    bnn.reference.statistics = DrawStatistics(
+        stored.under("draw_statistics"), frozen=bnn.frozen_batch_norms, **settings
+    )
     if bnn.reference.inputs is None and path.name == "model.safetensors":
         # Only other draws need them, and `predict` says so if those are asked for.
         with suppress(OSError, ValueError):

@@ -127,10 +127,13 @@ def test_scaling_the_model_does_not_shorten_the_warm_up():
     assert 80 <= steps <= 81
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_jit_is_refused_and_torch_func_works():
     bnn, x = BayesianClassifier(nn.Linear(4, 3), dataset_size=6), torch.randn(6, 4)
     with pytest.raises(ValueError, match="(?i)jit"):
-        pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True).loss_and_grads(bnn.model, bnn.guide, x)
+        pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True).loss_and_grads(
+            bnn.model, bnn.guide, x, torch.arange(6) % 3
+        )
     assert torch.func.grad(lambda x: bnn(x).square().sum())(x).any()
 
 

@@ -1,5 +1,7 @@
 import copy
 import gc
+import subprocess
+import sys
 import weakref
 
 import pyro
@@ -237,3 +239,48 @@ def test_a_fit_with_its_own_generator_repeats_and_leaves_the_global_one_alone(ve
     before = torch.get_rng_state()
     assert loss(0) == loss(0) != loss(1)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_tensor_of_zeros_is_bayesian_under_moped_too():
+    net = nn.Linear(4, 3)
+    nn.init.zeros_(net.weight)
+    scales = BayesianClassifier(net, dataset_size=1, moped_delta=0.1, init_scale=0.02).scales()
+    torch.testing.assert_close(scales["weight"], torch.full((3, 4), 0.02))
+    torch.testing.assert_close(scales["bias"], 0.1 * net.bias.abs())
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_training_that_resumes_from_a_state_dict_predicts_as_if_it_never_stopped(fixed):
+    whole, resumed = (BayesianClassifier(convnet(), dataset_size=100) for _ in range(2))
+    whole.set_reference(images() if fixed else None)
+    for _ in range(3):
+        whole(images(200))
+    resumed.load_state_dict(whole.state_dict())
+    for bnn in (whole, resumed):
+        torch.manual_seed(1)
+        bnn(images(200))
+    x = images()
+    assert torch.equal(*(predict(bnn, x, num_samples=2).logits for bnn in (whole, resumed)))
+
+
+def test_a_state_dict_of_release_0_3_loads():
+    bnn = BayesianClassifier(
+        nn.Linear(2, 3, bias=False),
+        dataset_size=1,
+        moped_delta=0.1,
+        prior_scale=pyro.distributions.HalfNormal(1.0),
+    )
+    state = {name: torch.randn(3, 2) for name in ("net.weight", "raw_scales.0", "prior_means.0")}
+    state["given_priors.posteriors.0"] = torch.randn(2)
+    state["reference._extra_state"] = torch.randn(5, 2)
+    bnn.load_state_dict(state)
+    torch.testing.assert_close({name: bnn.state_dict()[name] for name in state}, state)
+    torch.testing.assert_close(bnn.priors()["weight"].mean, state["prior_means.0"])
+
+
+def test_the_elbo_loads_nothing_of_prediction_posthoc_or_data():
+    program = "import sys; from bayes_avu import AvUCElbo; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    folders = {name.split(".")[1] for name in modules if name.startswith("bayes_avu.")}
+    assert "inference" in folders
+    assert not folders & {"prediction", "posthoc", "data", "deploy", "storage"}

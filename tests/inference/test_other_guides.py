@@ -123,7 +123,7 @@ def test_a_guide_predicts_with_each_draws_statistics_and_is_saved_as_draws(name,
 def test_draws_too_large_to_keep_are_made_again(monkeypatch):
     bnn = linear()
     expected = predict(bnn, X, guide=by_hand(bnn), num_samples=4)
-    monkeypatch.setattr("bayes_avu.inference.classifier.RECORDED_BYTES", 4 * 3 * 4)
+    monkeypatch.setattr("bayes_avu.prediction.latents.RECORDED_BYTES", 4 * 3 * 4)
     found = predict(bnn.model, X, guide=by_hand(bnn), num_samples=4)
     assert torch.equal(found.logits, expected.logits)
     with pytest.warns(UserWarning, match="weight were too large"):

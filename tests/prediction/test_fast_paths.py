@@ -1,13 +1,14 @@
 import copy
+from collections import Counter
 
 import pytest
 import torch
 from support import bayesian_convnet, convnet, images
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from bayes_avu import BayesianClassifier, predict
 from bayes_avu.models import bayesian_resnet8
-from bayes_avu.prediction.posterior_draws import _CACHE
 
 
 class Awkward(nn.Module):
@@ -34,44 +35,63 @@ def hooked():
     return net
 
 
+class Counting(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls[func.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def calls_of(bnn, x, **options):
+    """Of each operation, in one prediction with five draws."""
+    with Counting() as counting:
+        predict(bnn, x, num_samples=5, **options)
+    return counting.calls
+
+
 def assert_fast_equals_plain(bnn, x, **options):
     plain = predict(bnn, x, num_samples=5, fast=False).logits
     for count in (len(x), 1):
         fast = predict(bnn, x[:count], num_samples=5, **options).logits
         torch.testing.assert_close(fast, plain[:, :count], atol=2e-5, rtol=1e-4)
-    return _CACHE[bnn].bank
 
 
 def test_a_resnet_takes_every_fast_path_and_gives_the_plain_answer():
-    bnn = bayesian_resnet8(dataset_size=10, init_scale=0.05)
+    bnn, x = bayesian_resnet8(dataset_size=10, init_scale=0.05), torch.randn(5, 3, 8, 8)
     bnn.set_reference(torch.randn(16, 3, 8, 8))
-    bank = assert_fast_equals_plain(bnn, torch.randn(5, 3, 8, 8))
-    assert len(bank.folded.pairs) == 7
-    assert bank.folded.channels_last
-    assert bank.can_stack
+    assert_fast_equals_plain(bnn, x)
+    many, one = calls_of(bnn, x), calls_of(bnn, x[:1])
+    assert (many["conv2d"], many["batch_norm"]) == (5 * 7, 0)
+    assert one["conv2d"] == 7
 
 
 @pytest.mark.parametrize(
-    ("make", "folded", "stacks"),
+    ("make", "unfolded", "stacks"),
     [
-        (convnet, 2, True),
-        (lambda: Awkward("view"), 1, True),
-        (lambda: Awkward("skip"), 0, True),
-        (lambda: Awkward("twice"), 0, True),
-        (lambda: Awkward("branch"), 0, False),
+        (convnet, 0, True),
+        (lambda: Awkward("view"), 0, True),
+        (lambda: Awkward("skip"), 1, True),
+        (lambda: Awkward("twice"), 1, True),
+        (lambda: Awkward("branch"), 1, False),
         (hooked, 1, True),
     ],
 )
-def test_what_cannot_be_folded_or_batched_takes_the_plain_path(make, folded, stacks):
+def test_what_cannot_be_folded_or_batched_takes_the_plain_path(make, unfolded, stacks):
     bnn = BayesianClassifier(make(), dataset_size=10, init_scale=0.1, select="*")
     bnn.set_reference(3 * images() + 1)
-    bank = assert_fast_equals_plain(bnn, images())
-    assert (len(bank.folded.pairs), bank.can_stack) == (folded, stacks)
+    assert_fast_equals_plain(bnn, images())
+    assert calls_of(bnn, images())["batch_norm"] == 5 * unfolded
+    assert calls_of(bnn, images(1))["linear"] == (1 if stacks else 5)
 
 
 def test_draws_beyond_the_memory_cap_are_made_again_and_are_the_same():
     bnn = BayesianClassifier(nn.Linear(512, 512), dataset_size=10)
-    assert 0 < assert_fast_equals_plain(bnn, torch.randn(4, 512), max_memory_mb=12).capacity < 5
+    assert_fast_equals_plain(bnn, torch.randn(4, 512), max_memory_mb=12)
+    remade = calls_of(bnn, torch.randn(4, 512), max_memory_mb=12)["randn"] // 2
+    assert 0 < remade < 5
     with pytest.raises(ValueError, match=r"max_memory_mb=2 is too little.*needs \d+"):
         predict(bnn, torch.randn(4, 512), max_memory_mb=2)
 
@@ -86,15 +106,14 @@ def test_draws_beyond_the_memory_cap_are_made_again_and_are_the_same():
         lambda bnn: bnn.reference.inputs.mul_(2),
         lambda bnn: bnn.load_state_dict(bayesian_convnet().state_dict()),
         lambda bnn: bnn.net.__setitem__(2, nn.Tanh()),
+        lambda bnn: setattr(bnn.net[1], "eps", 1.0),
         lambda bnn: bnn.double(),
     ],
 )
 def test_cached_draws_are_kept_until_the_model_changes(change):
     bnn, x = bayesian_convnet(), images()
-    before = predict(bnn, x, num_samples=2).logits
-    bank = _CACHE[bnn].bank
-    predict(bnn, x[:3], num_samples=2)
-    assert _CACHE[bnn].bank is bank
+    before = predict(bnn, x, num_samples=5).logits[:2]
+    assert not calls_of(bnn.eval(), x[:3])["randn"]
     change(bnn)
     after = predict(bnn, x, num_samples=2).logits
     assert torch.equal(after, predict(copy.deepcopy(bnn), x, num_samples=2).logits)
@@ -102,8 +121,7 @@ def test_cached_draws_are_kept_until_the_model_changes(change):
 
 
 def test_cached_draws_do_not_follow_the_model_to_another_device():
-    bnn = bayesian_convnet()
-    predict(bnn, images(), num_samples=2)
-    snapshot = _CACHE[bnn].snapshot
-    assert snapshot.is_current(bnn, 0, True)
-    assert not snapshot.is_current(bnn.to("meta"), 0, True)
+    bnn, x = bayesian_convnet(), images()
+    predict(bnn, x, num_samples=2)
+    with pytest.raises(NotImplementedError, match="meta"):  # Its weights have no values there.
+        predict(bnn.to("meta"), x, num_samples=2)

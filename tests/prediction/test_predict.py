@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pyro
 import pyro.distributions as dist
@@ -9,10 +10,10 @@ from support import bayesian_convnet, convnet, images
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from bayes_avu import BayesianClassifier, Ensemble, predict, to_arviz
+from bayes_avu import BayesianClassifier, Ensemble, fit_novelty, load, predict, save, to_arviz
 from bayes_avu.errors import SharedStatisticsWarning
 from bayes_avu.inference.weights import seeded_draw
-from bayes_avu.prediction import batchnorm
+from bayes_avu.networks import batchnorm
 
 
 def with_dropout():
@@ -156,3 +157,113 @@ def test_the_network_never_sees_more_than_fits_in_memory():
 def test_bad_input_names_its_cause(data, options, message):
     with pytest.raises(ValueError, match=message):
         predict(bayesian_convnet(), data, **{"num_samples": 2} | options)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 3)
+
+    def forward(self, pixel_values, pixel_mask=1):
+        return self.head(self.body(pixel_values * pixel_mask))
+
+
+@pytest.mark.parametrize("select", [None, "head", "*"])
+@pytest.mark.parametrize("count", [1, 1100])
+def test_a_dict_batchs_other_keys_are_keyword_arguments(select, count):
+    model, x, mask = Masked(), torch.randn(count, 4), torch.rand(count, 4).round()
+    if select:
+        model = BayesianClassifier(model, dataset_size=1, select=select, init_scale=0.3)
+    batch = {"pixel_mask": mask.numpy(), "pixel_values": x, "labels": [2] * count}
+    batch["path"] = ["a.png"] * count
+    novelty = fit_novelty(model, {"x": torch.randn(30, 4), "pixel_mask": torch.ones(30, 4)})
+    expected, masked = (
+        predict(model, data, num_samples=2, novelty=novelty) for data in (x * mask, [batch])
+    )
+    torch.testing.assert_close((masked.logits, masked.novelty), (expected.logits, expected.novelty))
+    assert masked.labels.unique().tolist() == [2]
+
+
+def test_keys_that_cannot_reach_the_network_are_named():
+    x = torch.randn(5, 4)
+    with pytest.warns(UserWarning, match="takes no argument 'mask'"):
+        predict(Masked(), {"x": x, "mask": x})
+    with pytest.raises(ValueError, match="'pixel_mask' must have one row for each example"):
+        predict(Masked(), {"x": x, "pixel_mask": x[0]})
+    with pytest.raises(ValueError, match="but not the other keys"):
+        predict(Masked(), {"x": x, "pixel_mask": x}, views=["flip"])
+
+
+def test_a_pyro_model_gets_a_dict_batchs_other_keys():
+    def model(x, y=None, shift=0):
+        with pyro.plate("data", len(x)):
+            pyro.sample("label", dist.Categorical(logits=x + shift), obs=y)
+
+    x, shift = torch.randn(2, 5, 3)
+    found = predict(model, {"x": x, "shift": shift}, guide=lambda x, y, shift: None, num_samples=1)
+    torch.testing.assert_close(found.probs, (x + shift).softmax(1))
+
+
+def test_statistics_that_no_draw_can_change_stay_and_need_no_reference(tmp_path):
+    net, x = convnet(), images()
+    for _ in range(5):
+        net(3 * images() + 1)
+    head = BayesianClassifier(net, dataset_size=1, select="6", init_scale=1e-7)
+    for reference in (None, images(32)):
+        head.set_reference(reference)
+        torch.testing.assert_close(predict(head, x, num_samples=2).logits[1], net.eval()(x))
+
+    later = BayesianClassifier(net, dataset_size=1, select="3", init_scale=1e-7)
+    later.set_reference(reference)
+    net[4].train().momentum = 1.0  # Only this layer follows the Bayesian one.
+    net(reference)
+    save(tmp_path / "m", later, include_reference=False)
+    for model in (later, load(tmp_path / "m", net=convnet())):
+        logits = predict(model, x, num_samples=2).logits[1]
+        torch.testing.assert_close(logits, net.eval()(x), atol=1e-4, rtol=1e-4)
+
+
+def test_pixels_of_one_image_form_a_group():
+    x, y = torch.randn(5, 2, 4), torch.zeros(5, 2).long()
+    y[1, 0] = y[3] = -100
+    found = predict(nn.Linear(4, 3), list(zip(x.split(3), y.split(3), strict=True)))
+    assert found.groups.tolist() == [0, 0, 1, 2, 2, 4, 4]
+    assert predict(nn.Linear(4, 3), x[:2]).groups.tolist() == [0, 0, 1, 1]
+    assert predict(nn.Linear(4, 3), x[:, 0]).groups is None
+
+
+@pytest.mark.parametrize("with_guide", [False, True])
+def test_a_thread_that_trains_meanwhile_keeps_its_random_numbers(with_guide):
+    bnn, x, taken = BayesianClassifier(nn.Linear(4, 3), dataset_size=1), torch.randn(6, 4), []
+
+    def take_a_number(*_):
+        with ThreadPoolExecutor(1) as other_thread:
+            taken.append(other_thread.submit(torch.rand, ()).result())
+
+    def guide(x, y=None):
+        take_a_number()
+        return bnn.sample_prior()
+
+    options = {"num_samples": 2, "guide": guide if with_guide else None}
+    expected = predict(bnn, x, **options).logits
+    bnn.net.register_forward_hook(take_a_number)
+    taken.clear()
+    torch.manual_seed(1)
+    torch.testing.assert_close(predict(bnn, DataLoader(x, 3), **options).logits, expected)
+    take_a_number()
+    torch.manual_seed(1)
+    assert len(taken) > 4
+    assert taken == [torch.rand(()) for _ in taken]
+
+
+def test_a_pyro_models_posterior_reaches_arviz_with_views_too():
+    def model(x, y=None):
+        weight = pyro.sample("weight", dist.Normal(torch.zeros(72, 3), 1).to_event(2))
+        with pyro.plate("data", len(x)):
+            pyro.sample("label", dist.Categorical(logits=x.flatten(1) @ weight), obs=y)
+
+    x, guide = images(), AutoNormal(model)
+    guide(x, torch.zeros(12).long())
+    found = predict(model, x.split(5), guide=guide, num_samples=4, views=["flip"])
+    weights = torch.tensor(to_arviz(found, prior_predictive=False).posterior["weight"].values[0])
+    torch.testing.assert_close(found.logits[3], (x.flip(3).flatten(1) @ weights[3]).log_softmax(1))
