@@ -14,6 +14,7 @@ import torch
 from scipy.fft import dct
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, affine_grid, avg_pool2d, grid_sample, normalize
 
@@ -23,7 +24,11 @@ _LUMA = (0.299, 0.587, 0.114)
 _VALUES_AT_ONCE = 2**21
 _PAIRS = 2 * 10**6  # Shared among the images, as neighbours to compare with.
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 32, 128
-_CELL_SIZE, _POINTS_SEARCHED, _SEARCH_DIMENSIONS = 512, 3000, 64
+# The search is approximate: it may settle for neighbours this much further than the nearest. A
+# retouched copy lies far nearer than any other thumbnail, and a crop's features only a little.
+_THUMBNAIL_SLACK = 16
+_FEATURE_SLACK = 3
+_SEARCH_DIMENSIONS = 64
 # Differences of shape are shares of a picture's own contrast. The next picture must be `_GAP`
 # times as far as a copy. The less alike that picture is, the more a copy may differ.
 _GAP, _SLIGHT, _LENIENCE, _LARGEST_DIFFERENCE = 2.2, 0.04, 0.65, 0.15
@@ -95,28 +100,13 @@ def _without_orientation(patterns: Tensor) -> Tensor:
     return normalize(either_way.flatten(1))
 
 
-def _neighbours(points: Tensor, count: int) -> Tensor:
-    """`[image, count]` nearest other points. Large sets are searched in nearby k-means cells."""
-    random = torch.Generator().manual_seed(0)
-    if points.shape[1] > _SEARCH_DIMENSIONS:
-        points = points @ torch.randn(points.shape[1], _SEARCH_DIMENSIONS, generator=random)
-    centres = points[torch.randperm(len(points), generator=random)[::_CELL_SIZE]]
-    for _ in range(4):
-        cells = torch.cdist(points, centres).argmin(1)
-        sizes = cells.bincount(minlength=len(centres))
-        centres = centres.index_add(0, cells, points) / (sizes[:, None] + 1)
-    found = torch.empty(len(points), count, dtype=torch.long)
-    for cell in cells.unique():
-        members = (cells == cell).nonzero()[:, 0]
-        ranks = torch.cdist(points[members], centres).argsort(1).argsort(1)
-        nearby = (1 / (1 + ranks) ** 2).sum(0).argsort(descending=True)
-        nearby = nearby[: int((sizes[nearby].cumsum(0) < _POINTS_SEARCHED).sum()) + 1]
-        others = (torch.isin(cells, nearby) | (cells == cell)).nonzero()[:, 0]
-        for rows in _blocks(len(members), len(others)):
-            distances = torch.cdist(points[members[rows]], points[others])
-            distances.scatter_(1, torch.searchsorted(others, members[rows])[:, None], torch.inf)
-            found[members[rows]] = others[distances.topk(count, largest=False).indices]
-    return found
+def _neighbours(points: Tensor, count: int, slack: float) -> Tensor:
+    """`[image, count]` other points that lie near each, nearest first."""
+    _, nearest = KDTree(points).query(points, count + 1, slack, workers=torch.get_num_threads())
+    # Among equal points, a point need not come first in its own list.
+    is_itself = nearest == np.arange(len(points))[:, None]
+    others = is_itself.argsort(1, kind="stable")[:, :count]
+    return torch.from_numpy(np.take_along_axis(nearest, others, 1))
 
 
 def _shape_differences(patterns: Tensor, images: Tensor, neighbours: Tensor) -> Tensor:
@@ -151,7 +141,7 @@ def _before_last_gap(rising: Tensor, gaps: Tensor, most: Tensor) -> Tensor:
 
 def _retouched_pairs(patterns: Tensor, count: int, most: Tensor) -> Tensor:
     """`[pair, 2]` images that are the same but for orientation, tone and noise."""
-    neighbours = _neighbours(_without_orientation(patterns), count)
+    neighbours = _neighbours(_without_orientation(patterns), count, _THUMBNAIL_SLACK)
     nearest = _shape_differences(patterns, torch.arange(len(patterns)), neighbours[:, :4])
     images = (nearest.amin(1) <= _LARGEST_DIFFERENCE).nonzero()[:, 0]
     differences = _shape_differences(patterns, images, neighbours[images])
@@ -184,13 +174,12 @@ def _are_crops(patterns: Tensor, pairs: Tensor) -> Tensor:
 
 def _cropped_pairs(patterns: Tensor, features: Tensor, count: int, most: Tensor) -> Tensor:
     """`[pair, 2]` images whose features stand apart together, and whose thumbnails agree."""
-    features = features - features.mean(0)
-    neighbours = _neighbours(normalize(features, out=features), count)
+    features = normalize(features - features.mean(0)).nan_to_num_()
+    main_axes = torch.linalg.eigh(features.T @ features).eigenvectors[:, -_SEARCH_DIMENSIONS:]
+    neighbours = _neighbours(features @ main_axes, count, _FEATURE_SLACK)
     cosines = torch.empty(neighbours.shape)
     for rows in _blocks(len(features), count * features.shape[1]):
-        cosines[rows] = (features[rows, None] @ torch.embedding(features, neighbours[rows]).mT)[
-            :, 0
-        ]
+        cosines[rows] = torch.einsum("if,inf->in", features[rows], features[neighbours[rows]])
     distances = (2 - 2 * cosines).clamp_min(1e-4).sqrt()
     rising = distances.sort(1).values
     edges = _before_last_gap(rising, rising[:, 1:] > _FEATURE_GAP * rising[:, :-1], most)

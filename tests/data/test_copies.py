@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 from sklearn.datasets import load_digits
 
-from bayes_avu.data import copies
 from bayes_avu.data.copies import copy_groups, thumbnails
 from bayes_avu.data.images import Images
 from bayes_avu.data.splits import fold_numbers, make_splits
@@ -69,13 +68,11 @@ def test_every_picture_may_have_many_copies(originals, each):
     assert copy_groups(small(pictures)).tolist() == np.arange(originals).repeat(each).tolist()
 
 
-def test_a_search_by_cells_finds_the_copies(monkeypatch):
-    monkeypatch.setattr(copies, "_CELL_SIZE", 20)
-    monkeypatch.setattr(copies, "_POINTS_SEARCHED", 150)
+def test_the_approximate_search_finds_the_copies_among_many():
     random = np.random.default_rng(0)
-    originals = scenes(500, random)
+    originals = scenes(1500, random)
     changed = [CHANGES["noisy"](image.rotate(90), random) for image in originals[:50]]
-    assert copy_groups(small(originals + changed)).tolist() == [*range(500), *range(50)]
+    assert copy_groups(small(originals + changed)).tolist() == [*range(1500), *range(50)]
 
 
 def test_digits_are_no_copies():
