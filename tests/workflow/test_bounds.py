@@ -148,7 +148,9 @@ def test_a_tie_halves_the_chance_of_failure_in_a_runs_bound_too():
     answers = Prediction(logits, torch.tensor([0] * 80 + [1] * 20))
     everything = torch.ones(100, dtype=torch.bool)
     settings = CalibrationSettings(review_budget=0.3)
-    rule = fit_method(HeldOut(answers, everything, everything), None, settings, []).deferral
+    rule = fit_method(
+        HeldOut(answers, everything, everything, ~everything), None, settings, []
+    ).deferral
     assert rule.coverage == pytest.approx(0.6)
     assert rule.risk_bound == pytest.approx(1 - 0.025 ** (1 / 60))
     assert rule.risk_bound == fit_deferral(answers, review_budget=0.3).risk_bound

@@ -173,8 +173,7 @@ def test_nothing_is_overwritten_silently(all_runs, tiny, tmp_path, photos):
 
 
 def halves(answers):
-    first = torch.arange(len(answers)) < 54
-    return HeldOut(answers, first, ~first)
+    return HeldOut.split(answers[:54], answers[54:])
 
 
 def test_validation_data_without_errors_still_gives_a_model(tiny, tmp_path, monkeypatch):

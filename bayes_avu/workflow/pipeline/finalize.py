@@ -66,7 +66,7 @@ def _fit_rule(
 ) -> DeferralRule:
     """From calibrated answers. Only the certifying cases ever give the rule a bound."""
     sample = outcomes[held.certifies]
-    vetoes = torch.zeros_like(held.certifies) if held.vetoes is None else held.vetoes
+    vetoes = held.vetoes
     fit: Any = partial(
         fit_deferral,
         uncertainty=settings.score,
@@ -181,14 +181,3 @@ def alarm_reference(outcomes: Outcomes, domain: Tensor | None = None) -> Outcome
 
 def without_labels(outcomes: Outcomes) -> Outcomes:
     return replace(outcomes, labels=None, log_likelihood=None, squared_error=None)
-
-
-def finalize(record: Any, model: Any, held: HeldOut) -> None:
-    from bayes_avu.workflow.pipeline.refit import Draft, refit
-
-    refit(Draft(record, model, held=held))
-
-
-def write_run(folder: Any, record: Any, model: Any, draft: Any) -> None:
-    draft.run = replace(record, path=folder.path)
-    draft.write()

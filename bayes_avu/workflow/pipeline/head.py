@@ -182,12 +182,14 @@ class Head:
     def grow(self, num_classes: int) -> None:
         """Each new class starts as the mean of the old ones, and is as uncertain as they differ."""
         wide = raw_from_scale(self.layer.weight.std())
-        for name, raw in self.raw_scales.items():
-            self.raw_scales[name] = with_rows(raw, num_classes, wide)
-        for name, raw in self.prior_raw_scales.items():
-            self.prior_raw_scales[name] = with_rows(raw, num_classes, wide)
-        for name, mean in self.prior_means.items():
-            self.prior_means[name] = with_rows(mean, num_classes)
+        new_rows = (
+            (self.raw_scales, wide),
+            (self.prior_raw_scales, wide),
+            (self.prior_means, None),
+        )
+        for tensors, new_row in new_rows:
+            for name in tensors:
+                tensors[name] = with_rows(tensors[name], num_classes, new_row)
         for name, mean in list(self.layer.named_parameters()):
             setattr(self.layer, name, nn.Parameter(with_rows(mean, num_classes)))
         self.layer.out_features = num_classes
@@ -217,7 +219,7 @@ class Head:
         per_epoch = math.ceil(len(labels) / training.batch_size)
         elbo = new_elbo(recipe, per_epoch)
         rates = (training.learning_rate, training.scale_learning_rate or training.learning_rate)
-        groups = [{"params": bnn.net.parameters()}, {"params": bnn.raw_scales}]
+        groups: list[dict] = [{"params": bnn.net.parameters()}, {"params": bnn.raw_scales}]
         optimizer = torch.optim.Adam(groups, fused=True)
         history: list[dict[str, Any]] = []
         terms: list[Any] = []
@@ -291,13 +293,3 @@ def answers_from(model: BayesianClassifier, features: Features, labels: Any = No
     logits = head.logits(head.standardise(features.head_inputs), model.sampling)
     layers = model.novelty and model.novelty.score(features.descriptors)
     return Prediction(logits, labels, layer_novelty=layers, views=count_views(model))
-
-
-def fit_head(
-    bnn: BayesianClassifier, inputs: Tensor, labels: Tensor, recipe: ResolvedRecipe
-) -> None:
-    """Train a classifier whose network is one linear layer."""
-    names = enumerate(bnn.bayesian_names)
-    head = Head(bnn.net, {name: bnn.raw_scales[place].detach() for place, name in names})
-    head.prior_means = dict(zip(bnn.bayesian_names, bnn.prior_means.buffers(), strict=True))
-    head.fit(inputs, labels, recipe)

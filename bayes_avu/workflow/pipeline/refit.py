@@ -205,13 +205,12 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
     def answered(cases: Cases, vetoes: Tensor) -> tuple[Novelty, HeldOut]:
         descriptors = [part.descriptors for part in sets]
         novelty, layers = held_out.cross_fit_novelty(fixed, cases.domain, cases.fold, descriptors)
-        answers, *perturbed = (
+        parts = (
             Prediction(part, cases.labels, layer_novelty=by_layer, views=count_views(model))
             for part, by_layer in zip(logits, layers, strict=True)
         )
-        if (cases.groups != "").any():
-            answers = answers.with_groups(groups)
-        held = HeldOut(answers, cases.calibrates, cases.certifies, vetoes, *perturbed)
+        answers = next(parts).with_groups(groups if (cases.groups != "").any() else None)
+        held = HeldOut(answers, cases.calibrates, cases.certifies, vetoes, next(parts, None))
         return novelty, _beside_earlier_fit(held, cases, run)
 
     novelty, held = answered(cases, torch.zeros_like(is_new))

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,20 +33,18 @@ class HeldOut:
     answers: Prediction
     calibrates: Tensor
     certifies: Tensor
-    vetoes: Tensor | None = None
+    vetoes: Tensor
     perturbed: Prediction | None = None
     novelty_limit: float | None = None
     earlier: Calibration | None = None
     widest: DeferralRule | None = None
 
     @classmethod
-    def split(
-        cls, calibration: Prediction, deferral: Prediction, perturbed: Prediction | None = None
-    ) -> Self:
+    def split(cls, calibration: Prediction, deferral: Prediction) -> Self:
         """From one set for the temperature, and another for the rule."""
         answers = Prediction.concatenate([calibration, deferral])
         first = torch.arange(len(answers)) < len(calibration)
-        return cls(answers, first, ~first, perturbed=perturbed)
+        return cls(answers, first, ~first, torch.zeros_like(first))
 
     def write(self, path: Path, run_id: str | None) -> None:
         columns = {name: getattr(self.answers, name) for name in _ANSWER_COLUMNS}
@@ -61,7 +59,7 @@ class HeldOut:
         write_tensors(path, *VALIDATION_FORMAT, tensors, header)
 
     @classmethod
-    def read(cls, path: Path, *_: Any) -> tuple[Self, str | None]:
+    def read(cls, path: Path) -> tuple[Self, str | None]:
         """The answers, and the id of their run."""
         tensors, header = read_tensors(path, *VALIDATION_FORMAT)
         columns: dict = {name: tensors.get(name) for name in _ANSWER_COLUMNS}
@@ -69,7 +67,7 @@ class HeldOut:
             Prediction(**columns, views=header["views"]),
             tensors["calibrates"],
             tensors["certifies"],
-            tensors.get("vetoes"),
+            tensors.get("vetoes", torch.zeros_like(tensors["certifies"])),
             novelty_limit=header["novelty_limit"],
             widest=header["widest"] and DeferralRule(**header["widest"]),
         )

@@ -4,6 +4,7 @@ import math
 import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -207,7 +208,7 @@ def learn_familiar(model: Classifier, train: Images) -> None:
         model.novelty = Novelty.fit(backbone.extractor.taps, features.descriptors)
 
 
-def _keeps_cases(model: Classifier, count: int) -> bool:
+def _keeps_cases(model: Any, count: int) -> bool:
     """Only a Bayesian head can be updated, and the features of every draw must not be too many."""
     if model.novelty is None or not has_bayesian_head(model):
         return False
@@ -242,7 +243,7 @@ def answer_validation(draft: Draft, calibration: Images, deferral: Images, sourc
         sets = held_out.perturbed_copies(calibration)
         with progress_bar("Perturbing", sum(map(len, sets)), "image") as bar:
             perturbed = predict_images(model, sets, recipe, bar.update, perturbed=True)
-    draft.held = HeldOut(answers, calibrates, certifies, perturbed=perturbed)
+    draft.held = HeldOut(answers, calibrates, certifies, torch.zeros_like(certifies), perturbed)
     draft.cases = None
     if features is not None:
         cases = Cases.of(features, images, learns=False, calibrates=calibrates, certifies=certifies)
