@@ -48,7 +48,7 @@ def locked(folder: Path, name: str = ".lock", wait: bool = False) -> Iterator[No
 
 
 @contextmanager
-def replacing(path: Path, share: bool = False) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block ends without error.
 
     A symbolic link or a pipe is written through, and a file keeps its permissions.
@@ -86,7 +86,7 @@ def replacing(path: Path, share: bool = False) -> Iterator[Path]:
         ) from error
 
 
-def write_bytes(path: Path, content: bytes, share: bool = False) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content)
 

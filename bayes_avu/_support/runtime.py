@@ -79,7 +79,7 @@ def workers_for(device: torch.device) -> int:
 
 def in_workers(make: Callable[..., Any], jobs: Sequence[tuple], device: torch.device) -> Iterator:
     """`make(*job)` for each job, in order. For CUDA, workers make them, into pinned memory."""
-    loader = DataLoader(
+    loader: DataLoader = DataLoader(
         jobs,  # type: ignore[arg-type]
         batch_size=None,
         collate_fn=partial(_call, make),

@@ -19,6 +19,7 @@ from bayes_avu.core.choices import did_you_mean
 from bayes_avu.workflow.config.options import Option, options_of
 
 PATH = click.Path(path_type=Path, readable=False)
+_CLICK_TYPES: dict[type, Any] = {Path: PATH, list: str}
 _INTERRUPTED = 130
 _OUT_OF_MEMORY = (
     "out of memory. Try a lower training.batch_size, prediction.draws, prediction.max_memory_mb "
@@ -94,7 +95,7 @@ def _flag(option: Option) -> click.Option:
     spelling = "--" + option.name.strip("_").replace("_", "-")
     return click.Option(
         [spelling, option.name],
-        type={Path: PATH, list: str}.get(option.kind, option.kind),
+        type=_CLICK_TYPES.get(option.kind, option.kind),
         is_flag=option.kind is bool,
         multiple=option.kind is list,
         required=option.required,

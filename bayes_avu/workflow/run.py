@@ -315,10 +315,6 @@ class Run(os.PathLike):
         return self.recipe.model.frozen or bool(self.updates)
 
     @property
-    def updated_on_hard_cases(self) -> bool:
-        return bool(self.updates) and "at_random" not in self.updates[-1]
-
-    @property
     def model(self) -> Classifier:
         """A fresh copy of its model, ready to `decide`."""
         return Run.finished(self).load_model()
@@ -343,8 +339,8 @@ class Run(os.PathLike):
     @property
     def risk_bound(self) -> float | None:
         """The most errors among the accepted cases, or `None` if its rule has earned no bound."""
-        rule = (self if self.fitted else Run.finished(self)).own.deferral
-        return stated_risk(rule) if rule.coverage else None
+        run = self if self.fitted else Run.finished(self)
+        return stated_risk(run.own.deferral)
 
     @property
     def sets(self) -> list[dict[str, Any]]:
