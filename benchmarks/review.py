@@ -1,7 +1,8 @@
 """How soon the review page shows pictures, timed in Chromium on the real command. Linux only.
 
 `photos DATA` takes 1,000 photos from class folders, with the default backbone and an empty feature
-store. `large` takes 100,000 generated images whose features are stored, and starts a new job.
+store, and answers four a second until the job is done. `large` takes 100,000 generated images
+whose features are stored, and starts a new job.
 """
 
 import argparse
@@ -26,23 +27,32 @@ from bayes_avu import runs
 from bayes_avu.data.folders import walk_images
 
 KEYS = "1234567890"
-SECONDS_A_PICTURE = 0.25  # Faster than a person can go on for long.
+SECONDS_A_PICTURE = 0.25  # Four answers a second: faster than a person can go on for long.
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
-# From the key's own time stamp to the end of the frame that first draws another picture.
+# From the key's own time stamp to the end of the frame that first draws another picture, or the
+# last screen. A press that the page does not count is repeated, and the wait runs from the first.
 STOPWATCH = """() => {
     window.waits = [];
+    const shown = () => document.getElementById("result").hidden
+        ? document.querySelector("#viewer:not([hidden]) img")?.alt
+        : "the result";
     let pressed = null;
-    addEventListener("keydown", (event) => { pressed = event.timeStamp; }, true);
-    const viewer = document.getElementById("viewer");
+    addEventListener("keydown", ({ timeStamp }) => {
+        pressed ??= { at: timeStamp, on: shown() };
+    }, true);
     new MutationObserver(() => {
-        if (pressed === null || viewer.hidden || !viewer.firstChild) return;
-        const since = pressed;
+        if (!pressed || !shown() || shown() === pressed.on) return;
+        const { at } = pressed;
         pressed = null;
-        requestAnimationFrame(() => setTimeout(() => waits.push(performance.now() - since)));
-    }).observe(viewer, { childList: true });
+        requestAnimationFrame(() => setTimeout(() => waits.push(performance.now() - at)));
+    }).observe(document.body, { childList: true, subtree: true, attributes: true });
     performance.setResourceTimingBufferSize(100000);
 }"""
+NAME_AND_STAGE = """() => [
+    document.querySelector("#viewer:not([hidden]) img")?.alt,
+    document.getElementById("stage").textContent,
+]"""
 ROUND_TRIPS = """performance.getEntriesByType("resource")
     .filter(({ name }) => name.endsWith("exchange")).map(({ duration }) => duration)"""
 
@@ -56,13 +66,17 @@ def answer(page: Page, classes: list[str], keys: int) -> Counter[str]:
     """Press the key of each picture's folder. Returns how many were answered in each stage."""
     stages = Counter[str]()
     for _ in range(keys):
-        page.wait_for_selector("#viewer img:visible, #result:visible")
+        # Asked at each frame, since Playwright's own waits back off to half a second.
+        page.wait_for_function(
+            '() => document.querySelector("#viewer:not([hidden]) img, #result:not([hidden])")'
+        )
         if page.is_visible("#result"):
             break
         time.sleep(SECONDS_A_PICTURE)
-        stages[page.inner_text("#stage").rstrip(".")] += 1
-        name = page.get_attribute("#viewer img", "alt") or ""
-        page.keyboard.press(KEYS[classes.index(Path(name).parent.name)])
+        name, stage = page.evaluate(NAME_AND_STAGE)
+        if name:
+            stages[stage.rstrip(".")] += 1
+            page.keyboard.press(KEYS[classes.index(Path(name).parent.name)])
     return stages
 
 
@@ -82,8 +96,10 @@ def measure(images: Path, out: Path, keys: int, *flags: str) -> None:
                 taken = time.perf_counter() - start
                 print(f"  First picture: {taken:.1f} s ({page.inner_text('#tally')})", flush=True)
                 page.evaluate(STOPWATCH)
+                start = time.perf_counter()
                 stages = answer(page, classes, keys)
-                print(f"  Answers: {dict(stages)} ({page.inner_text('#tally')})")
+                pace = stages.total() / (time.perf_counter() - start)
+                print(f"  Keys, {pace:.1f} a second: {dict(stages)} ({page.inner_text('#tally')})")
                 print(f"  From a key to the next picture: {summary(page.evaluate('waits'))}")
                 print(
                     f"  Round trips, which no key waits for: {summary(page.evaluate(ROUND_TRIPS))}"
@@ -103,7 +119,7 @@ def photos(scratch: Path, options: argparse.Namespace) -> None:
         shutil.copy(path, folder)
     os.environ["BAYES_AVU_CACHE"] = str(scratch / "store")
     print(f"{len(chosen):,} photos, the default backbone, an empty feature store")
-    measure(scratch / "photos", scratch / "job", options.keys)
+    measure(scratch / "photos", scratch / "job", options.keys or 1000)
 
 
 def write_noisy_colours(root: Path, count: int) -> None:
@@ -143,14 +159,14 @@ def large(scratch: Path, options: argparse.Namespace) -> None:
                     raise SystemExit(progress.error)
                 time.sleep(0.5)
     print(f"{options.images:,} images of 14 × 14 pixels, 384 stored features each, a new job")
-    measure(images, scratch / "job", options.keys, "--model", str(backbone), "--size", "14")
+    measure(images, scratch / "job", options.keys or 100, "--model", str(backbone), "--size", "14")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=("photos", "large"))
     parser.add_argument("data", type=Path, nargs="?", help="for photos: at most 10 class folders")
-    parser.add_argument("--keys", type=int, default=100, help="how many pictures to answer")
+    parser.add_argument("--keys", type=int, help="the most answers: 1,000, or 100 for large")
     parser.add_argument("--images", type=int, default=100_000, help="for large")
     parser.add_argument("--keep", type=Path, help="for large: keeps the images and their features")
     options = parser.parse_args()

@@ -1,112 +1,178 @@
 """The job's methods as HTTP calls. `static/api.js` is the other end, and gives the data's shapes.
 
-Pictures and classes go by number. No request names a file.
+Images go by checksum, and classes by number. No request names a file.
 """
 
 import io
 import json
 import mimetypes
+import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from threading import Lock
+from threading import Event, Thread
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
-from bayes_avu.web.saver import Saver
+from bayes_avu._support import files
 from bayes_avu.workflow.review.job import Job
+from bayes_avu.workflow.review.records import Label, Progress, Question
 
 _CANNOT_TELL = -1
+_KEYS_FORMAT = ("keys", 3)
 _MOST_QUESTIONS = 100
 _MOST_LISTED = 1000
-_SIDES = {"tile": 320, "screen": 1600, "full": 6000}
-# A small picture is shown enlarged, where JPEG's blocks could pass for defects.
-_LOSSLESS_SIDE = 400
+_SIDES = {"tile": 320, "screen": 1600, "full": None}
+# A small picture is shown enlarged, where JPEG's blocks could pass for defects. No JPEG is longer.
+_JPEG_SIDES = range(401, 65_501)
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+_Name = Annotated[str, Field(max_length=200)]
 
 
 class _Step(BaseModel):
-    id: str = Field(max_length=100)
+    """An answer is a class's number, or the name of a class to add. Sending one twice is safe."""
+
+    at: FiniteFloat
     undo: bool = False
-    answers: dict[int, int]
+    answers: dict[str, int | _Name]
 
 
 class _Exchange(BaseModel):
-    tab: str = Field(max_length=100)
+    tab: _Name
     steps: list[_Step] = []
+    keys: dict[_Name, _Name] | None = None
     count: int = Field(ge=0, le=_MOST_QUESTIONS)
+    result: bool = False
 
 
 class _Class(BaseModel):
-    name: str = Field(max_length=200)
+    name: _Name
 
 
-class _Inbox:
-    """Applies each of the tabs' steps once. A step comes again if its acknowledgement was lost."""
+class Refitter:
+    """Trains the job's run whenever the job is done and has changed, with or without a tab.
 
-    def __init__(self, job: Job) -> None:
+    `report` is given a sentence for the terminal after each time.
+    """
+
+    def __init__(self, job: Job, report: Callable[[str], object]) -> None:
         self._job = job
-        self._applied: set[str] = set()
-        self._lock = Lock()
+        self._report = report
+        self._last_refit: tuple[int | None, str] = None, ""  # The job's revision, and the outcome.
+        self._closed = Event()
+        self._thread = Thread(target=self._follow, name="refitter", daemon=True)
+        self._thread.start()
 
-    def apply(self, steps: list[_Step]) -> list[str]:
-        """Returns why any were refused. Sending those again would not help."""
-        refusals = []
-        with self._lock:
-            for step in steps:
-                if step.id in self._applied:
-                    continue
-                labels = {
-                    picture: None if label == _CANNOT_TELL else label
-                    for picture, label in step.answers.items()
-                }
+    def describe(self, progress: Progress) -> str:
+        """What is on the disk, in a sentence."""
+        revision, outcome = self._last_refit
+        if not progress.saved:
+            return progress.error or f"Writing the labels to {self._job.path}…"
+        if progress.stage != "done":
+            return f"Your answers are saved in {self._job.path}."
+        if revision != progress.revision:
+            return f"Training the model on these labels, in {self._job.path}…"
+        return outcome
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        while not self._closed.wait(_SECONDS_BETWEEN_LOOKS):
+            progress = self._job.progress()
+            if (
+                progress.stage == "done"
+                and progress.saved
+                and progress.revision != self._last_refit[0]
+            ):
+                outcome = f"Everything is saved in {self._job.path}."
                 try:
-                    (self._job.take_back if step.undo else self._job.record)(labels)
-                except ValueError as error:
-                    refusals.append(_sentence(error))
-                self._applied.add(step.id)
-        return refusals
+                    self._job.refit()
+                except Exception as error:  # The page must still give the statement and the labels.
+                    outcome = f"The labels are in {self._job.path}, but training failed: {error}"
+                self._last_refit = progress.revision, outcome
+                self._report(f"{self._job.statement().text}\n{outcome}")
 
 
-def build_app(job: Job, saver: Saver) -> FastAPI:
+def _apply(job: Job, step: _Step) -> set[str]:
+    """Returns why any answers were refused. Sending those again would not help."""
+    try:
+        labels: dict[Any, int | None] = {}
+        for image, label in step.answers.items():
+            number = job.add_class(label) if isinstance(label, str) else label
+            labels[image] = None if number == _CANNOT_TELL else number
+        (job.take_back if step.undo else job.record)(labels, at=step.at)
+    except ValueError as error:
+        if len(step.answers) <= 1:
+            return {_sentence(error)}
+        # An image that has left the job must not take the rest of its grid along.
+        singles = (step.model_copy(update={"answers": dict([one])}) for one in step.answers.items())
+        return {refusal for single in singles for refusal in _apply(job, single)}
+    return set()
+
+
+def build_app(job: Job, refitter: Refitter) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for kind in (RequestValidationError, ValueError, OSError):
         app.add_exception_handler(kind, _explain)
-    inbox = _Inbox(job)
+    keys_file = job.path / "keys.json"
+    keys = files.read_json(keys_file, *_KEYS_FORMAT).get("keys", {}) if keys_file.exists() else {}
 
-    def named(record: Any) -> dict[str, Any]:
-        return asdict(record) | {"name": job.name(record.picture)}
+    def named(record: Question | Label) -> dict[str, Any]:
+        return asdict(record) | {"name": job.name(record.image)}
+
+    def result(progress: Progress) -> dict[str, Any]:
+        statement = job.statement()
+        counts = [
+            {
+                "label": label,
+                "person": one.by_person,
+                "model": one.by_model,
+                "missed": one.max_missed,
+            }
+            for label, one in enumerate(statement.classes)
+        ]
+        counts.append({"label": _CANNOT_TELL, "person": statement.cannot_tell, "model": 0})
+        return {
+            "text": statement.text,
+            "counts": counts,
+            "unlabelled": statement.unlabelled,
+            "saved": refitter.describe(progress),
+        }
 
     @app.post("/api/exchange")
     def exchange(request: _Exchange) -> Response:
-        refusals = inbox.apply(request.steps)
-        if request.steps:
-            saver.mark_stale()
+        nonlocal keys
+        refusals = [refusal for step in request.steps for refusal in _apply(job, step)]
+        if request.keys is not None:
+            files.write_json(keys_file, *_KEYS_FORMAT, {"keys": request.keys})
+            keys = request.keys
         questions = job.questions(request.count, request.tab)
         progress = job.progress()
-        if progress.stage == "done":
-            saver.save_if_stale()
         return _json(
             {
                 "progress": asdict(progress) | {"title": job.path.resolve().name},
                 "questions": [named(question) for question in questions],
                 "refusals": refusals,
+                "keys": keys,
+                "result": result(progress) if request.result or progress.stage == "done" else None,
+                "now": time.time(),
             }
         )
 
     @app.post("/api/classes")
-    def add_class(new: _Class) -> Response:
-        label = job.add_class(new.name)
-        saver.mark_stale()
-        return _json({"label": label})
+    def add_class(new: _Class) -> None:
+        job.add_class(new.name)
 
     @app.post("/api/classes/{label:int}")
-    def rename_class(label: int, renamed: _Class) -> Response:
+    def rename_class(label: int, renamed: _Class) -> None:
         job.rename_class(label, renamed.name)
-        saver.mark_stale()
-        return _json({"label": label})
 
     @app.get("/api/labels")
     def labels(
@@ -115,32 +181,14 @@ def build_app(job: Job, saver: Saver) -> FastAPI:
         start: Annotated[int, Query(ge=0)] = 0,
         count: Annotated[int, Query(ge=0, le=_MOST_LISTED)] = _MOST_LISTED,
     ) -> Response:
-        found = job.labels(
+        page = job.labels(
             label=label, source=None if source == "all" else source, start=start, count=count
         )
-        return _json([named(one) for one in found])
+        return _json([named(one) for one in page])
 
     @app.get("/api/problems")
     def problems() -> Response:
         return _json([asdict(problem) for problem in job.problems()[:_MOST_LISTED]])
-
-    @app.get("/api/result")
-    def result() -> Response:
-        statement = job.statement()
-        counts = [
-            {"label": label, "person": count.by_person, "model": count.by_model}
-            for label, count in enumerate(statement.classes)
-        ]
-        counts.append({"label": _CANNOT_TELL, "person": statement.cannot_tell, "model": 0})
-        saved = saver.describe() if statement.done else f"Your answers are saved in {job.path}."
-        return _json(
-            {
-                "text": statement.text,
-                "counts": counts,
-                "unlabelled": statement.unlabelled,
-                "saved": saved,
-            }
-        )
 
     @app.post("/api/copies")
     def copy_to_folders() -> Response:
@@ -156,15 +204,16 @@ def build_app(job: Job, saver: Saver) -> FastAPI:
             headers={"Content-Disposition": f'attachment; filename="{name}"'},
         )
 
-    @app.get("/pictures/{number:int}")
-    def picture(number: int, size: Literal["tile", "screen", "full"] = "screen") -> Response:
-        image, encoded = job.picture(number, _SIDES[size]), io.BytesIO()
-        if max(image.size) <= _LOSSLESS_SIDE:
-            # The model sees no colour profile, so neither should the browser.
-            image.save(encoded, "PNG", compress_level=1, icc_profile=None)
-            return Response(encoded.getvalue(), media_type="image/png")
-        image.save(encoded, "JPEG", quality=92, subsampling=0)
-        return Response(encoded.getvalue(), media_type="image/jpeg")
+    @app.get("/pictures/{checksum}")
+    def picture(checksum: str, size: Literal["tile", "screen", "full"] = "screen") -> Response:
+        image = job.picture(checksum, _SIDES[size])
+        encoded = io.BytesIO()
+        if max(image.size) in _JPEG_SIDES:
+            image.save(encoded, "JPEG", quality=92, subsampling=0)
+            return Response(encoded.getvalue(), media_type="image/jpeg")
+        # The model sees no colour profile, so neither should the browser.
+        image.save(encoded, "PNG", compress_level=1, icc_profile=None)
+        return Response(encoded.getvalue(), media_type="image/png")
 
     # Windows's registry may call it plain text, which a browser will not run.
     mimetypes.add_type("text/javascript", ".js")

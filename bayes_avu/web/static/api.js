@@ -1,22 +1,24 @@
 // The server's calls, and the shapes of their data. Addresses are relative, and so carry the token.
 
 /**
- * @typedef {number} Label A class's number, or CANNOT_TELL.
+ * @typedef {string} Checksum An image is its content, whatever its name or place in the folder.
+ * @typedef {number | string} Label A class's number, CANNOT_TELL, or the name of a class to add.
+ * @typedef {Record<string, string>} ChosenKeys By a command's name, or a class's number.
  *
  * @typedef {object} Step Answers that were given together, or taken back together.
- * @property {string} id The server applies each id once, however often it is sent.
+ * @property {number} at When, in seconds on the server's clock. A step never overrules a later one.
  * @property {boolean} undo
- * @property {Record<number, Label>} answers By picture.
+ * @property {Record<Checksum, Label>} answers
  *
  * @typedef {object} Question
- * @property {number} picture
+ * @property {Checksum} image
  * @property {string} name
- * @property {Label | null} suggestion
+ * @property {number | null} suggestion
  * @property {boolean} blind A spot check, which has no suggestion.
  *
  * @typedef {object} Progress
  * @property {string} title
- * @property {"teaching" | "waiting" | "checking" | "finishing" | "done"} stage
+ * @property {"teaching" | "waiting" | "checking" | "finishing" | "paused" | "done"} stage
  * @property {string[]} classes
  * @property {number} total
  * @property {number} prepared How many pictures have their features.
@@ -29,16 +31,19 @@
  * @property {Progress} progress
  * @property {Question[]} questions
  * @property {string[]} refusals Why answers could not be applied.
+ * @property {ChosenKeys} keys
+ * @property {Result | null} result If it was asked for, or the job is done.
+ * @property {number} now The server's clock, in seconds.
  *
  * @typedef {object} Labelled
- * @property {number} picture
+ * @property {Checksum} image
  * @property {string} name
  * @property {"person" | "model"} source
  *
  * @typedef {object} Result
  * @property {string} text The statement.
  * @property {number} unlabelled
- * @property {{label: Label, person: number, model: number}[]} counts
+ * @property {{label: number, person: number, model: number, missed?: number}[]} counts
  * @property {string} saved Where the result lies, in a sentence.
  */
 
@@ -71,14 +76,14 @@ export const explain = (error) =>
     : "That needs the connection. Try again once it is back.";
 
 /**
- * @param {{tab: string, steps: Step[], count: number}} request
+ * @param {{tab: string, steps: Step[], keys: ChosenKeys | null, count: number, result: boolean}} request
  * @returns {Promise<Exchange>}
  */
 export const exchange = (request) => call("exchange", request, AbortSignal.timeout(10_000));
 
 /**
  * @param {string} name
- * @returns {Promise<{label: Label}>}
+ * @returns {Promise<void>}
  */
 export const addClass = (name) => call("classes", { name });
 
@@ -90,7 +95,7 @@ export const addClass = (name) => call("classes", { name });
 export const renameClass = (label, name) => call(`classes/${label}`, { name });
 
 /**
- * @param {Label} label
+ * @param {number} label
  * @param {string} source "person", "model" or "all".
  * @param {number} start
  * @param {number} count
@@ -98,9 +103,6 @@ export const renameClass = (label, name) => call(`classes/${label}`, { name });
  */
 export const labelled = (label, source, start, count) =>
   call(`labels?label=${label}&source=${source}&start=${start}&count=${count}`);
-
-/** @returns {Promise<Result>} */
-export const result = () => call("result");
 
 /** @returns {Promise<{name: string, reason: string}[]>} */
 export const problems = () => call("problems");

@@ -61,10 +61,11 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 
 /**
  * A class's colour. Steps of the golden angle keep neighbours far apart.
- * @param {number} label
+ * @param {import("./api.js").Label} label
  */
 export function swatch(label) {
   const dot = make("i", { className: "swatch" });
-  dot.style.background = label < 0 ? "var(--faint)" : `oklch(66% 0.14 ${250 + 137.5 * label})`;
+  const numbered = typeof label === "number" && label >= 0;
+  dot.style.background = numbered ? `oklch(66% 0.14 ${250 + 137.5 * label})` : "var(--faint)";
   return dot;
 }

@@ -25,44 +25,57 @@ export const ZOOM_KEYS = new Map([
 ]);
 
 const CLASS_KEYS = [..."1234567890abcdefghijklmnopqrstuvwxyz"];
-const STORED = `${location.pathname}keys`;
+/** @type {Record<string, string>} */
+const PUNCTUATION = { Slash: "/", Comma: ",", Period: ".", Equal: "=", Minus: "-" };
 
 /**
- * The key's name, the same with and without Caps Lock.
+ * The key's name: what it types if that is ASCII, or else what an American keyboard has in its
+ * place. The row of digits counts as digits also where it types signs, as in France.
  * @param {KeyboardEvent} event
  */
-export const keyOf = ({ key }) => (key.length === 1 ? key.toLowerCase() : key);
+export function keyOf(event) {
+  const { key = "", code = "", shiftKey } = event;
+  const plainDigit = code.startsWith("Digit") && !shiftKey && !event.getModifierState("AltGraph");
+  const typesAscii = /^[ -~]+$/.test(key) && !["Process", "Dead", "Unidentified"].includes(key);
+  const place = code.match(/^(?:Key|Digit|Numpad)(.)$/)?.[1] ?? PUNCTUATION[code];
+  const name = typesAscii && !plainDigit ? key : (place ?? key);
+  return name.length === 1 ? name.toLowerCase() : name;
+}
 
 /** @param {string} key */
 export const canChoose = (key) => key.length === 1 && key !== " " && !ZOOM_KEYS.has(key);
 
-/** Which key does what. The user's choices are stored in the browser. Fires "change". */
-export class Keys extends EventTarget {
-  /** @type {Map<Action, string>} */
-  #keys = new Map();
-  #classCount = 0;
+/** Which key does what: the job's chosen keys, and the usual ones for the rest. */
+export class Keys {
+  #session;
 
-  constructor() {
-    super();
-    this.#load();
-    addEventListener("storage", ({ key }) => key === STORED && this.#load());
+  /** @param {import("./session.js").Session} session */
+  constructor(session) {
+    this.#session = session;
   }
 
-  /** @param {number} count */
-  setClassCount(count) {
-    if (count === this.#classCount) return;
-    this.#classCount = count;
-    this.#load();
+  get #keys() {
+    const usual = Object.entries(COMMANDS).map(([command, { key }]) => [command, key]);
+    /** @type {import("./api.js").ChosenKeys} */
+    const keys = { ...Object.fromEntries(usual), ...this.#session.chosenKeys };
+    const taken = Object.values(keys);
+    const free = CLASS_KEYS.filter((key) => !taken.includes(key));
+    for (let label = 0; label < this.#session.classes.length && free.length > 0; label++) {
+      keys[label] ??= free.shift() ?? "";
+    }
+    return keys;
   }
 
   /** @param {Action} action */
   keyFor(action) {
-    return this.#keys.get(action) ?? "";
+    return this.#keys[action] ?? "";
   }
 
   /** @param {string} key */
   actionFor(key) {
-    return [...this.#keys].find(([, bound]) => bound === key)?.[0];
+    const action = Object.entries(this.#keys).find(([, bound]) => bound && bound === key)?.[0];
+    if (action === undefined) return undefined;
+    return action in COMMANDS ? /** @type {Command} */ (action) : Number(action);
   }
 
   /**
@@ -70,20 +83,9 @@ export class Keys extends EventTarget {
    * @param {string} key
    */
   choose(action, key) {
+    const keys = this.#keys;
     const rival = this.actionFor(key);
-    if (rival !== undefined) this.#keys.set(rival, this.keyFor(action));
-    this.#keys.set(action, key);
-    localStorage.setItem(STORED, JSON.stringify([...this.#keys]));
-    this.dispatchEvent(new Event("change"));
-  }
-
-  #load() {
-    const usual = Object.entries(COMMANDS).map(([command, { key }]) => [command, key]);
-    this.#keys = new Map([...usual, ...JSON.parse(localStorage.getItem(STORED) ?? "[]")]);
-    const free = CLASS_KEYS.filter((key) => this.actionFor(key) === undefined);
-    for (let label = 0; label < this.#classCount && free.length > 0; label++) {
-      if (!this.#keys.has(label)) this.#keys.set(label, free.shift() ?? "");
-    }
-    this.dispatchEvent(new Event("change"));
+    if (rival !== undefined) keys[rival] = this.keyFor(action);
+    this.#session.chooseKeys({ ...keys, [action]: key });
   }
 }

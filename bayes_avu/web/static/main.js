@@ -15,6 +15,7 @@ import { GridView, SingleView } from "./questions.js";
 import { ResultView } from "./result.js";
 import { Session } from "./session.js";
 import { Settings } from "./settings.js";
+import { Sight } from "./sight.js";
 import { Tiles } from "./tiles.js";
 import { Viewer } from "./viewer.js";
 
@@ -22,14 +23,15 @@ import { Viewer } from "./viewer.js";
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 const session = new Session();
-const keys = new Keys();
+const keys = new Keys(session);
+const sight = new Sight((notice) => session.changed(notice));
 const pictures = new Pictures();
 const viewer = new Viewer(pictures);
 const tiles = new Tiles(session, pictures, viewer);
-const picker = new Picker(session, keys, (label) => view.assign(label));
+const picker = new Picker(session, keys, sight, (label) => view.assign(label));
 const settings = new Settings(session, keys);
 
-const parts = { session, pictures, viewer, tiles, open };
+const parts = { session, sight, pictures, viewer, tiles, open };
 const browse = new BrowseView(parts);
 const result = new ResultView(parts, browse);
 const single = new SingleView(parts, result);
@@ -63,7 +65,9 @@ function open(next) {
   if (next === view) return;
   view = next;
   tiles.reset();
+  viewer.reset();
   session.wanted = view.wanted || single.wanted;
+  session.wantsResult = view.wantsResult;
   session.sync();
   view.enter();
   byId("work").focus();
@@ -77,12 +81,15 @@ function act(action) {
   draw();
 }
 
-function draw() {
-  drawProgress(session);
-  if (!session.progress) return;
-  keys.setClassCount(session.classes.length);
-  const { caption = "", confirm = "", suggestion = null, wide = false } = view.draw();
-  if (!showsTiles() && !showsPicture()) tiles.enlarged = false;
+/** @param {Event} [cause] */
+function draw(cause) {
+  if (!session.progress) return drawProgress(session);
+  const { caption = "", confirm = "", suggestion = null, wide = false, blind } = view.draw();
+  drawProgress(session, blind);
+  if (!showsPicture()) viewer.reset();
+  if (!showsTiles() && !showsPicture()) tiles.reset();
+  sight.update([...viewer.shown, ...tiles.shown], cause?.type === "reply");
+  for (const [command, hint] of hints) setText(hint, keys.keyFor(command));
   picker.draw(suggestion);
   document.body.classList.toggle("wide", wide);
   setText(byId("caption"), caption);
@@ -101,6 +108,7 @@ function draw() {
 
 /** @param {KeyboardEvent} event */
 function onKey(event) {
+  if (!session.progress) return;
   const key = keyOf(event);
   const target = /** @type {Element} */ (event.target);
   // A held Enter would click the focused button again and again.
@@ -114,7 +122,8 @@ function onKey(event) {
 
   const shortcut =
     (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
-  const handler = shortcut ? key === "z" && once(event, () => session.undo()) : handlerFor(event);
+  const undoes = key === "z" && !event.shiftKey && !event.altKey;
+  const handler = shortcut ? undoes && once(event, () => session.undo()) : handlerFor(event);
   if (!handler) return;
   event.preventDefault();
   handler();
@@ -147,12 +156,11 @@ function handlerFor(event) {
   };
 }
 
-for (const element of document.querySelectorAll("[data-command]")) {
+const hints = [...document.querySelectorAll("[data-command]")].map((element) => {
   const command = /** @type {Command} */ (element.getAttribute("data-command"));
-  const hint = element.appendChild(make("kbd", {}, keys.keyFor(command)));
-  keys.addEventListener("change", () => setText(hint, keys.keyFor(command)));
   element.addEventListener("click", () => act(command));
-}
+  return /** @type {const} */ ([command, element.appendChild(make("kbd", {}))]);
+});
 byId("confirm").onclick = () => view.confirm();
 byId("show-problems").onclick = () => showProblems(session);
 
@@ -172,9 +180,11 @@ addEventListener("resize", draw);
 addEventListener("online", () => session.sync());
 addEventListener("focus", () => session.sync());
 addEventListener("beforeunload", (event) => {
-  if (session.failure && session.outbox.size > 0) event.preventDefault();
+  const { failure, outbox } = session;
+  if (outbox.size > 0 && (failure || !outbox.durable)) event.preventDefault();
 });
 session.addEventListener("change", draw);
+session.addEventListener("reply", draw);
 pictures.addEventListener("change", draw);
 
 session.wanted = view.wanted;

@@ -10,20 +10,27 @@ import { byId, counted, make, number, setText } from "./dom.js";
 const STAGES = {
   teaching: ["Teaching the model.", "It asks about the pictures that it will learn most from."],
   waiting: ["The model is catching up.", "The next pictures will come by themselves."],
-  checking: ["Spot checks.", "Random pictures test the model. Its labels are hidden from you."],
+  checking: ["Spot checks.", "Random pictures test the model, so they have no suggestion."],
   finishing: ["Labelling the rest.", "The model cannot be trusted with these."],
+  paused: ["Paused.", "The job goes on by itself once the pictures are back."],
   done: ["Done.", "You can still browse the labels, and correct any."],
 };
 
-/** @param {Session} session */
-export function drawProgress(session) {
+/**
+ * @param {Session} session
+ * @param {boolean} [blind] Whether the question on the screen is a spot check, if there is one.
+ */
+export function drawProgress(session, blind) {
   const trouble = troubleOf(session);
   setText(byId("banner"), trouble);
   byId("banner").hidden = !trouble;
 
   const { progress } = session;
   if (!progress) return;
-  const { title, stage, answered, left, problems } = progress;
+  const { title, answered, left, problems } = progress;
+  // The words are about the picture below them, which may be ahead of the job's stage.
+  const leftover = blind === false && progress.stage === "checking";
+  const stage = blind ? "checking" : leftover ? "finishing" : progress.stage;
   document.title = `${title} · bayes-avu review`;
   setText(byId("title"), title);
   setText(byId("stage"), STAGES[stage][0]);
@@ -65,9 +72,10 @@ function tallyOf({ stage, total, prepared, answered, left }) {
 /** @param {Session} session */
 function troubleOf({ failure, outbox, progress }) {
   if (!failure) return progress?.error ?? "";
+  const keeper = outbox.durable ? "This browser" : "Keep this tab open, since only it";
   const kept =
     outbox.size > 0
-      ? `This browser keeps ${counted(outbox.size, "answer")} to send.`
+      ? `${keeper} keeps ${counted(outbox.size, "answer")} to send.`
       : "All your answers are saved.";
   if (failure instanceof api.Refusal) return `${failure.message} ${kept}`;
   return `The connection is lost. ${kept} If the command has stopped, run it again, and this page will carry on.`;

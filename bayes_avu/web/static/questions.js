@@ -1,21 +1,17 @@
 /**
  * @import {Label, Question} from "./api.js"
  * @import {ResultView} from "./result.js"
+ * @import {Tile} from "./tiles.js"
  * @import {Frame, Parts} from "./view.js"
  */
 import { counted, showMessage } from "./dom.js";
+import { find } from "./session.js";
 import { View } from "./view.js";
-
-// About a reaction time. A key that comes sooner was meant for the picture that went away.
-const GRACE_MS = 600;
 
 /** The job's questions, one large picture at a time. */
 export class SingleView extends View {
   wanted = 4;
 
-  /** @type {Question[]} */
-  onScreen = [];
-  #deafUntil = 0;
   #result;
 
   /**
@@ -27,19 +23,10 @@ export class SingleView extends View {
     this.#result = result;
   }
 
-  get attentive() {
-    return performance.now() >= this.#deafUntil;
-  }
-
-  enter() {
-    this.onScreen = [];
-  }
-
   /** @returns {Frame} */
   draw() {
     const { questions, progress, failure } = this.session;
     const [question] = questions;
-    this.putOnScreen(questions.slice(0, 1));
     if (!question) {
       if (progress?.stage === "done") return this.#result.draw();
       if (failure) showMessage("More pictures will come when the connection is back.");
@@ -48,10 +35,11 @@ export class SingleView extends View {
       return {};
     }
     this.viewer.show(question);
-    for (const { picture } of questions.slice(1, 4)) this.pictures.get(picture, "screen");
+    for (const { image } of questions.slice(1, 4)) this.pictures.get(image, "screen");
     const { name, suggestion, blind } = question;
     return {
       caption: blind ? `Spot check · ${name}` : name,
+      blind,
       suggestion,
       confirm: suggestion === null ? "" : `Agree: ${this.session.className(suggestion)}`,
     };
@@ -59,99 +47,93 @@ export class SingleView extends View {
 
   /** @param {Label} label */
   assign(label) {
-    const [question] = this.onScreen;
-    if (!question || !this.viewer.ready || !this.attentive) return;
-    this.send({ [question.picture]: label });
-    this.session.changed(`Labelled as “${this.session.className(label)}”: ${question.name}`);
+    const [question] = this.session.questions;
+    const answers = question ? { [question.image]: label } : {};
+    if (!this.sight.allows(answers)) return false;
+    this.session.answer(answers, this.session.noticeOfLabelling(label, question.name), this.open);
+    return true;
   }
 
   confirm() {
-    const suggestion = this.onScreen[0]?.suggestion ?? null;
+    const suggestion = this.session.questions[0]?.suggestion ?? null;
     if (suggestion !== null) this.assign(suggestion);
-  }
-
-  /** @param {Record<number, Label>} answers */
-  send(answers) {
-    this.onScreen = [];
-    this.session.answer(answers, () => {
-      this.open();
-      this.onScreen = [];
-    });
-  }
-
-  /** @param {Question[]} questions */
-  putOnScreen(questions) {
-    const staying = new Set(questions.map(({ picture }) => picture));
-    if (this.onScreen.some(({ picture }) => !staying.has(picture))) {
-      this.#deafUntil = performance.now() + GRACE_MS;
-    }
-    this.onScreen = questions;
   }
 }
 
-/** Many questions at once: one corrects the odd ones out, and confirms the rest. */
+/** Many questions at once: one corrects the odd ones out, each an answer, and confirms the rest. */
 export class GridView extends SingleView {
   wanted = 18;
 
-  /** @type {Map<number, Label | undefined>} Labels that the person chose, and has not confirmed. */
-  #drafts = new Map();
+  /** @type {Tile[]} Empty while spot checks come, one by one: a place would give a label away. */
+  #page = [];
 
-  /** Spot checks come one by one, since a place in the grid would give the model's label away. */
-  get #gridded() {
-    return this.session.questions[0]?.blind === false;
+  /** The suggestions that confirming would make answers. */
+  get #confirmable() {
+    return this.#page.flatMap(({ image, label, byPerson }) =>
+      label === null || byPerson || !this.pictures.get(image, "tile") ? [] : [[image, label]],
+    );
   }
 
-  /** The tiles that confirming would answer for. */
-  get #confirmable() {
-    return this.onScreen.flatMap((question) => {
-      const label = this.#drafts.get(question.picture) ?? question.suggestion;
-      return label !== null && this.tiles.seen(question) ? [[question.picture, label]] : [];
-    });
+  get #touched() {
+    return this.#page.some(({ byPerson }) => byPerson);
+  }
+
+  enter() {
+    this.#page = [];
   }
 
   /** @returns {Frame} */
   draw() {
-    if (!this.#gridded) return super.draw();
-    const questions = this.session.questions.filter(({ blind }) => !blind).slice(0, this.wanted);
-    const place = (/** @type {Question} */ q) => q.suggestion ?? this.session.classes.length;
-    this.putOnScreen(questions.sort((a, b) => place(a) - place(b)));
-    this.tiles.show(
-      this.onScreen.map(({ picture, name, suggestion }) => {
-        const draft = this.#drafts.get(picture);
-        return { picture, name, label: draft ?? suggestion, byPerson: draft !== undefined };
-      }),
-    );
-    const task = questions.some(({ suggestion }) => suggestion !== null)
-      ? "These are the model's suggestions. Correct the wrong ones, then confirm."
-      : "The model has no suggestions yet. Label the pictures, then confirm.";
+    this.#fillPage();
+    if (this.#page.length === 0) {
+      this.tiles.reset();
+      return super.draw();
+    }
+    this.tiles.show(this.#page);
+    if (this.tiles.enlarged) return { caption: this.tiles.cursorTitle, blind: false };
     const count = this.#confirmable.length;
-    return {
-      caption: this.tiles.enlarged ? this.tiles.cursorTitle : task,
-      confirm: count > 0 && !this.tiles.enlarged ? `Confirm ${counted(count, "label")}` : "",
-    };
+    const caption = this.#page.some(({ label, byPerson }) => label !== null && !byPerson)
+      ? "These are the model's suggestions. Correct the wrong ones, then confirm."
+      : "Label these pictures, then go on.";
+    const goOn = this.#touched ? "Go on" : "";
+    return { caption, blind: false, confirm: count ? `Confirm ${counted(count, "label")}` : goOn };
+  }
+
+  /** The page follows the job's questions until the person answers one. Then it only loses tiles. */
+  #fillPage() {
+    const { questions, classes } = this.session;
+    const open = questions.filter(({ blind }) => !blind);
+    if (this.#touched) {
+      this.#page = this.#page.filter((tile) => tile.byPerson || find(open, tile));
+      return;
+    }
+    const place = (/** @type {Question} */ { suggestion }) => suggestion ?? classes.length;
+    this.#page = (questions[0]?.blind ? [] : open.slice(0, this.wanted))
+      .sort((a, b) => place(a) - place(b) || a.image.localeCompare(b.image))
+      .map(({ image, name, suggestion }) => ({ image, name, label: suggestion, byPerson: false }));
   }
 
   /** @param {Label} label */
   assign(label) {
-    if (!this.#gridded) return super.assign(label);
-    const pictures = this.tiles.targets.map(({ picture }) => picture);
-    if (pictures.length === 0 || !this.attentive) return;
-    const before = pictures.map((picture) => this.#drafts.get(picture));
-    for (const picture of pictures) this.#drafts.set(picture, label);
-    this.session.remember(() => {
-      for (const [index, picture] of pictures.entries()) this.#drafts.set(picture, before[index]);
-      this.open();
-      this.tiles.pointAt(pictures[0]);
+    const page = this.#page;
+    if (page.length === 0) return super.assign(label);
+    return this.answerTiles(label, () => {
+      this.#page = page;
     });
-    this.tiles.advance();
-    this.session.changed("Your corrections count once you confirm.");
   }
 
   confirm() {
-    if (!this.#gridded) return super.confirm();
-    const answers = this.#confirmable;
-    if (answers.length === 0 || !this.attentive) return;
-    this.send(Object.fromEntries(answers));
-    this.session.changed(`Confirmed ${counted(answers.length, "label")}.`);
+    const page = this.#page;
+    if (page.length === 0) return super.confirm();
+    const confirmable = this.#confirmable;
+    const answers = Object.fromEntries(confirmable);
+    if (confirmable.length > 0 && !this.sight.allows(answers)) return;
+    this.#page = [];
+    this.tiles.reset();
+    if (confirmable.length === 0) return this.session.changed("");
+    this.session.answer(answers, `Confirmed ${counted(confirmable.length, "label")}.`, () => {
+      this.open();
+      this.#page = page;
+    });
   }
 }

@@ -7,14 +7,11 @@ import * as api from "./api.js";
 import { byId, make, number, setText, showMessage, showPane, swatch } from "./dom.js";
 import { View } from "./view.js";
 
-const FRESH_MS = 3000;
-
 /** The last screen: the statement, the counts by class and the downloads. */
 export class ResultView extends View {
+  wantsResult = true;
+
   #browse;
-  /** @type {unknown} Each exchange brings a new progress, and so a new result. */
-  #fetchedFor = null;
-  #fetchedAt = -Infinity;
   #tabulated = "";
 
   /**
@@ -29,21 +26,12 @@ export class ResultView extends View {
 
   /** @returns {Frame} */
   draw() {
-    const { progress, failure, outbox } = this.session;
-    if (progress !== this.#fetchedFor) {
-      this.#fetchedFor = progress;
-      // The session reports a lost connection.
-      api.result().then((result) => this.#fill(result), console.warn);
+    const { result, failure } = this.session;
+    if (!result) {
+      showMessage(failure ? api.explain(failure) : "");
+      return { wide: true };
     }
-    // An old statement, or one that lacks unsent answers, may claim what no longer holds.
-    const fresh = !byId("result").hidden || performance.now() < this.#fetchedAt + FRESH_MS;
-    if (fresh && outbox.size === 0) showPane("result");
-    else showMessage(failure ? api.explain(failure) : "");
-    return { wide: true };
-  }
-
-  /** @param {Result} result */
-  #fill({ text, counts, unlabelled, saved }) {
+    const { text, counts, unlabelled, saved } = result;
     const [verdict, ...sentences] = text.split(". ");
     setText(byId("verdict"), verdict);
     setText(byId("statement"), sentences.join(". "));
@@ -52,8 +40,8 @@ export class ResultView extends View {
     const table = JSON.stringify([counts, unlabelled, this.session.classes]);
     if (table !== this.#tabulated) this.#tabulate(counts, unlabelled);
     this.#tabulated = table;
-    this.#fetchedAt = performance.now();
-    this.session.changed();
+    showPane("result");
+    return { wide: true };
   }
 
   /**
@@ -63,7 +51,7 @@ export class ResultView extends View {
   #tabulate(counts, unlabelled) {
     const largest = Math.max(1, ...counts.map(({ person, model }) => person + model));
     const cell = (/** @type {number} */ value) => make("td", {}, number(value));
-    const rows = counts.map(({ label, person, model }) => {
+    const rows = counts.map(({ label, person, model, missed }) => {
       const name = make(
         "button",
         { type: "button", title: "Browse", onclick: () => this.#browse.openAt(label) },
@@ -82,11 +70,12 @@ export class ResultView extends View {
         make("th", {}, name),
         chart,
         ...[person, model, person + model].map(cell),
+        make("td", { className: "missed" }, missed === undefined ? "" : number(missed)),
       );
     });
     if (unlabelled > 0) {
       const name = make("th", { colSpan: 4 }, "No label yet");
-      rows.push(make("tr", { className: "faint" }, name, cell(unlabelled)));
+      rows.push(make("tr", { className: "faint" }, name, cell(unlabelled), make("td", {})));
     }
     byId("counts").replaceChildren(...rows);
   }

@@ -32,21 +32,25 @@ export class Settings {
 
   open() {
     this.#report("");
+    byId("class-keys").replaceChildren();
     this.#list();
     this.#dialog.showModal();
   }
 
   #list() {
-    const classes = this.#session.classes.map((name, label) => {
-      const field = make("input", { value: name, maxLength: 200, ariaLabel: `Rename ${name}` });
+    // Rows that are there stay, since someone may be typing in one.
+    const rows = byId("class-keys");
+    for (const [label, name] of [...this.#session.classes.entries()].slice(rows.children.length)) {
+      const field = make("input", { defaultValue: name, maxLength: 200 });
+      field.ariaLabel = `Rename ${name}`;
       field.onchange = () => this.#rename(label, field);
-      return make("div", { className: "row" }, swatch(label), field, this.#keyButton(label, name));
-    });
+      const button = this.#keyButton(label, name);
+      rows.append(make("div", { className: "row" }, swatch(label), field, button));
+    }
     const commands = Object.entries(COMMANDS).map(([command, { title }]) => {
       const button = this.#keyButton(/** @type {Command} */ (command), title);
       return make("div", { className: "row" }, make("span", {}, title), button);
     });
-    byId("class-keys").replaceChildren(...classes);
     byId("command-keys").replaceChildren(...commands);
     this.#listen(null);
   }
@@ -78,6 +82,9 @@ export class Settings {
   /** @param {KeyboardEvent} event */
   #onKey(event) {
     const key = keyOf(event);
+    if (key === "Escape" && event.target instanceof HTMLInputElement && !event.isComposing) {
+      event.target.value = event.target.defaultValue;
+    }
     if (this.#listening === null || (key.length > 1 && key !== "Escape")) return;
     event.preventDefault();
     if (canChoose(key)) this.#keys.choose(this.#listening, key);
@@ -90,7 +97,10 @@ export class Settings {
     const name = field.value;
     field.value = "";
     try {
-      this.#report((await this.#session.addClass(name)).notice);
+      const notice = this.#session.noticeOfAdding(name.trim());
+      await api.addClass(name);
+      await this.#session.sync();
+      this.#report(notice);
       this.#list();
     } catch (error) {
       field.value ||= name;
@@ -103,14 +113,19 @@ export class Settings {
    * @param {HTMLInputElement} field
    */
   async #rename(label, field) {
+    const name = field.value;
+    if (name === field.defaultValue) return;
+    field.defaultValue = name;
     try {
-      await api.renameClass(label, field.value);
+      await api.renameClass(label, name);
       await this.#session.sync();
       this.#report("");
     } catch (error) {
+      // The dialog may be closed by now.
+      this.#session.changed(api.explain(error));
       this.#report(api.explain(error), true);
+      field.value = field.defaultValue = this.#session.className(label);
     }
-    field.value = this.#session.className(label);
   }
 
   /** @param {string} text */

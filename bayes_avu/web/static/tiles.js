@@ -1,16 +1,17 @@
 /**
- * @import {Label} from "./api.js"
+ * @import {Checksum, Label} from "./api.js"
  * @import {Pictures} from "./pictures.js"
  * @import {Session} from "./session.js"
+ * @import {Shown} from "./sight.js"
  * @import {Viewer} from "./viewer.js"
  *
  * @typedef {object} Tile
- * @property {number} picture
+ * @property {Checksum} image
  * @property {string} name
  * @property {Label | null} label
  * @property {boolean} byPerson
  */
-import { byId, make, showPane, swatch } from "./dom.js";
+import { byId, make, setText, showPane, swatch } from "./dom.js";
 
 /** A grid of labelled pictures, with a cursor and a selection. The cursor's can be enlarged. */
 export class Tiles {
@@ -24,7 +25,7 @@ export class Tiles {
   /** @type {Tile[]} */
   #tiles = [];
   #cursor = 0;
-  /** @type {Set<number>} */
+  /** @type {Set<Checksum>} */
   #selected = new Set();
 
   /**
@@ -40,30 +41,34 @@ export class Tiles {
 
   /** The tiles that a class's key applies to: the selected ones, or the one at the cursor. */
   get targets() {
-    const selected = this.#tiles.filter(({ picture }) => this.#selected.has(picture));
-    if (selected.length > 0 && !this.enlarged) return selected.filter((tile) => this.seen(tile));
-    const tile = this.#tiles[this.#cursor];
-    return tile && (this.enlarged ? this.#viewer.ready : this.seen(tile)) ? [tile] : [];
+    const selected = this.#tiles.filter(({ image }) => this.#selected.has(image));
+    if (selected.length > 0 && !this.enlarged) return selected;
+    return this.#tiles.slice(this.#cursor, this.#cursor + 1);
+  }
+
+  /** @returns {Shown[]} */
+  get shown() {
+    if (this.#pane.hidden) return [];
+    return this.#tiles.flatMap(({ image, label, byPerson }, index) => {
+      const visible = this.#pictures.get(image, "tile") !== null;
+      if (!visible && !this.#pictures.failure(image, "tile")) return [];
+      return { image, visible, as: `tile ${index}, ${byPerson ? "answered" : label}` };
+    });
   }
 
   get cursorTitle() {
     return this.#pane.children[this.#cursor]?.getAttribute("title") ?? "";
   }
 
-  /** @param {{picture: number}} tile */
-  seen({ picture }) {
-    return this.#pictures.get(picture, "tile") !== null;
-  }
-
   /** @param {Tile[]} tiles */
   show(tiles) {
-    const numbers = tiles.map(({ picture }) => picture);
-    const moved = numbers.join() !== this.#tiles.map(({ picture }) => picture).join();
+    const images = tiles.map(({ image }) => image);
+    const moved = images.join() !== this.#tiles.map(({ image }) => image).join();
     if (moved) {
       // A cursor that has left the first tile follows its picture.
-      this.#cursor &&= Math.max(numbers.indexOf(this.#tiles[this.#cursor]?.picture), 0);
-      this.#selected = new Set(numbers.filter((picture) => this.#selected.has(picture)));
-      this.#pane.replaceChildren(...numbers.map((_, index) => this.#makeCell(index)));
+      this.#cursor &&= Math.max(images.indexOf(this.#tiles[this.#cursor]?.image), 0);
+      this.#selected = new Set(images.filter((image) => this.#selected.has(image)));
+      this.#pane.replaceChildren(...images.map((_, index) => this.#makeCell(index)));
       this.#pane.scrollTop = 0;
     }
     this.#tiles = tiles;
@@ -75,6 +80,7 @@ export class Tiles {
 
   reset() {
     this.#tiles = [];
+    this.#selected.clear();
     this.enlarged = false;
   }
 
@@ -84,9 +90,9 @@ export class Tiles {
     else this.#moveTo(this.#cursor + 1);
   }
 
-  /** @param {number} picture */
-  pointAt(picture) {
-    this.#moveTo(this.#tiles.findIndex((tile) => tile.picture === picture));
+  /** @param {Checksum} image */
+  pointAt(image) {
+    this.#moveTo(this.#tiles.findIndex((tile) => tile.image === image));
   }
 
   /**
@@ -104,7 +110,7 @@ export class Tiles {
 
   toggleSelected() {
     const tile = this.#tiles[this.#cursor];
-    if (tile && !this.#selected.delete(tile.picture)) this.#selected.add(tile.picture);
+    if (tile && !this.#selected.delete(tile.image)) this.#selected.add(tile.image);
   }
 
   /** Leaves the enlarged picture, or else ends the selection. */
@@ -123,7 +129,7 @@ export class Tiles {
   /** @param {number} from */
   #selectFrom(from) {
     const range = this.#tiles.slice(Math.min(from, this.#cursor), Math.max(from, this.#cursor) + 1);
-    for (const { picture } of range) this.#selected.add(picture);
+    for (const { image } of range) this.#selected.add(image);
   }
 
   /** @param {number} index */
@@ -155,18 +161,19 @@ export class Tiles {
    */
   #draw(cell, tile) {
     const [thumbnail, caption] = cell.children;
-    const image = this.#pictures.get(tile.picture, "tile");
-    if (image && image !== thumbnail.firstChild) thumbnail.replaceChildren(image);
+    const picture = this.#pictures.get(tile.image, "tile");
+    if (!picture) setText(thumbnail, this.#pictures.failure(tile.image, "tile"));
+    else if (picture !== thumbnail.firstChild) thumbnail.replaceChildren(picture);
     cell.classList.toggle("cursor", tile === this.#tiles[this.#cursor]);
-    cell.ariaSelected = String(this.#selected.has(tile.picture));
+    cell.ariaSelected = String(this.#selected.has(tile.image));
 
     const name = tile.label === null ? "No label" : this.#session.className(tile.label);
     const description = `${name}${tile.byPerson ? ", by you" : ""} · ${tile.name}`;
-    if (cell.getAttribute("title") === description) return;
+    if (cell.getAttribute("title") === description && typeof tile.label !== "string") return;
     cell.setAttribute("title", description);
     caption.className = tile.label === null ? "faint" : "";
     caption.replaceChildren(
-      tile.label === null ? "" : swatch(tile.label),
+      tile.label === null ? "" : swatch(this.#session.numbered(tile.label)),
       make("span", {}, name),
       tile.byPerson ? make("small", {}, "you") : "",
     );

@@ -1,7 +1,10 @@
-/** @import {Pictures} from "./pictures.js" */
-import { byId, showPane } from "./dom.js";
+/**
+ * @import {Checksum} from "./api.js"
+ * @import {Pictures} from "./pictures.js"
+ * @import {Shown} from "./sight.js"
+ */
+import { byId, make, setText, showPane } from "./dom.js";
 
-const MAX_SCALE = 16;
 const USUAL_SCALE = 2.5;
 const PAN_PIXELS = 80;
 
@@ -9,9 +12,11 @@ const PAN_PIXELS = 80;
 export class Viewer {
   #pane = byId("viewer");
   #pictures;
-  /** @type {{picture: number, name: string} | null} */
+  /** @type {{image: Checksum, name: string} | null} */
   #subject = null;
   #scale = 1;
+  #maxScale = 16;
+  #trouble = make("p", { className: "trouble", role: "alert" });
   /** The picture's centre, from the pane's, in pixels. */
   #offset = { x: 0, y: 0 };
   /** @type {Map<number, PointerEvent>} */
@@ -35,14 +40,21 @@ export class Viewer {
     });
   }
 
-  /** Whether the picture has arrived. Nobody should answer for one that they have not seen. */
-  get ready() {
-    return this.#pane.childElementCount > 0;
+  /** @returns {Shown[]} */
+  get shown() {
+    if (this.#pane.hidden || !this.#subject || !this.#pane.firstChild) return [];
+    const visible = this.#pane.firstChild instanceof HTMLImageElement;
+    return [{ image: this.#subject.image, visible, as: "large" }];
   }
 
-  /** @param {{picture: number, name: string}} subject */
+  /** The next picture starts unzoomed, even if it is the same. */
+  reset() {
+    this.#subject = null;
+  }
+
+  /** @param {{image: Checksum, name: string}} subject */
   show(subject) {
-    if (subject.picture !== this.#subject?.picture) this.#scale = 1;
+    if (subject.image !== this.#subject?.image) this.#scale = 1;
     this.#subject = subject;
     showPane("viewer");
     this.#draw();
@@ -58,7 +70,7 @@ export class Viewer {
    * @param {MouseEvent} [at] The point that stays in place. By default, the centre.
    */
   zoomBy(factor, at) {
-    const scale = Math.min(Math.max(this.#scale * factor, 1), MAX_SCALE);
+    const scale = Math.min(Math.max(this.#scale * factor, 1), this.#maxScale);
     const box = this.#pane.getBoundingClientRect();
     const x = at ? at.clientX - box.x - box.width / 2 : 0;
     const y = at ? at.clientY - box.y - box.height / 2 : 0;
@@ -99,32 +111,40 @@ export class Viewer {
 
   #draw() {
     if (!this.#subject) return;
-    const { picture, name } = this.#subject;
-    const full = this.#scale > 1 ? this.#pictures.get(picture, "full") : null;
-    const image = full ?? this.#pictures.get(picture, "screen");
-    this.#pane.classList.toggle("zoomed", this.#scale > 1);
-    if (!image) {
-      this.#pane.replaceChildren();
-      return;
+    const { image, name } = this.#subject;
+    const zoomed = this.#scale > 1;
+    const full = zoomed ? this.#pictures.get(image, "full") : null;
+    const picture = full ?? this.#pictures.get(image, "screen");
+    const failure = this.#pictures.failure(image, picture && zoomed ? "full" : "screen");
+    const trouble = picture ? "This is a smaller copy." : "“Cannot tell” passes it.";
+    setText(this.#trouble, `${failure} ${trouble}`);
+    const children = [picture ?? [], failure ? this.#trouble : []].flat();
+    if (children[0] !== this.#pane.firstChild || children.at(-1) !== this.#pane.lastChild) {
+      this.#pane.replaceChildren(...children);
     }
-    if (image !== this.#pane.firstChild) this.#pane.replaceChildren(image);
-    image.alt = name;
+    this.#pane.classList.toggle("zoomed", zoomed);
+    if (!picture) return;
+    picture.alt = name;
 
-    const { clientWidth: width, clientHeight: height } = this.#pane;
-    const shown = this.#scale * Math.min(width / image.naturalWidth, height / image.naturalHeight);
-    const x = keptWithin(this.#offset.x, (shown * image.naturalWidth - width) / 2);
-    const y = keptWithin(this.#offset.y, (shown * image.naturalHeight - height) / 2);
+    const { clientWidth, clientHeight } = this.#pane;
+    const { naturalWidth, naturalHeight } = picture;
+    const fit = Math.min(clientWidth / naturalWidth, clientHeight / naturalHeight);
+    this.#maxScale = Math.max(16, 4 / fit);
+    // The picture always covers the place that it had unzoomed. Zooming in on a point of it keeps
+    // that true by itself, so the point stays under the pointer.
+    const room = ((this.#scale - 1) * fit) / 2;
+    const x = keptWithin(this.#offset.x, room * naturalWidth);
+    const y = keptWithin(this.#offset.y, room * naturalHeight);
     this.#offset = { x, y };
-    image.style.transform = `translate(${x}px, ${y}px) scale(${this.#scale})`;
+    picture.style.transform = `translate(${x}px, ${y}px) scale(${this.#scale})`;
   }
 }
 
 /**
  * @param {number} offset
- * @param {number} overhang How far the picture reaches past the pane, on each side.
+ * @param {number} limit
  */
-const keptWithin = (offset, overhang) =>
-  overhang > 0 ? Math.min(Math.max(offset, -overhang), overhang) : 0;
+const keptWithin = (offset, limit) => Math.min(Math.max(offset, -limit), limit);
 
 /**
  * @param {PointerEvent} a
