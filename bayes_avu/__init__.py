@@ -4,7 +4,7 @@ from pathlib import Path
 
 import lazy_loader
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # In a checkout, `models` and `recipes` lie outside the package's folder. A wheel has them inside.
 _PACKAGE = Path(__file__).parent

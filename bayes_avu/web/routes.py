@@ -19,8 +19,7 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, FiniteFloat
 
 from bayes_avu._support import files
-from bayes_avu.workflow.review.job import Job
-from bayes_avu.workflow.review.records import Label, Progress, Question
+from bayes_avu.workflow.review.job import Job, Label, Progress, Question
 
 _CANNOT_TELL = -1
 _KEYS_FORMAT = ("keys", 3)
