@@ -1,5 +1,7 @@
 """The package's own errors and warnings. Other bad input raises a plain `ValueError`."""
 
+import warnings
+
 
 class NonFiniteError(ValueError):
     """Numbers that must be finite are NaN or infinite."""
@@ -43,3 +45,8 @@ class DataWarning(UserWarning):
 
 class UnsupportedNetworkError(ValueError):
     """The network does something that would make a result silently wrong."""
+
+
+def warn(message: str | Warning, kind: type[Warning] = UserWarning) -> None:
+    """As `warnings.warn`, at the line that called the function which warns."""
+    warnings.warn(message, kind, stacklevel=3)

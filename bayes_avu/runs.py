@@ -14,10 +14,10 @@ import lazy_loader
 
 from bayes_avu.core.choices import check_choice
 from bayes_avu.data.names import existing, locate
-from bayes_avu.workflow.config.methods import METHODS as METHODS
-from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
 from bayes_avu.workflow.config.paths import check_output, check_run, meant_for, ready_to_train
+from bayes_avu.workflow.config.recipe import METHODS as METHODS
+from bayes_avu.workflow.config.recipe import PAPER_METHODS
 from bayes_avu.workflow.config.recipe_files import (
     check_overrides,
     parse_overrides,
@@ -28,16 +28,16 @@ from bayes_avu.workflow.config.recipe_files import (
 if TYPE_CHECKING:
     import torch
 
+    from bayes_avu.review.job import Job
     from bayes_avu.workflow.audit_file import Audit
     from bayes_avu.workflow.decision_table import Predicted
     from bayes_avu.workflow.export import Exported
     from bayes_avu.workflow.monitor import Watch
     from bayes_avu.workflow.report.page import Report
-    from bayes_avu.workflow.review.job import Job
     from bayes_avu.workflow.run import Run
 
 # `Job` and `Run` load on first use, since they need torch.
-__getattr__ = lazy_loader.attach("bayes_avu.workflow", [], {"review.job": ["Job"], "run": ["Run"]})[
+__getattr__ = lazy_loader.attach("bayes_avu", [], {"review.job": ["Job"], "workflow.run": ["Run"]})[
     0
 ]
 
@@ -145,10 +145,10 @@ def evaluate(run: Place, *, set: Changes = None, device: str = "auto", **options
     _existing(overrides.get("evaluation.corrupted_data"))
     check_device(device)
     from bayes_avu._support.runtime import running_on
-    from bayes_avu.workflow.evaluation import job
+    from bayes_avu.workflow import evaluation
 
     with running_on(device) as torch_device:
-        job.evaluate(path, torch_device, overrides)
+        evaluation.evaluate(path, torch_device, overrides)
     return open(path)
 
 
@@ -342,6 +342,7 @@ def monitor(
         check_output(state_file, read, text=False)
     plot = check_output(out or state_file.with_suffix(".png"), [*read, state_file], text=False)
     torch_device = _device(device)
+
     from bayes_avu.workflow import monitor as job
 
     switches = {"reset": reset, "all_reviewed": all_reviewed, "skip_unreadable": skip_unreadable}
@@ -375,7 +376,7 @@ def review(
         recipe: One with a frozen backbone. By default `photos`.
         **options: `model`, `pretrained`, `size`.
     """
-    from bayes_avu.workflow.review.settings import Request
+    from bayes_avu.review.settings import Request
 
     overrides = _overrides("review", options, set)
     name = os.fspath(recipe) if recipe else None
@@ -386,6 +387,6 @@ def review(
         *places, classes, parent, asked, max_error, per_class, choose_by, seed
     )
     torch_device = _device(device)
-    from bayes_avu.workflow.review.job import Job
+    from bayes_avu.review.job import Job
 
     return Job(request, torch_device)

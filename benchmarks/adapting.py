@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bayes_avu import Novelty, Preprocessing, corrupt, load, models, predict, save
-from bayes_avu.prediction.adaptation import predict_adapted
+from bayes_avu.deploy.adaptation import predict_adapted
 from bayes_avu.prediction.features import Extractor
 
 BATCH, PLACES = 100, torch.arange(32)

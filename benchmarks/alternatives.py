@@ -11,12 +11,9 @@ from run_images import model_and_images
 from speed import stepping
 from timing import describe_machine, race, seconds
 from torch import Tensor
-from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from bayes_avu import AvUCElbo, BayesianClassifier, Prediction, predict
-from bayes_avu.networks.folding import FoldedNetwork, foldable_pairs
-from bayes_avu.prediction.draws import draws_of
 
 
 def log_probs(model: BayesianClassifier, x: Tensor) -> None:
@@ -32,14 +29,6 @@ def log_probs(model: BayesianClassifier, x: Tensor) -> None:
 
 def compiling(model: BayesianClassifier, x: Tensor) -> None:
     x, labels = x[:128], torch.zeros(128).long()
-    with torch.no_grad():
-        net = draws_of(model).network(0)
-        folded = FoldedNetwork(net, foldable_pairs(net, x[:2]), channels_last=True)
-        eager = partial(functional_call, folded.net, folded.convert({}), (x[:64],))
-        compiled = torch.compile(lambda: eager(), fullgraph=True)
-        print(f"\nCompiling the folded network: {seconds(compiled):.0f} s")
-        race("One draw on 64 images", {"eager": eager, "compiled": compiled}, rounds=40)
-
     net = copy.deepcopy(model.net)
     fused = torch.compile(net, fullgraph=True)
     steps = {

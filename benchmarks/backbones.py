@@ -25,9 +25,9 @@ from torch import Tensor, nn
 
 from bayes_avu import fit_deferral, fit_novelty, load, predict, save
 from bayes_avu.data.decoding import decode_many
+from bayes_avu.deploy.onnx_file import OneDraw
+from bayes_avu.deploy.onnx_graph import draws_graph, in_chunks, runner
 from bayes_avu.models import head_of, resolve_backbone
-from bayes_avu.serving.onnx_graph import draws_graph, in_chunks, runner
-from bayes_avu.serving.onnx_parts import OneDraw
 
 TOLERANCE = 1e-4
 CLASSES = 5

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
+from bayes_avu.data.corruptions import corrupt
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.images import as_tensor
+from bayes_avu.data.names import CORRUPTIONS, LEVELS
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate
 
 from bayes_avu import AvUCElbo, BayesianClassifier, Preprocessing, read_images
-from bayes_avu.inference.weights import raw_from_scale
+from bayes_avu.inference.guide import raw_from_scale
 from bayes_avu.models import bayesian_resnet8
 
 BATCH = 64

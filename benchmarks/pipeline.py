@@ -7,9 +7,9 @@ import torch
 from timing import describe_machine, race, seconds
 
 from bayes_avu import predict, runs
-from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
-from bayes_avu.workflow.training.objectives import Objective
-from bayes_avu.workflow.training.trainer import TrainingBatches
+from bayes_avu.data.corruptions import corrupt
+from bayes_avu.data.names import CORRUPTIONS, LEVELS
+from bayes_avu.workflow.training.trainer import Objective, TrainingBatches
 
 
 def main() -> None:

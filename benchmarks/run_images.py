@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from bayes_avu import BayesianClassifier, runs
-from bayes_avu.data.corruptions import CORRUPTIONS, LEVELS, corrupt
+from bayes_avu.data.corruptions import corrupt
+from bayes_avu.data.names import CORRUPTIONS, LEVELS
 
 
 def model_and_images(

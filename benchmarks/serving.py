@@ -11,7 +11,7 @@ from timing import describe_machine, race
 
 from bayes_avu import runs
 from bayes_avu.data.sources import open_foreign
-from bayes_avu.serving.onnx_file import graph_inputs
+from bayes_avu.deploy.onnx_file import graph_inputs
 
 
 def session(path: Path) -> onnxruntime.InferenceSession:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bayes_avu import runs
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.training.network import new_model
-from bayes_avu.workflow.training.objectives import Objective
+from bayes_avu.workflow.training.trainer import Objective
 
 READS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 

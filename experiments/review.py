@@ -19,7 +19,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from bayes_avu import runs
-from bayes_avu.models.layers import StandardisedLinear
+from bayes_avu.models.architecture import StandardisedLinear
 
 MAX_ERROR, FAILURE = 0.05, 0.05
 VARIANTS: dict[str, dict[str, Any]] = {

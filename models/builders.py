@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
-from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.deploy.classifier import BayesianClassifier
 from bayes_avu.models.architecture import Architecture, build_network
 from bayes_avu.models.backbones import find_backbone
 from bayes_avu.models.weights import Pretrained

@@ -8,8 +8,7 @@ from torch import nn
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from bayes_avu.models.libraries import Config, Description, Weights
-from bayes_avu.models.weights import Repository, load_matching
+from bayes_avu.models.weights import Config, Description, Repository, Weights, load_matching
 
 # With these, a config could make timm fetch or unpickle a file.
 _LOADING = {

@@ -11,8 +11,13 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models.backbones import TORCHVISION_MODELS
-from bayes_avu.models.libraries import Config, Description, Weights
-from bayes_avu.models.weights import load_matching, torchvision_weights
+from bayes_avu.models.weights import (
+    Config,
+    Description,
+    Weights,
+    load_matching,
+    torchvision_weights,
+)
 
 # The published DenseNets say `norm.1` for the layer that is now `norm1`.
 _OLD_DENSE_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 from bayes_avu.core.preprocessing import Preprocessing
+from bayes_avu.errors import warn
 from bayes_avu.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from bayes_avu.models.libraries import Config, Description, Weights
-from bayes_avu.models.weights import Repository, load_matching
+from bayes_avu.models.weights import Config, Description, Repository, Weights, load_matching
 
 # Keys with one of these in their name can point at code, kernels or other files.
 _POINTERS = ("auto_map", "custom_pipelines", "_implementation", "quantization", "transformers_")
@@ -163,10 +163,7 @@ def describe(name: str, weights: Any) -> Description:
     vision = getattr(settings, "vision_config", settings)
     config["num_channels"] = channels = getattr(vision, "num_channels", 3)
     if (processor := _processor(name)) is None:
-        warnings.warn(
-            f"{name} has no preprocessor_config.json, so ImageNet's preprocessing is assumed",
-            stacklevel=3,
-        )
+        warn(f"{name} has no preprocessor_config.json, so ImageNet's preprocessing is assumed")
         size, inexact = getattr(vision, "image_size", 224), None
         preprocessing = Preprocessing(
             size, IMAGENET_MEAN[:channels], IMAGENET_STD[:channels], 0.875

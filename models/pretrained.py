@@ -1,7 +1,6 @@
 """A pretrained model, found by the name that a user types, with its preprocessing and classes."""
 
 import json
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,7 +10,7 @@ import bayes_avu.models.from_timm as from_timm
 import bayes_avu.models.from_torchvision as from_torchvision
 from bayes_avu.core.choices import check_count
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.errors import DataWarning
+from bayes_avu.errors import DataWarning, warn
 from bayes_avu.models.architecture import Architecture, build_network
 from bayes_avu.models.backbones import (
     IMAGENET_MEAN,
@@ -20,10 +19,11 @@ from bayes_avu.models.backbones import (
     find_backbone,
     origin_of,
 )
-from bayes_avu.models.libraries import Description, library
 from bayes_avu.models.weights import (
+    Description,
     Pretrained,
     Repository,
+    library,
     read_weights,
     repository_of,
     torchvision_weights,
@@ -149,11 +149,10 @@ def resolve_backbone(
         side, config = size or found.preprocessing.size, json.dumps(found.config)
         architecture = Architecture(found.name, 2, library=home, config=config, size=side)
     if found.inexact:
-        warnings.warn(
+        warn(
             f"in its own library, {name} {found.inexact}. Here they are resized to a square in "
             "the nearest way, so its answers will differ a little",
             DataWarning,
-            stacklevel=2,
         )
     preprocessing = replace(found.preprocessing, size=size or found.preprocessing.size)
     if channels is not None and channels != preprocessing.channels:

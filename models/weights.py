@@ -1,12 +1,15 @@
-"""Weights that were trained elsewhere: in a file, in a folder or on the Hugging Face hub."""
+"""Pretrained weights: the libraries that have them, and reading them."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 import torchvision
@@ -14,7 +17,46 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import read_safetensors
+from bayes_avu.core.choices import check_choice
+from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models.backbones import HUB_NAME, without_source
+
+LIBRARIES = ("torchvision", "timm", "transformers")
+
+Config = dict[str, Any]
+Weights = Mapping[str, Tensor]
+
+
+class Description(NamedTuple):
+    """A pretrained model. `name` and `config` build it again with no files and no network.
+
+    Attributes:
+        labels: The classes of its last layer, if its files name them.
+        inexact: What the library does to an image that `preprocessing` only comes near.
+    """
+
+    name: str
+    config: Config
+    preprocessing: Preprocessing
+    labels: tuple[str, ...] = ()
+    inexact: str | None = None
+
+
+def library(name: str) -> Any:
+    """Its module, which has two functions.
+
+    `describe(name, weights)` gives the `Description` of the model that the user named, without
+    fetching its weights.
+
+    `network(name, config, size, classes, weights)` goes from `[example, channel, size, size]` to
+    `[example, classes]`, or to features for 0 classes. Its `name` and `config` come from files that
+    anyone may have written.
+    """
+    check_choice("the model's library", name, LIBRARIES)
+    if find_spec(name) is None:
+        raise ValueError(f'this model needs {name}: pip install "bayes-avu[{name}]"')
+    return import_module(f"bayes_avu.models.from_{name}")
+
 
 Pretrained = str | Path | Mapping[str, Tensor]
 
@@ -66,7 +108,10 @@ class Repository:
                     if cached[name] is None:
                         yield Path(hub.hf_hub_download(repository, name, **options))
                 except EntryNotFoundError as error:
-                    if isinstance(error, LocalEntryNotFoundError):  # The hub did not answer.
+                    # A mirror's plain 404 comes as the same error as a hub that does not answer.
+                    reply = getattr(error.__cause__, "response", None)
+                    absent = getattr(reply, "status_code", None) == HTTPStatus.NOT_FOUND
+                    if isinstance(error, LocalEntryNotFoundError) and not absent:
                         raise
 
     def _json(self, path: Path) -> dict[str, Any]:

@@ -1,17 +1,56 @@
-"""The device, the precision and the processes that a command runs on."""
+"""What the work runs on: the device, the precision, the processes of `torchrun`, the terminal."""
 
 import os
+import platform
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
-from bayes_avu._support.ranks import world_size
+import bayes_avu
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        total = local.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Sum.apply(gradient)
+
+
+def sum_across_ranks(local: Tensor) -> Tensor:
+    """Sum `local` over ranks. Its gradient is that of the sum of all ranks' losses."""
+    return _Sum.apply(local) if world_size() > 1 else local
+
+
+def max_across_ranks(local: Tensor) -> Tensor:
+    """Elementwise maximum over ranks, without gradient."""
+    largest = local.detach().clone()
+    if world_size() > 1:
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest
+
 
 # The first rank calibrates alone, and on a large data set the others wait long for it.
 _PATIENCE = timedelta(hours=6)
@@ -88,3 +127,30 @@ def in_workers(make: Callable[..., Any], jobs: Sequence[tuple], device: torch.de
         generator=torch.Generator(),  # Or it would take a seed from the global one.
     )
     return iter(loader)
+
+
+def progress_bar(
+    description: str, total: int | None, unit: str, done: int = 0, shown: bool = True
+) -> tqdm:
+    """A bar on the first rank's standard error, if that is a terminal. It vanishes when done."""
+    return tqdm(
+        desc=description,
+        total=total,
+        initial=done,
+        unit=unit,
+        disable=not (shown and rank() == 0 and (sys.stderr.isatty() or "ipykernel" in sys.modules)),
+        leave=False,
+        dynamic_ncols=True,
+        mininterval=0.2,
+    )
+
+
+_LIBRARIES = ("torch", "torchvision", "pyro-ppl", "numpy")
+
+
+def current_versions() -> dict[str, str]:
+    return (
+        {"bayes-avu": bayes_avu.__version__}
+        | {name: version(name) for name in _LIBRARIES}
+        | {"python": platform.python_version()}
+    )

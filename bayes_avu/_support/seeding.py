@@ -66,8 +66,3 @@ class SeededLocally(TorchDispatchMode):
             kwargs["generator"] = kwargs.get("generator") or self._generator(device)
             func = func.overloadpacket  # It picks the overload that takes a generator.
         return func(*args, **kwargs)
-
-
-@contextmanager
-def keeping_global_generator() -> Iterator[None]:  # Until its callers have moved.
-    yield

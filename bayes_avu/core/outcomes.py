@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from bayes_avu.core.choices import DeferralScore, check_choice
-from bayes_avu.core.uncertainty import check_uncertainty, entropy_of
-from bayes_avu.core.views import pool_views
+from bayes_avu.core.uncertainty import check_uncertainty, entropy_of, pool_views
 
 
 def check_score(name: str, num_draws: int) -> None:

@@ -1,4 +1,7 @@
-"""Entropies of Monte Carlo predictions, in nats, finite in value and gradient at saturation."""
+"""Entropies of Monte Carlo predictions, in nats, finite in value and gradient at saturation.
+
+Among draws that share `views` views, draw d sees view `d % views`, and view 0 is the image itself.
+"""
 
 import math
 from typing import get_args
@@ -6,8 +9,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from bayes_avu.core.checks import check_choice
-from bayes_avu.core.choices import Uncertainty
+from bayes_avu.core.choices import VIEWS, Uncertainty, check_choice
 
 # exp() of this is exactly 0, yet 0 × this is 0 where 0 × −inf would be NaN.
 _LOG_ZERO = -1e30
@@ -89,3 +91,38 @@ def mutual_information(logits: Tensor) -> Tensor:
     """
     log_probs = _draw_log_probabilities(logits)
     return uncertainty_of(log_probs, log_mean_probabilities(log_probs), "mutual_information")
+
+
+# Half of the most that training shifts by.
+_SHIFT_SHARE = 1 / 16
+
+
+def _shifted(length: int, direction: int, device: torch.device) -> Tensor:
+    step = direction * max(1, round(_SHIFT_SHARE * length))
+    return (torch.arange(length, device=device) + step).clamp(0, length - 1)
+
+
+def apply_view(x: Tensor, view: str) -> Tensor:
+    """`[example, channel, height, width]` inputs in that view. A shift repeats the edge."""
+    if x.ndim != 4:
+        raise ValueError(
+            f"views need [example, channel, height, width] images; got {tuple(x.shape)}. "
+            "Pass views=() for other inputs"
+        )
+    flip, *directions = VIEWS[view]
+    for axis, direction in zip((2, 3), directions, strict=True):
+        if direction:
+            x = x.index_select(axis, _shifted(x.shape[axis], direction, x.device))
+    return x.flip(3) if flip else x
+
+
+def pool_views(log_probs: Tensor, views: int) -> tuple[Tensor, Tensor]:
+    """From `[draw, ..., class]`: the answer `[..., class]`, and each view's `[view, ..., class]`.
+
+    Both are log probabilities. The draws of one view are samples of a posterior, so their
+    probabilities are averaged. Views are not, and a geometric mean of them ranks errors better.
+    """
+    if views == 1:
+        return (log_mean := log_mean_probabilities(log_probs)), log_mean[None]
+    by_view = log_mean_probabilities(log_probs.unflatten(0, (-1, views)))
+    return log_probabilities(by_view.mean(0)), by_view

@@ -1,5 +1,6 @@
 """The 16 corruptions of the paper's shift study, after Hendrycks and Dietterich (ICLR 2019)."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import affine_grid, conv2d, grid_sample, interpolate
 
 from bayes_avu._support.seeding import seeded_generator
-from bayes_avu.core.checks import check_choice
+from bayes_avu.core.choices import check_choice
 from bayes_avu.data.names import CORRUPTIONS, LEVELS
 
 LARGEST_SMALL_SIDE = 64
@@ -306,3 +307,37 @@ def corrupt(images: Tensor, name: str, level: int, *, seed: int = 0) -> Tensor:
         result = _BY_NAME[name](canvas, *settings if isinstance(settings, tuple) else [settings])
     result = result.clamp(0, 1)
     return ((result * 255).round() if eight_bit else result).to(images)
+
+
+# One of each family. The other twelve corruptions stay unseen, so that scores on them are fair.
+PERTURBATIONS = ("speckle_noise", "gaussian_blur", "contrast", "spatter")
+
+
+def perturb(images: Tensor, *, seed: int = 0) -> Tensor:
+    """A copy of each image under noise, blur, lost contrast or spatter, at one of five strengths.
+
+    The twenty combinations are dealt out evenly. The same call gives the same result, so give each
+    batch, and each further copy, its own seed.
+
+    Args:
+        images: `[image, 1 or 3, height, width]`, as uint8 or as floats in [0, 1].
+        seed: Picks each image's perturbation, and its noise.
+
+    Returns:
+        Images of the same shape, type and device.
+    """
+    if images.ndim != 4 or images.numel() == 0:
+        raise ValueError(
+            f"images must be [image, 1 or 3 channels, height, width]; got {tuple(images.shape)}"
+        )
+    kinds = list(itertools.product(PERTURBATIONS, LEVELS))
+    generator = seeded_generator(seed, "perturb")
+    order, dealt = (
+        torch.randperm(count, generator=generator, device="cpu").tolist()
+        for count in (len(images), len(kinds))
+    )
+    result = torch.empty_like(images)
+    for turn, kind in enumerate(dealt[: len(images)]):
+        chosen = order[turn :: len(kinds)]
+        result[chosen] = corrupt(images[chosen], *kinds[kind], seed=seed)
+    return result

@@ -6,7 +6,6 @@ why a large JPEG is decoded whole, and not at the reduced scale that its decoder
 
 import os
 import threading
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -28,7 +27,7 @@ from bayes_avu.data.image_files import (
     warn_if_flat,
 )
 from bayes_avu.data.names import expanded, some
-from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError
+from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError, warn
 
 # Tiny files take less time to decode than threads take to hand them over.
 _LEAST_BYTES_FOR_THREADS = 16_384
@@ -176,14 +175,13 @@ def decode_many(
             problem = f"cannot read {_name(items[position], first_position + position)}: {result}"
             if not skip_unreadable:
                 raise UnreadableImageError(f"{problem}. Remove it, or pass --skip-unreadable")
-            warnings.warn(f"{problem}. Skipped", SkippedImageWarning, stacklevel=2)
+            warn(f"{problem}. Skipped", SkippedImageWarning)
     warn_if_flat([flat for _, flat, _ in readable.values() if flat is not None])
     if partial := [f"{_name(items[i], i)} ({rest})" for i, (*_, rest) in readable.items() if rest]:
-        warnings.warn(
+        warn(
             f"only the first picture is used in {len(partial):,} files: {some(partial)}. Save "
             "what the model should see as a file of its own",
             DataWarning,
-            stacklevel=2,
         )
     pixels = np.array([square for square, *_ in readable.values()], dtype=np.uint8)
     return pixels.reshape(-1, side, side, channels), list(readable)

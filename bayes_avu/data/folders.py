@@ -5,7 +5,6 @@ import json
 import os
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,21 +13,22 @@ from pathlib import Path
 
 import numpy as np
 
-from bayes_avu.data.class_names import folded, match_class
 from bayes_avu.data.image_files import looks_like_image
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.names import (
     IMAGE_SUFFIXES,
     SPLIT_NAMES,
     existing,
+    folded,
     is_hidden,
     is_output,
+    match_class,
     opens_with,
     some,
     split_called,
 )
 from bayes_avu.data.tables import read_rows
-from bayes_avu.errors import DataWarning, SkippedImageWarning
+from bayes_avu.errors import DataWarning, SkippedImageWarning, warn
 
 # In each class folder that a review fills, the images that only the model has labelled lie here.
 GUESSES_FOLDER = "model-guesses"
@@ -98,7 +98,7 @@ def _walk(folder: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> I
 def _warn_left_out(files: Sequence[Path], what: str) -> None:
     if files:
         message = f"{len(files):,} {what} and are left out: {some(list(map(str, files)))}"
-        warnings.warn(message, SkippedImageWarning, stacklevel=3)
+        warn(message, SkippedImageWarning)
 
 
 def _warn_unread(files: Sequence[Path]) -> None:
@@ -283,12 +283,11 @@ def _inner_splits(root: Path, listed: Images) -> np.ndarray:
     shared = sorted(name for name, count in owners.items() if count > 1)
     tops = sorted({part[0] for part in parts})
     if len(shared) > 1 or any(_split_in(top) for top, _ in nested):
-        warnings.warn(
+        warn(
             f"the classes are taken to be {some(tops)}, though they hold folders such as "
             f"{some(shared or sorted(owners))}. If those are the classes, call the "
             "splits above them train, val and test",
             DataWarning,
-            stacklevel=2,
         )
     return listed.columns["split"]
 

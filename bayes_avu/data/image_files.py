@@ -6,7 +6,6 @@ for all images, and not by their content.
 """
 
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,7 +17,7 @@ import tifffile
 from PIL import ExifTags, Image, TiffImagePlugin
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from bayes_avu.errors import DataWarning
+from bayes_avu.errors import DataWarning, warn
 
 pillow_heif.register_heif_opener()
 
@@ -127,11 +126,10 @@ def warn_if_flat(
 ) -> None:
     """`flat` says, for each of a set's images that was scaled to 8 bits, whether it came out so."""
     if 2 * sum(flat) > len(flat):
-        warnings.warn(
+        warn(
             "Most of the images of more than 8 bits are almost flat once scaled, as when 12-bit "
             f"values are stored in 16 bits. {advice}",
             DataWarning,
-            stacklevel=3,
         )
 
 

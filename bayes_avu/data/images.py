@@ -11,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_avu._support.progress import progress_bar
-from bayes_avu.data.class_names import classes_of, numbered
+from bayes_avu._support.runtime import progress_bar
+from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.decoding import decode_many
-from bayes_avu.data.names import CHECKSUM_DIGITS, SPLIT_NAMES, file_checksum, some
+from bayes_avu.data.names import (
+    CHECKSUM_DIGITS,
+    SPLIT_NAMES,
+    classes_of,
+    file_checksum,
+    numbered,
+    some,
+)
 from bayes_avu.errors import UnreadableImageError
 
 IN_MEMORY_BYTES = 2**31
@@ -138,6 +145,10 @@ class Images:
     def pixels(self, channels: int, side: int, value_range: Any = None, **resizing: Any) -> Tensor:
         """All of them, as uint8 `[image, channel, side, side]`."""
         return self.read(channels, side, value_range=value_range, **resizing)[0]
+
+    def cropped(self, preprocessing: Preprocessing) -> Tensor:
+        """uint8 `[image, channel, size, size]`: what the network sees, before standardising."""
+        return preprocessing.crop(self.pixels(**preprocessing.decoding))
 
     def scan(
         self, keep: Callable[[Tensor], Tensor | np.ndarray], **decoding: Any

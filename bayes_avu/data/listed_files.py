@@ -8,8 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from bayes_avu.data.class_names import folded
-from bayes_avu.data.names import IMAGE_SUFFIXES, expanded, file_checksum, is_hidden, is_output
+from bayes_avu.data.names import (
+    IMAGE_SUFFIXES,
+    expanded,
+    file_checksum,
+    folded,
+    is_hidden,
+    is_output,
+)
 
 _SEARCHED_LEVELS = 4
 _UPLOAD = re.compile(r"(?:\w+://[^/]+)?/data/upload/(?:\d+/)?(?:[0-9a-f]{8}-)?(.+)")

@@ -9,18 +9,16 @@ import io
 import json
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from bayes_avu._support.spreadsheet import from_text
-from bayes_avu.data.class_names import folded, match_class, value_of
+from bayes_avu._support.files import from_text
 from bayes_avu.data.images import Images
 from bayes_avu.data.listed_files import Row, find_files
-from bayes_avu.data.names import opens_with, some, split_called
-from bayes_avu.errors import DataWarning
+from bayes_avu.data.names import folded, match_class, opens_with, some, split_called, value_of
+from bayes_avu.errors import DataWarning, warn
 
 # In order of preference: Label Studio, for one, has both `image` and `id`.
 _PATH_HEADINGS = (
@@ -224,7 +222,7 @@ def read_rows(table: Path) -> list[Row]:
                 )
     if repeats:
         message = f"{table} repeats {len(repeats)} rows, which count once: {some(repeats)}"
-        warnings.warn(message, DataWarning, stacklevel=2)
+        warn(message, DataWarning)
     return [kept[key] for key in sorted(kept)]
 
 
@@ -238,11 +236,10 @@ def answered_rows(table: Path, rows: list[Row]) -> list[Row]:
     if not answered:
         raise ValueError(f"the labels in {table} are blank or a model's guesses. {advice}")
     if guessed:
-        warnings.warn(
+        warn(
             f"{len(guessed):,} rows of {table} hold only a model's guess, and are left out: "
             f"{some(guessed)}. {advice}",
             DataWarning,
-            stacklevel=2,
         )
     return answered
 

@@ -20,16 +20,14 @@ from bayes_avu._support.pyro_internals import (
     restore_log_prob,
     skip_log_prob,
 )
-from bayes_avu.core.avuc import score_batch
-from bayes_avu.core.avuc_term import AvUCTerm, TermState
-from bayes_avu.core.checks import can_read_freely
+from bayes_avu.core.avuc import AvUCTerm, TermState, score_batch
+from bayes_avu.core.checks import IGNORED, can_read_freely
 from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
-from bayes_avu.core.conversion import IGNORED
 from bayes_avu.core.uncertainty import check_uncertainty
 from bayes_avu.errors import NonFiniteError
 from bayes_avu.inference import label_site
+from bayes_avu.inference.guide import WeightPosterior, WeightPrior
 from bayes_avu.inference.network import BayesianNetwork
-from bayes_avu.inference.weights import WeightPosterior, WeightPrior
 from bayes_avu.networks.replay import sharing_backbones
 
 _BETAS: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
@@ -145,10 +143,6 @@ class _LossModule(ELBOModule):
         super().__init__(model, guide, elbo)
         owners = dict.fromkeys(getattr(part, "__self__", None) for part in (model, guide))
         self.owners = nn.ModuleList(owner for owner in owners if isinstance(owner, nn.Module))
-        self.register_load_state_dict_pre_hook(_LossModule._accept_checkpoint_without_state)
-
-    def _accept_checkpoint_without_state(self, state: dict, prefix: str, *_: object) -> None:
-        state.setdefault(f"{prefix}_extra_state", self.get_extra_state())
 
     def get_extra_state(self) -> Tensor:
         return TermState(**self.elbo.state_dict()).as_tensor()

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Independen
 
 from bayes_avu._support.pyro_internals import Site, mask_of, particle_dim
 from bayes_avu.core import checks
-from bayes_avu.core.conversion import IGNORED
+from bayes_avu.core.checks import IGNORED
 
 # A key of a site's `infer`, for a model that knows the share of the data that is in its batch.
 DATA_SHARE = "data_share"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bayes_avu.core import checks
-from bayes_avu.core.conversion import IGNORED, as_labels, fitted_to
+from bayes_avu.core.checks import IGNORED, as_labels, fitted_to
 
 
 class Likelihood(nn.Module, ABC):

@@ -1,7 +1,6 @@
 """Any network as a Pyro model: a prior, a mean-field guide and a likelihood around it."""
 
 import math
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -19,12 +18,17 @@ from bayes_avu._support import pyro_internals
 from bayes_avu._support.seeding import checksum, seeded_generator
 from bayes_avu._support.torch_internals import DROPOUTS, batch_norm_layers, is_transformed
 from bayes_avu.core import checks
-from bayes_avu.core.choices import DEFAULT_INIT_SCALE, DEFAULT_KL_WEIGHT, DEFAULT_PRIOR_SCALE
-from bayes_avu.core.conversion import as_inputs
-from bayes_avu.core.samples import Samples
-from bayes_avu.core.sampling import Sampling
+from bayes_avu.core.checks import as_inputs
+from bayes_avu.core.choices import (
+    DEFAULT_INIT_SCALE,
+    DEFAULT_KL_WEIGHT,
+    DEFAULT_PRIOR_SCALE,
+    Sampling,
+)
+from bayes_avu.core.prediction import Samples
 from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.errors import PosteriorWarning
+from bayes_avu.errors import PosteriorWarning, warn
+from bayes_avu.inference.guide import MeanField, WeightPosterior, WeightPrior
 from bayes_avu.inference.label_site import DATA_SHARE
 from bayes_avu.inference.likelihood import CategoricalLikelihood, Likelihood
 from bayes_avu.inference.noise import Drawn, Noise, PerExampleNoise
@@ -37,11 +41,9 @@ from bayes_avu.inference.priors import (
     scale_site,
     select_names,
 )
-from bayes_avu.inference.weights import MeanField, WeightPosterior, WeightPrior
 from bayes_avu.networks.batchnorm import ReferenceInputs
-from bayes_avu.networks.chunks import matched_to
 from bayes_avu.networks.copies import State, cloned, copy_network, private_copy
-from bayes_avu.networks.functional import refuse_reentrant_checkpoints, run_with
+from bayes_avu.networks.functional import matched_to, refuse_reentrant_checkpoints, run_with
 from bayes_avu.networks.replay import run_particle, sharing_backbones
 
 # A key of a guide site's `infer`: the id of the network whose own guide made it.
@@ -204,7 +206,6 @@ class BayesianNetwork(nn.Module):
         self.prior_means = self.prior.means
         self.prior_raw_scales = self.prior.raw_scales
         self.given_priors = nn.ModuleDict({"posteriors": self.mean_field.hyperparameters})
-        vars(self.given_priors)["scale_posteriors"] = self._by_tensor  # Until its callers move.
         scale_priors = self._scale_priors()
         for name in self.prior.of_scales:
             self.mean_field.add_prior_scale(scale_priors[scale_site(name)], start[name])
@@ -313,17 +314,13 @@ class BayesianNetwork(nn.Module):
 
     def _priors_at(self, by_site: Mapping[str, Tensor]) -> dict[str, Distribution]:
         scales = {name: by_site[scale_site(name)] for name in self.prior.of_scales}
-        return self.priors(scales) if scales else self.priors()  # An override may take none.
+        return self.priors(scales)
 
     def _scale_priors(self) -> dict[str, Distribution]:
         return self.prior.over_scales(self.raw_scales[0])
 
     def _scale_posteriors(self, generator: torch.Generator | None) -> dict[str, Distribution]:
         return self.mean_field.over_prior_scales(self._scale_priors(), generator)
-
-    def _by_tensor(self, generator: Any) -> dict:  # Until its callers have moved.
-        posteriors = self._scale_posteriors(generator).values()
-        return dict(zip(self.prior.of_scales, posteriors, strict=True))
 
     def latent_shapes(self) -> dict[str, torch.Size]:
         """The shape of each latent site of `model`."""
@@ -448,10 +445,9 @@ class BayesianNetwork(nn.Module):
         self._fitted_otherwise = True
         dropouts = (layer for layer in self.net.modules() if isinstance(layer, DROPOUTS))
         if by_mcmc and any(layer.training and layer.p for layer in dropouts):
-            warnings.warn(
+            warn(
                 "dropout makes the density random, which MCMC cannot sample from; call eval() on "
-                "the dropout layers of bnn.net",
-                stacklevel=2,
+                "the dropout layers of bnn.net"
             )
 
     def _first_scales(self) -> int:
@@ -459,11 +455,10 @@ class BayesianNetwork(nn.Module):
 
     def warn_if_only_another_guide_was_trained(self) -> None:
         if self._fitted_otherwise and self._first_scales() == self._untrained:
-            warnings.warn(
+            warn(
                 "this classifier was fitted with another guide or with MCMC, and its own posterior "
                 "is as it started. Pass that guide as guide=, or the MCMC as samples=",
                 PosteriorWarning,
-                stacklevel=2,
             )
 
     def _announce_parameters(self, of_guide: bool) -> None:

@@ -5,7 +5,6 @@ only where an example's output keeps the very distribution that a shared draw gi
 gradient keeps its mean.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -16,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from bayes_avu._support.operations import Watching, tensors_in
-from bayes_avu._support.torch_internals import is_checkpointing, is_compiled
+from bayes_avu._support.torch_internals import Watching, is_checkpointing, is_compiled, tensors_in
 from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.inference.weights import scale_from_raw, standard_normal
+from bayes_avu.errors import warn
+from bayes_avu.inference.guide import scale_from_raw, standard_normal
 from bayes_avu.networks.copies import private_copy
 
 Noise = Literal["shared", "local", "flipout"]
@@ -77,10 +76,9 @@ def _read_once(net: nn.Module, x: Tensor) -> set[str]:
             two, three = (_probe(net, x[[0] * count].detach()) for count in (2, 3))
             names = two & three
         if not names:
-            warnings.warn(
+            warn(
                 "noise= changes nothing here: it needs linear or convolutional layers that are "
-                "called once a pass, and are neither compiled nor scripted",
-                stacklevel=2,
+                "called once a pass, and are neither compiled nor scripted"
             )
         _READ_ONCE[net] = (x.shape[1:], names)
     return _READ_ONCE[net][1]

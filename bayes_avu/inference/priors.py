@@ -12,7 +12,7 @@ from torch.distributions import Distribution, Independent, Transform, biject_to,
 
 from bayes_avu._support.torch_internals import NORMALISATIONS
 from bayes_avu.core.choices import DEFAULT_PRIOR_SCALE
-from bayes_avu.inference.weights import WeightPrior, scale_from_raw
+from bayes_avu.inference.guide import WeightPrior, scale_from_raw
 
 Prior = Distribution | Mapping[str, Distribution]
 Selection = str | Iterable[str] | Callable[[str], bool]

@@ -1,16 +1,25 @@
-"""BatchNorm statistics for one draw of the weights. The running averages fit no single draw."""
+"""BatchNorm for one draw of the weights: its own statistics, and merging it into convolutions."""
 
 import math
-import warnings
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from bayes_avu._support.torch_internals import batch_norm_layers
+from bayes_avu._support.torch_internals import (
+    Watching,
+    batch_norm_layers,
+    forward_hook_ids,
+    reads_values,
+    tensors_in,
+)
+from bayes_avu.errors import warn
+from bayes_avu.networks.copies import State, private_copy
+from bayes_avu.networks.functional import Inputs, call
 
 # Fixed, so that a draw's statistics do not depend on the memory allowed.
 _ELEMENTS_PER_PASS = 2**20
@@ -20,10 +29,9 @@ _ROWS_RENEWED_PER_STEP = 8
 
 def warn_if_batch_dependent(net: nn.Module) -> None:
     if any(layer.running_mean is None for layer in batch_norm_layers(net).values()):
-        warnings.warn(
+        warn(
             "the network has BatchNorm layers with track_running_stats=False, so each answer "
-            "depends on the other examples in its batch",
-            stacklevel=2,
+            "depends on the other examples in its batch"
         )
 
 
@@ -142,3 +150,78 @@ def _load_progress(reference: Any, state: dict, prefix: str, *_: object) -> None
     fixed, rows_seen = state.pop(f"{prefix}progress", (reference.fixed, 0))
     reference.fixed = bool(fixed)
     reference._rows_seen = int(rows_seen)
+
+
+_FOLDABLE: dict[type, type] = {
+    nn.Conv1d: nn.BatchNorm1d,
+    nn.Conv2d: nn.BatchNorm2d,
+    nn.Conv3d: nn.BatchNorm3d,
+}
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+
+
+def foldable_pairs(net: nn.Module, x: Inputs) -> dict[str, str]:
+    """Convolutions, by name, whose output on `x` goes to one BatchNorm and nowhere else."""
+    net = private_copy(net)
+    layers = dict(net.named_modules())
+    # A layer is known by a tensor of its own.
+    owners = {id(m.weight): name for name, m in layers.items() if type(m) in _FOLDABLE}
+    owners |= {id(m.running_mean): name for name, m in batch_norm_layers(net).items()}
+    made_by, reads, pairs = WeakIdKeyDictionary(), Counter[int | str](), dict[str, str]()
+
+    def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
+        result, given = operation(*args, **kwargs), tensors_in((args, kwargs))
+        reads["values"] += reads_values(operation)
+        if tensors_in(result):
+            reads.update(made_by.get(tensor, id(tensor)) for tensor in given)
+        if len(given) > 1 and id(given[1]) in owners:
+            if operation in _CONVOLUTIONS:
+                made_by[result] = f"output of {owners[id(given[1])]}"
+            elif operation is nn.functional.batch_norm and given[0] in made_by:
+                pairs[made_by[given[0]].removeprefix("output of ")] = owners[id(given[1])]
+        return result
+
+    with Watching(note):
+        call(net, x)
+    if reads["values"]:  # Other inputs may take another way.
+        return {}
+    names_of = Counter(id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False))
+
+    def is_used_once(layer: nn.Module) -> bool:
+        is_stock = not forward_hook_ids(layer) and "forward" not in vars(layer)
+        return is_stock and all(reads[id(p)] == names_of[id(p)] == 1 for p in layer.parameters())
+
+    return {
+        conv: norm
+        for conv, norm in pairs.items()
+        if type(layers[norm]) is _FOLDABLE[type(layers[conv])]
+        and reads[f"output of {conv}"] == reads[id(layers[norm].running_mean)] == 1
+        and is_used_once(layers[conv])
+        and is_used_once(layers[norm])
+    }
+
+
+def without_batch_norms(net: nn.Module, pairs: dict[str, str]) -> nn.Module:
+    """A private copy, which needs the state that `folded_state` gives."""
+    net = private_copy(net)
+    for conv, norm in pairs.items():
+        net.get_submodule(conv).bias = nn.Parameter(torch.empty(0))
+        net.set_submodule(norm, nn.Identity())
+    return net
+
+
+def folded_state(net: nn.Module, pairs: dict[str, str], state: State) -> dict[str, Tensor]:
+    """From tensors to put into `net`, to those to put into `without_batch_norms(net, pairs)`."""
+    state = dict(state)
+
+    def take(layer: str, name: str, absent: float = 0) -> Any:
+        value = state.pop(f"{layer}.{name}", getattr(net.get_submodule(layer), name))
+        return absent if value is None else value
+
+    for conv, norm in pairs.items():
+        gain = take(norm, "weight", 1) * (take(norm, "running_var") + take(norm, "eps")).rsqrt()
+        centred_bias = take(conv, "bias") - take(norm, "running_mean")
+        weight = take(conv, "weight")
+        state[f"{conv}.weight"] = weight * gain.reshape(-1, *[1] * (weight.ndim - 1))
+        state[f"{conv}.bias"] = centred_bias * gain + take(norm, "bias")
+    return state

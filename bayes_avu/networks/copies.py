@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bayes_avu._support import torch_internals
-from bayes_avu._support.operations import Watching, written_by
+from bayes_avu._support.torch_internals import Watching, written_by
 
 Module = TypeVar("Module", bound=nn.Module)
 State = Mapping[str, Tensor]

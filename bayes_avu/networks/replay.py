@@ -15,10 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bayes_avu._support.operations import Watching, reads_values, tensors_in, written_by
-from bayes_avu._support.torch_internals import is_view
-from bayes_avu.networks.chunks import matched_to
+from bayes_avu._support.torch_internals import (
+    Watching,
+    is_view,
+    reads_values,
+    tensors_in,
+    written_by,
+)
 from bayes_avu.networks.copies import State, cloned, private_copy
+from bayes_avu.networks.functional import matched_to
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Which cases the machine may decide, and which a person must see."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_avu.core.choices import DEFAULT_CAUTIOUS, DEFAULT_GATE, DeferralScore
+from bayes_avu.core.choices import DEFAULT_CAUTIOUS, DEFAULT_GATE, DeferralScore, check_share
 from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.core.prediction import Prediction, Scored
-from bayes_avu.errors import DeferralWarning
+from bayes_avu.errors import DeferralWarning, warn
 from bayes_avu.posthoc.bounds import (
     ACCEPT_ALL,
     DEFER_ALL,
@@ -115,11 +114,10 @@ class DeferralRule:
         if outcomes.novelty is not None:
             return self.stops(outcomes.novelty)
         if self.novelty_limit is not None and len(outcomes):
-            warnings.warn(
+            warn(
                 "the rule has a gate, but this prediction has no novelty, so the gate is left "
                 "open. Use predict(..., novelty=) as for the data that fitted the rule.",
                 DeferralWarning,
-                stacklevel=3,
             )
         return torch.zeros_like(outcomes.predicted, dtype=torch.bool)
 
@@ -249,7 +247,7 @@ def _for_risk(
             f"accepted {unit} with no error among them. At these error rates, {remedy}. Or use a "
             "higher max_risk, or a review_budget."
         )
-        warnings.warn(UncertifiedWarning(message, sorted(uncertified), more), stacklevel=3)
+        warn(UncertifiedWarning(message, sorted(uncertified), more))
     bound = max_risk if len(uncertified) < outcomes.num_classes else None
     return replace(_narrowed(rule, thresholds), risk_bound=bound)
 
@@ -272,12 +270,11 @@ def _for_budget(
         if accepted + tied - wanted < wanted - accepted:
             accepted += tied
         if abs(accepted - wanted) > tolerance:
-            warnings.warn(
+            warn(
                 f"{tied} of {total} examples are tied at one uncertainty, so the nearest that a "
                 f"threshold comes to a review budget of {budget:.1%} is "
                 f"{1 - accepted / total:.1%}. If the probabilities were rounded, use the logits.",
                 DeferralWarning,
-                stacklevel=3,
             )
     rule = _narrowed(rule, [float(just_below(ordered, accepted))] * (len(rule.per_class) + 1))
     if sample.labels is None:
@@ -345,8 +342,8 @@ def fit_deferral(
     rates = {"max_risk": max_risk, "confidence": confidence, "review_budget": review_budget}
     rates |= {"gate": gate or None, "cautious": None if cautious == 1 else cautious}
     for name, rate in rates.items():
-        if rate is not None and not 0 < rate < 1:
-            raise ValueError(f"{name} is a fraction between 0 and 1, such as 0.05; got {rate}")
+        if rate is not None:
+            check_share(name, rate)
     outcomes = prediction.outcomes
     classes = _chosen_classes(per_class, outcomes.num_classes)
     if classes and max_risk is None:
@@ -385,11 +382,10 @@ def fit_deferral(
         rule = replace(rule, cautious_thresholds=thresholds)
 
     if isinstance(prediction, Prediction) and prediction.fitted_temperature:
-        warnings.warn(
+        warn(
             "this data also fitted the temperature, so the rule carries no guarantee. Fit the "
             "temperature on one part, prediction[:n], and the rule on the rest, prediction[n:].",
             DeferralWarning,
-            stacklevel=2,
         )
         return replace(rule, risk_bound=None)
     return rule

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayes_avu._support.seeding import derive_seed
-from bayes_avu.core.choices import DEFAULT_FALSE_ALARM
+from bayes_avu.core.choices import DEFAULT_FALSE_ALARM, check_share
 
 WINDOWS = (8, 16, 32, 64, 128, 256, 512)
 MOST_REFERENCES = 2000
@@ -130,8 +130,7 @@ class DriftMonitor:
     """
 
     def __init__(self, reference: Any, false_alarm: float = DEFAULT_FALSE_ALARM) -> None:
-        if not 0 < false_alarm < 1:
-            raise ValueError(f"false_alarm is a fraction between 0 and 1; got {false_alarm}")
+        check_share("false_alarm", false_alarm)
         scores, classes = _scores(reference)
         if not len(scores):
             raise ValueError("the reference is empty; give the predictions of held-out inputs")
@@ -214,10 +213,7 @@ class DriftMonitor:
             setattr(self, name, state[name])
         self._recent_scores = np.array(state["recent_scores"], float)
         self._recent_classes = np.array(state["recent_groups"], int)
-        self._batches, self._last_batch_end = state.get("batches", (0, self.seen))
-        if "batches" not in state and not self._recent_classes.any():
-            # States without that key hold zeros for classes if there were few references.
-            self._recent_classes[:] = _UNKNOWN_CLASS
+        self._batches, self._last_batch_end = state["batches"]
 
     def _fingerprint(self) -> str:
         # Rounded, so that a reference that was predicted again still counts as the same.

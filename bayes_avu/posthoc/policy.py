@@ -1,5 +1,6 @@
-"""All that is fitted after training, and the one function that makes a decision from it."""
+"""A model's temperature, rule and candidate classes, and the one function that decides by them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -8,14 +9,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayes_avu.core.outcomes import Outcomes, reduce_draws
-from bayes_avu.core.prediction import Scored
+from bayes_avu.core.choices import check_share
+from bayes_avu.core.outcomes import Outcomes, reduce_draws, require_labels
+from bayes_avu.core.prediction import Prediction, Scored
 from bayes_avu.core.uncertainty import log_probabilities
+from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.posthoc.bounds import DEFER_ALL
-from bayes_avu.posthoc.calibration import Calibration, calibration_from
-from bayes_avu.posthoc.candidates import CandidateSets
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.drift import DriftMonitor
+from bayes_avu.posthoc.temperature import Calibration, calibration_from
+
+
+@dataclass(frozen=True)
+class CandidateSets:
+    """A class is a candidate if its probability is at least `least_probability`.
+
+    Attributes:
+        coverage: The right class is among the candidates at least this often, on average over the
+            fitting data and new cases like it.
+        examples: The size of the fitting data.
+    """
+
+    least_probability: float
+    coverage: float
+    examples: int
+
+    def members(self, prediction: Prediction | Tensor) -> Tensor:
+        """`[example, class]` booleans, from a calibrated prediction or its `probs`.
+
+        The most probable class is always in, so that no list is empty.
+        """
+        probs = prediction.probs if isinstance(prediction, Prediction) else prediction
+        classes = torch.arange(probs.shape[1], device=probs.device)
+        return (probs >= self.least_probability) | (classes == probs.argmax(1, keepdim=True))
+
+
+def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:
+    """Split conformal prediction, with the score of Sadinle, Lei and Wasserman (2019).
+
+    With `groups`, each group has the weight of one example, shared among its own. A new group is
+    exchangeable with those, so the coverage holds for a random example of it. Where sizes differ,
+    the lists must also cover that share with all examples weighted alike, as in `fit_deferral`.
+
+    Args:
+        prediction: Labelled, held-out data, calibrated as it will be in use.
+        coverage: How often the right class must be a candidate. That is over all cases: among the
+            deferred ones alone, it is less often.
+    """
+    check_share("coverage", coverage)
+    labels = require_labels(prediction.labels)
+    scores, order = prediction.probs.gather(1, labels[:, None])[:, 0].sort()
+    sizes = prediction.outcomes.group_sizes()[order]
+    least = 1.0
+    for weights in (1 / sizes, torch.ones_like(sizes) / sizes.mean()):
+        # The new case's group counts as a miss, since its scores may all be the lowest.
+        misses = 1 + weights.cumsum(0) - weights
+        allowed = scores[misses <= (weights.sum() + 1) * (1 - coverage) + 1e-9]
+        least = min(least, allowed[-1].item() if len(allowed) else 0.0)
+    if not len(allowed):
+        warn(
+            f"a coverage of {coverage:.1%} needs {math.ceil(coverage / (1 - coverage) - 1e-9)} "
+            f"examples or groups, and there are {weights.sum():.0f}, so every class is a candidate",
+            CalibrationWarning,
+        )
+    return CandidateSets(least, coverage, len(prediction))
+
 
 IMAGES_PER_BATCH = 256
 
@@ -74,9 +132,6 @@ class Verdict(Outcomes):
     candidates: Tensor | None
     deferred_for_drift: Tensor | None = None
     draws_used: Tensor | None = None
-
-    def _replace(self, **changes: Any) -> "Verdict":
-        return replace(self, **changes)
 
     @property
     def label(self) -> Tensor:

@@ -11,7 +11,6 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from scipy import special
 from torch import Tensor
 
 from bayes_avu._support.seeding import derive_seed
-from bayes_avu.core.choices import check_count
+from bayes_avu.core.choices import check_count, check_share
 
 CANNOT_TELL, UNANSWERED = -1, -2
 # With fewer, one early catch can leave most of the labels to the person.
@@ -30,11 +29,6 @@ _LEAST_DOUBT = 0.005
 # A class's errors are allowed on this part of its expected size, which is known only at the end.
 _CLASS_SIZE_MARGIN = 0.9
 _CANDIDATES, _ROWS_FOR_ESTIMATES = 30, 250
-
-
-def check_share(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise ValueError(f"{name} is a share between 0 and 1, such as 0.05; got {value!r}")
 
 
 def _allowed(max_error: float, size: float) -> int:

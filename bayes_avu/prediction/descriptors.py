@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from bayes_avu._support.torch_internals import unwatched
 from bayes_avu.errors import UnsupportedNetworkError
-from bayes_avu.networks.chunks import Inputs, call
+from bayes_avu.networks.functional import Inputs, call
 from bayes_avu.posthoc.novelty import Tap
 
 MOST_TAPS = 20

@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,16 +16,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bayes_avu._support import torch_internals
 from bayes_avu._support.seeding import checksum, seeded_generator
+from bayes_avu.core.choices import UNCHANGED, Sampling
 from bayes_avu.core.prediction import DrawOrigin
-from bayes_avu.core.sampling import UNCHANGED, Sampling
-from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.core.views import apply_view
-from bayes_avu.errors import SharedStatisticsWarning
+from bayes_avu.core.uncertainty import apply_view, at_least_float32
+from bayes_avu.errors import SharedStatisticsWarning, warn
 from bayes_avu.inference.elbo import owner_of
 from bayes_avu.inference.label_site import class_logits, find_label_site
 from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.networks.batchnorm import warn_if_batch_dependent
-from bayes_avu.networks.chunks import (
+from bayes_avu.networks.copies import private_copy
+from bayes_avu.networks.functional import (
     Inputs,
     call,
     chunk_size,
@@ -35,7 +34,6 @@ from bayes_avu.networks.chunks import (
     matched_to,
     run_in_chunks,
 )
-from bayes_avu.networks.copies import private_copy
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction import latents
 from bayes_avu.prediction.descriptors import Describer
@@ -150,12 +148,11 @@ class WeightDraws(Draws):
         most = snapshot.distinct_draws
         as_stored = (origin.seed, origin.antithetic) == (sampling.seed, sampling.antithetic)
         if most is not None and (self.num_draws > most or not as_stored):
-            warnings.warn(
+            warn(
                 f"the model holds BatchNorm statistics for {most} draws of seed {origin.seed}, and "
                 "repeats those. For other draws, load it from its run folder, or call "
                 "bnn.set_reference(training_inputs).",
                 SharedStatisticsWarning,
-                stacklevel=2,
             )
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core.choices import check_count
-from bayes_avu.networks.chunks import chunk_size, matched_to, run_in_chunks
+from bayes_avu.networks.functional import chunk_size, matched_to, run_in_chunks
 from bayes_avu.posthoc.novelty import Novelty, Tap
 from bayes_avu.prediction.descriptors import Describer, choose_taps, summarise, watch
 from bayes_avu.prediction.draws import as_networks

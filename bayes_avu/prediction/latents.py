@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,13 +18,14 @@ from torch import Tensor
 
 from bayes_avu._support.pyro_internals import chain_diagnostics
 from bayes_avu._support.seeding import SeededLocally
-from bayes_avu.core.conversion import as_inputs
-from bayes_avu.core.samples import Samples
-from bayes_avu.core.sampling import Sampling
+from bayes_avu.core.checks import as_inputs
+from bayes_avu.core.choices import Sampling
+from bayes_avu.core.prediction import Samples
+from bayes_avu.errors import warn
 from bayes_avu.inference.elbo import beta_of, owner_of
 from bayes_avu.inference.network import BayesianNetwork
-from bayes_avu.networks.chunks import Inputs, call, main_input, matched_to
 from bayes_avu.networks.copies import State
+from bayes_avu.networks.functional import Inputs, call, main_input, matched_to
 
 GivenSamples: TypeAlias = Mapping[str, Any] | MCMC
 
@@ -257,15 +257,8 @@ def _read_samples(given: Any, shapes: Mapping[str, torch.Size]) -> Samples:
 
 def numbers_to_use(samples: Samples, wanted: int) -> Sequence[int]:
     if wanted > samples.count:
-        warnings.warn(
+        warn(
             f"{wanted} draws were asked for, but there are only {samples.count} samples; "
-            "all of them are used",
-            stacklevel=2,
+            "all of them are used"
         )
     return samples.numbers(wanted)
-
-
-def seeded_latents(
-    guide: Any, _: Any, __: Any, seed: int, number: int
-) -> Any:  # Until its callers have moved.
-    return draw_latents(guide, seed, number)

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bayes_avu.core import checks
+from bayes_avu.core.checks import IGNORED, as_inputs, as_labels, fitted_to
 from bayes_avu.core.choices import BatchNormMode
-from bayes_avu.core.conversion import IGNORED, as_inputs, as_labels, fitted_to
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.networks.chunks import Inputs, Keywords, layout_of, main_input
+from bayes_avu.networks.functional import Inputs, Keywords, layout_of, main_input
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of

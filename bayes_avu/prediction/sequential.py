@@ -9,19 +9,16 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from bayes_avu._support.seeding import keeping_global_generator
 from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.choices import DeferralScore, check_choice
 from bayes_avu.core.outcomes import check_score
-from bayes_avu.core.views import pool_views
-from bayes_avu.posthoc.calibration import Calibration
+from bayes_avu.core.uncertainty import pool_views
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.posthoc.policy import Policy, Verdict
+from bayes_avu.posthoc.temperature import Calibration
 from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of
-from bayes_avu.prediction.inputs import Data, batches
-from bayes_avu.prediction.predictive import logits_and_novelty
-from bayes_avu.prediction.views import view_names
+from bayes_avu.prediction.predictive import Data, batches, logits_and_novelty
 
 DEFAULT_MOST_DRAWS = 128
 # Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
@@ -131,7 +128,7 @@ def decide_sequentially(
     standard_errors: float | None = None,
 ) -> Verdict:
     """The verdict on `[example, ...]` inputs, each from the draws that it needed."""
-    uncertainty, most, views = policy.rule.uncertainty, source.num_draws, len(view_names(source))
+    uncertainty, most, views = policy.rule.uncertainty, source.num_draws, len(source.views)
     check_score(uncertainty, most // views)
     standard_errors = standard_errors or DEFAULT_STANDARD_ERRORS[uncertainty]
     # The two draws of a pair see different views, so they cancel less.
@@ -159,11 +156,6 @@ def decide_sequentially(
         if not len(unsettled):
             break
     return replace(Verdict.concatenate(parts), num_draws=most // views)[torch.cat(rows).argsort()]
-
-
-def settle(*arguments: Any) -> tuple[Verdict, Any]:
-    verdict = decide_sequentially(*arguments)
-    return verdict, verdict.draws_used
 
 
 @torch.no_grad()
@@ -207,9 +199,9 @@ def predict_sequential(
         raise ValueError("threshold must be a number, and standard_errors must be positive")
     policy, parts = Policy(calibration, rule), []
     novelty = novelty_of(model, novelty, options.get("guide"), options.get("samples"))
-    with keeping_global_generator():
-        first = next(rest := batches(data))
-        source = draws_of(model, num_samples=max_samples, seed=seed, inputs=first[0], **options)
-        for x, _ in chain([first], rest):
-            parts.append(decide_sequentially(source, x, policy, novelty, standard_errors))
+    rest = batches(data)
+    first = next(rest)
+    source = draws_of(model, num_samples=max_samples, seed=seed, inputs=first[0], **options)
+    for x, _ in chain([first], rest):
+        parts.append(decide_sequentially(source, x, policy, novelty, standard_errors))
     return Verdict.concatenate(parts)

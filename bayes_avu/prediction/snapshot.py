@@ -1,7 +1,6 @@
 """A private copy of a posterior, and its draws, kept ready to run from one call to the next."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,17 +16,16 @@ from bayes_avu._support.torch_internals import (
     forward_hook_ids,
     without_vmap_warnings,
 )
+from bayes_avu.core.choices import Sampling
 from bayes_avu.core.prediction import DrawOrigin
-from bayes_avu.core.sampling import Sampling
 from bayes_avu.core.uncertainty import at_least_float32
-from bayes_avu.errors import SharedStatisticsWarning
+from bayes_avu.errors import SharedStatisticsWarning, warn
+from bayes_avu.inference.guide import MeanField
 from bayes_avu.inference.network import BayesianNetwork
-from bayes_avu.inference.weights import MeanField
-from bayes_avu.networks import batchnorm, chunks, copies, folding
+from bayes_avu.networks import batchnorm, copies, functional
 from bayes_avu.networks.batchnorm import DrawStatistics
-from bayes_avu.networks.chunks import Inputs, call, matched_to
 from bayes_avu.networks.copies import State, private_copy
-from bayes_avu.networks.functional import check_draw_is_read
+from bayes_avu.networks.functional import Inputs, call, check_draw_is_read, matched_to
 from bayes_avu.networks.replay import Replay, agrees
 from bayes_avu.prediction.descriptors import Describer, watch
 from bayes_avu.prediction.latents import OtherWeights
@@ -171,12 +169,11 @@ class Snapshot:
 
     def warn_if_statistics_are_missing(self, x: Inputs) -> None:
         if self.reference is None and self.stored is None and self._layers_that_vary(x):
-            warnings.warn(
+            warn(
                 "the model has no reference inputs, so all draws share BatchNorm's running "
                 "statistics, which makes predictions underconfident. Call "
                 "bnn.set_reference(training_inputs), or pass batchnorm='shared'.",
                 SharedStatisticsWarning,
-                stacklevel=2,
             )
 
     def is_current(self, bnn: BayesianNetwork, sampling: Sampling) -> bool:
@@ -227,7 +224,7 @@ class DrawBank:
 
     def prepare(self, x: Inputs, numbers: Sequence[int], memory: int, fast: bool) -> None:
         """Get ready for inputs like `x`, and the draws of these numbers, unless it is ready."""
-        settings = chunks.layout_of(x), memory, fast
+        settings = functional.layout_of(x), memory, fast
         if settings == self._settings and list(numbers) == self._numbers[: len(numbers)]:
             return
         self._settings = ()
@@ -236,7 +233,7 @@ class DrawBank:
         self._stack: dict[str, Tensor] = {}
         self._can_stack: bool | None = None if fast else False
         probe = x[:2]
-        with torch.autocast(chunks.main_input(x).device.type, enabled=False):
+        with torch.autocast(functional.main_input(x).device.type, enabled=False):
             room_for_draws = self._divide(memory, probe)
             self.snapshot.warn_if_statistics_are_missing(probe)
             check_draw_is_read(self.snapshot.net, self.snapshot.means, probe)
@@ -253,7 +250,7 @@ class DrawBank:
         snapshot = self.snapshot
         net = private_copy(snapshot.net)
         free = memory - _bytes(net.parameters()) - _WORKING_COPIES * _bytes(snapshot.means.values())
-        each = chunks.bytes_per_example(net, probe)
+        each = functional.bytes_per_example(net, probe)
         least = 1
         if snapshot.layers and snapshot.reference is not None:
             least = batchnorm.examples_per_pass(snapshot.reference)
@@ -262,7 +259,7 @@ class DrawBank:
                 f"max_memory_mb={memory // 2**20} is too little for this network and these inputs; "
                 f"it needs {(memory - free + least * each) // 2**20 + 1}"
             )
-        self._chunk = chunks.chunk_size(net, probe, free // 2)
+        self._chunk = functional.chunk_size(net, probe, free // 2)
         return free - max(least, self._chunk) * each
 
     def _choose_path(self, probe: Inputs, fast: bool) -> State:
@@ -275,7 +272,7 @@ class DrawBank:
         has_backbone = self._record(probe).has_backbone
         layouts = torch.channels_last, torch.preserve_format
         for shares_backbone, layout in product([True] * has_backbone + [False], layouts):
-            pairs = {} if shares_backbone else folding.foldable_pairs(self.snapshot.net, probe)
+            pairs = {} if shares_backbone else batchnorm.foldable_pairs(self.snapshot.net, probe)
             self._set_path(state, shares_backbone, pairs, layout)
             converted = self._convert(state)
             run = self._through_backbone if shares_backbone else self._one_by_one
@@ -288,7 +285,7 @@ class DrawBank:
     ) -> None:
         snapshot = self.snapshot
         self._shares_backbone, self._pairs, self._layout = shares_backbone, pairs, layout
-        self._net = folding.without_batch_norms(snapshot.net, pairs)
+        self._net = batchnorm.without_batch_norms(snapshot.net, pairs)
         if shares_backbone:
             for weight in self._net.parameters():
                 weight.data = self._laid_out(weight.data)
@@ -300,7 +297,7 @@ class DrawBank:
         return tensor.to(memory_format=self._layout) if tensor.ndim == 4 else tensor
 
     def _convert(self, state: State) -> State:
-        folded = folding.folded_state(self.snapshot.net, self._pairs, state)
+        folded = batchnorm.folded_state(self.snapshot.net, self._pairs, state)
         return {name: self._laid_out(tensor) for name, tensor in folded.items()}
 
     def _state(self, draw: int) -> State:
@@ -313,7 +310,7 @@ class DrawBank:
 
     def _run(self, x: Inputs, state: State) -> Tensor:
         """The network is new for each draw, so that nothing which a layer keeps outlives one."""
-        return chunks.run_in_chunks(private_copy(self._net, state), x, self._chunk)
+        return functional.run_in_chunks(private_copy(self._net, state), x, self._chunk)
 
     def _one_by_one(self, x: Inputs, states: Iterable[State]) -> Tensor:
         return torch.stack([self._run(x, state) for state in states])
@@ -342,15 +339,15 @@ class DrawBank:
         if self._shares_backbone:
             parts = [
                 self._through_backbone(part, map(self._state, draws), describer or call)
-                for part in chunks.split(x, self._chunk)
+                for part in functional.split(x, self._chunk)
             ]
             return torch.cat(parts, 1)
         if describer is not None:
-            chunks.run_in_chunks(private_copy(self.snapshot.net), x, self._chunk, describer)
+            functional.run_in_chunks(private_copy(self.snapshot.net), x, self._chunk, describer)
         if len(x) <= _MOST_STACKED_EXAMPLES and max(2, draws.stop) <= self._capacity:
             if self._can_stack is None:
                 without_vmap_warnings()
-                with torch.autocast(chunks.main_input(x).device.type, enabled=False):
+                with torch.autocast(functional.main_input(x).device.type, enabled=False):
                     expected = self._one_by_one(x, map(self._state, range(2)))
                     self._can_stack = agrees(partial(self._stacked, x, range(2)), expected)
             if self._can_stack:
@@ -396,6 +393,3 @@ def draw_statistics(bnn: BayesianNetwork) -> DrawStatistics | None:
         )
     seeding = snapshot.origin.seed, snapshot.origin.antithetic
     return DrawStatistics(tensors, *seeding, *_checksums(bnn), bnn.frozen_batch_norms)
-
-
-posterior_checksum = BayesianNetwork.checksum  # Until its callers have moved.

@@ -1,6 +1,5 @@
 """The networks in a model file: their weights, and how to build them again."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -10,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from bayes_avu._support.runtime import current_versions
 from bayes_avu._support.tensor_files import Stored
-from bayes_avu._support.versions import current_versions
+from bayes_avu.errors import warn
 from bayes_avu.models.architecture import Architecture, architecture_and_change, build_network
-from bayes_avu.models.libraries import library
-from bayes_avu.models.weights import load_state
+from bayes_avu.models.weights import library, load_state
 from bayes_avu.networks.copies import copy_network
 
 
@@ -33,11 +32,7 @@ def store_networks(stored: Stored, nets: Sequence[nn.Module]) -> None:
     }
     stored.header["versions"] = current_versions() | libraries
     if known and known.library == "transformers":
-        stored.header["checkpoint_names"] = _transformers().checkpoint_names(nets[0])
-
-
-def _transformers() -> Any:
-    return library("transformers")
+        stored.header["checkpoint_names"] = library("transformers").checkpoint_names(nets[0])
 
 
 def _renamed(content: Any, names: Mapping[str, list[str]]) -> Any:
@@ -60,7 +55,9 @@ def _follow_transformers(stored: Stored, net: nn.Module) -> None:
     state, published = stored.under("net0"), stored.header.get("checkpoint_names", {})
 
     def converted(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return _transformers().converted(net, {published.get(n, n): t for n, t in tensors.items()})
+        return library("transformers").converted(
+            net, {published.get(n, n): t for n, t in tensors.items()}
+        )
 
     old_names, wanted = list(state), net.state_dict()
     numbered = {name: torch.full(state[name].shape, float(i)) for i, name in enumerate(old_names)}
@@ -90,10 +87,9 @@ def _follow_transformers(stored: Stored, net: nn.Module) -> None:
     seeds = stored.header.get("noise_names", {})
     bayesian = (stored.header.get("posterior") or {}).get("names", ())
     if any(old not in kept_whole.values() for old in bayesian):
-        warnings.warn(
+        warn(
             "this release of transformers splits or joins some of the model's Bayesian tensors, "
-            "so it gives other draws of the same posterior than it was calibrated on",
-            stacklevel=4,
+            "so it gives other draws of the same posterior than it was calibrated on"
         )
     layers = {old.rpartition(".")[0]: [new[0].rpartition(".")[0]] for old, new in names.items()}
     for key in [key for key in stored.tensors if key.rpartition("/")[2] in layers]:
@@ -137,7 +133,7 @@ def _check_change(path: Path, change: str, given: nn.Module | None) -> None:
     if given is None:
         raise ValueError(f"{changed}; make the same changes, and call load(path, net=that_network)")
     if architecture_and_change(given)[0] is not None:
-        warnings.warn(f"{changed}, but net= is unchanged, so its logits may differ", stacklevel=4)
+        warn(f"{changed}, but net= is unchanged, so its logits may differ")
 
 
 def restore_networks(path: Path, stored: Stored, given: nn.Module | None) -> list[nn.Module]:

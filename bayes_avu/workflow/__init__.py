@@ -1,1 +1,1 @@
-"""Recipes, training, evaluation and the report."""
+"""The commands' work: recipes, runs, training, evaluation, updates and the report."""

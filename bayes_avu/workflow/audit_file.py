@@ -1,7 +1,6 @@
 """Metrics, AvUTS and deferral for predictions that another framework made."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,21 @@ import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 
+from bayes_avu._support.runtime import current_versions
 from bayes_avu._support.seeding import seeded_generator
 from bayes_avu._support.tensor_files import describe, read_npz
-from bayes_avu._support.versions import current_versions
-from bayes_avu.core.conversion import as_inputs
+from bayes_avu.core.checks import as_inputs
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.errors import CalibrationWarning
+from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.metrics import nll
-from bayes_avu.workflow.config.methods import Posthoc
-from bayes_avu.workflow.config.recipe import CalibrationSettings
-from bayes_avu.workflow.evaluation.scoring import scores_of
-from bayes_avu.workflow.evaluation.summary import summary_table
+from bayes_avu.workflow.config.recipe import CalibrationSettings, Posthoc
+from bayes_avu.workflow.evaluation import scores_of
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.report.page import Report, write_report
 from bayes_avu.workflow.report.results import MethodResults, Origin
 from bayes_avu.workflow.run import Fitted
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import HeldOut
+from bayes_avu.workflow.summary import summary_table
 
 _POSTHOC: dict[str, Posthoc | None] = {
     "uncalibrated": None,
@@ -220,6 +218,6 @@ def audit_file(file: Path, settings: CalibrationSettings, page: Path) -> Audit:
     results, sets = audit(file, settings)
     for result in results:
         for note in result.fitted.notes:
-            warnings.warn(f"{result.label}: {note}", CalibrationWarning, stacklevel=3)
+            warn(f"{result.label}: {note}", CalibrationWarning)
     methods = {result.label: result.fitted for result in results}
     return Audit(methods, sets, write_report(results, page))

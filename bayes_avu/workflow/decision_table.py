@@ -1,4 +1,4 @@
-"""`predict`'s CSV file: a row for each image, with an empty column for a person's answer."""
+"""`predict`'s CSV file, with a column for a person's answer, and what comes back from review."""
 
 import csv
 import filecmp
@@ -8,26 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from bayes_avu._support.files import read_json, replacing, write_json
-from bayes_avu._support.progress import progress_bar
-from bayes_avu._support.runtime import autocast
-from bayes_avu._support.spreadsheet import as_text
+from bayes_avu._support.files import as_text, read_json, replacing, write_json
+from bayes_avu._support.runtime import autocast, progress_bar
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import Images
+from bayes_avu.data.listed_files import Row
 from bayes_avu.data.names import file_checksum
-from bayes_avu.errors import UnreadableImageError
-from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.prediction.classifier import (
-    Classifier,
-    decide_in_batches,
-    decisions_from,
-    even_batches,
-)
-from bayes_avu.prediction.decisions import Decisions, cell_text
+from bayes_avu.data.sources import is_table, open_labelled
+from bayes_avu.data.tables import answered_rows, listed_images, read_rows
+from bayes_avu.deploy.classifier import BayesianClassifier, Classifier
+from bayes_avu.deploy.decisions import Decisions, cell_text, decide_in_batches, decisions_from
+from bayes_avu.errors import DataWarning, UnreadableImageError, warn
+from bayes_avu.posthoc.policy import even_batches
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.features import Backbone, has_frozen_backbone
 from bayes_avu.workflow.pipeline.head import answers_from
@@ -185,7 +182,7 @@ def write_decisions(
                 writer.writerows(_rows(decisions, root))
                 written += len(decisions)
                 deferred += int((~decisions.accept).sum())
-                drifted += 0 if decisions.drifted is None else int(decisions.drifted.sum())
+                drifted += int(decisions.drifted.sum())
                 bar.update(len(decisions))
         if not written:
             raise ValueError(f"{images} holds no readable images")
@@ -200,3 +197,66 @@ def write_decisions(
     elif bound is not None and (draws or options.get("sequential") or precision != "fp32"):
         statement += " Its rule was fitted on other draws than these, so the bound is approximate."
     return Predicted(out, written, deferred, drifted, bound, statement, backup)
+
+
+class Reviewed(NamedTuple):
+    """Labelled images, whose `class_names` start with the model's.
+
+    Attributes:
+        chosen: `[image]`: how each came before the person: `random`, `deferred` or `hand`.
+        confirmed: `[image]`: whether a person demonstrably gave its label. False only for a table
+            that is said to be all reviewed, but shows no sign of it.
+    """
+
+    images: Images
+    chosen: np.ndarray
+    confirmed: np.ndarray
+
+
+def _checked_rows(table: Path, rows: list[Row], all_reviewed: bool) -> list[Row]:
+    """Those of `predict`'s rows that a person has checked, with the right class as `label`."""
+    shows_review = any(row["label"] for row in rows)
+    unseen = f"no row of {table} shows an answer or a changed label from a review"
+    if all_reviewed:
+        if not shows_review:
+            warn(f"{unseen}. Its rows count in no bound", DataWarning)
+        for row in rows:
+            row["label"] = row["label"] or row["unchecked"]
+            row["chance"] = "1" if shows_review else "0"
+    elif "guess" not in rows[0]:
+        # Its edited labels look like guesses, so the person must hear that those are left out.
+        return answered_rows(table, rows)
+    checked = [row for row in rows if row["label"]]
+    if not checked:
+        raise ValueError(f"{unseen}. Write each checked image's class in the column answer")
+    return checked
+
+
+def read_reviewed(
+    data: Path,
+    run: Run,
+    model: Classifier,
+    root: Path | None,
+    all_reviewed: bool,
+    advice: str,
+) -> Reviewed:
+    """
+    Args:
+        root: Where a table's paths may start.
+        all_reviewed: A person checked every image of some folder or period, or a random choice.
+            What a review wrote keeps the chances that it states.
+        advice: What to do if a table's images are not found.
+    """
+    class_names = model.class_names or []
+    if is_table(data):
+        rows = read_rows(data)
+        predicted = "answer" in rows[0]
+        rows = _checked_rows(data, rows, all_reviewed) if predicted else answered_rows(data, rows)
+        listed = listed_images(data, rows, root, predicted_folders(run), f". {advice}")
+        images = listed.labelled(listed.columns["label"], class_names, data, new=True)
+    else:
+        images = open_labelled(str(data), class_names, None, new_classes=True)
+    at_random = np.full(len(images), all_reviewed) if images.chances is None else images.chances > 0
+    deferred = np.char.lower(np.array(images.columns.get("decision", ""), str)) == "defer"
+    chosen = np.where(at_random, "random", np.where(deferred, "deferred", "hand"))
+    return Reviewed(images, chosen, at_random | (not (all_reviewed and "answer" in images.columns)))

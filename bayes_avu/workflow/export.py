@@ -3,7 +3,6 @@
 Rounding changes the activations, so the 8-bit graph's novelty and policy are fitted again.
 """
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,17 +14,16 @@ import torch
 from torch import Tensor
 
 from bayes_avu import metrics
-from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.runtime import progress_bar
 from bayes_avu.core.prediction import Prediction
+from bayes_avu.data.corruptions import perturb
 from bayes_avu.data.images import Images
-from bayes_avu.data.perturbation import perturb
 from bayes_avu.data.splits import fold_numbers
-from bayes_avu.errors import CalibrationWarning
+from bayes_avu.deploy import onnx_file
+from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.serving import onnx_file
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe import METHODS
 from bayes_avu.workflow.pipeline import held_out
-from bayes_avu.workflow.pipeline.features import in_batches
 from bayes_avu.workflow.pipeline.refit import Draft, refit
 from bayes_avu.workflow.run import Run
 
@@ -71,7 +69,7 @@ def _outputs(
     graph: Callable, draft: Draft, sets: list[Images], perturbed: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
     """An exported network's `[draw, example, class]` logits, and its descriptors if it has any."""
-    batches = [batch for images in sets for batch in in_batches(images, _IMAGES_AT_ONCE)]
+    batches = [batch for images in sets for batch in images.batches(_IMAGES_AT_ONCE)]
     parts = []
     with progress_bar("Refitting", sum(map(len, sets)), "image") as bar:
         for index, batch in enumerate(batches):
@@ -127,7 +125,7 @@ def _by_folds(graph: Callable, exact: Callable, draft: Draft) -> tuple[Tensor, T
 
 @torch.no_grad()
 def _in_8_bits(run: Run, out: Path) -> Exported:
-    from bayes_avu.serving import int8, onnx_graph  # These need the onnx extra.
+    from bayes_avu.deploy import onnx_graph
 
     if run.updates:
         raise ValueError(
@@ -143,7 +141,7 @@ def _in_8_bits(run: Run, out: Path) -> Exported:
     model, before = draft.model, draft.held.answers
     draws = onnx_graph.draws_graph(onnx_graph.OneDraw(model))
     ranges = onnx_file.graph_inputs(model, run.split("train", _RANGE_IMAGES).items)
-    network = int8.quantised(draws, ranges)
+    network = onnx_graph.quantised(draws, ranges)
     graph = onnx_graph.runner(network)
     if run.cross_fitted:
         logits, layers = _by_folds(graph, onnx_graph.runner(onnx_graph.in_chunks(draws)), draft)
@@ -153,7 +151,7 @@ def _in_8_bits(run: Run, out: Path) -> Exported:
     draft.held = replace(draft.held, answers=after)
     refit(draft)
     for note in draft.run.own.notes:
-        warnings.warn(note, CalibrationWarning, stacklevel=2)
+        warn(note, CalibrationWarning)
     onnx_graph.add_decision(network, model)
     onnx_file.write_graph(network, model, out)
     return Exported(

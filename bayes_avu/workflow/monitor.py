@@ -10,19 +10,18 @@ import torch
 from matplotlib.figure import Figure
 
 from bayes_avu._support import files
-from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.runtime import progress_bar
 from bayes_avu.core.choices import MAKER
 from bayes_avu.data.copies import copy_groups
 from bayes_avu.data.decoding import decode_many
-from bayes_avu.data.images import Images
+from bayes_avu.data.names import file_checksum
+from bayes_avu.deploy.classifier import Classifier
+from bayes_avu.deploy.decisions import Decisions
 from bayes_avu.posthoc.bounds import anytime_interval
 from bayes_avu.posthoc.drift import DriftMonitor
-from bayes_avu.prediction.classifier import Classifier
-from bayes_avu.prediction.decisions import Decisions
-from bayes_avu.workflow.decision_table import decide_files, image_files
+from bayes_avu.workflow.decision_table import Reviewed, decide_files, image_files, read_reviewed
 from bayes_avu.workflow.pipeline.features import readable_thumbnails
 from bayes_avu.workflow.pipeline.held_out import first_of_each, random_sample
-from bayes_avu.workflow.reviewed import Reviewed, read_reviewed
 from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.store.identity import digest
 
@@ -168,11 +167,10 @@ class Watch:
 
 def _new_images(paths: list[Path], state: _State) -> dict[Path, str]:
     """The checksums of those not yet counted, by path. The state notes any repeated frames."""
-    items = np.array(paths, object)
     marks = dict.fromkeys(state.files)
     counted = set(state.counted)
     new, in_new_files = {}, set()
-    for path, checksum in zip(paths, Images(items, items).checksums(), strict=True):
+    for path, checksum in zip(paths, map(file_checksum, paths), strict=True):
         mark = (
             f"{checksum}/{digest([str(path.absolute()), path.exists() and path.stat().st_mtime])}"
         )

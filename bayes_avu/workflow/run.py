@@ -13,30 +13,26 @@ import torch
 from torch import Tensor
 
 from bayes_avu._support import files
-from bayes_avu._support.ranks import rank
-from bayes_avu._support.runtime import wait_for_all_ranks
-from bayes_avu._support.versions import current_versions
+from bayes_avu._support.runtime import current_versions, rank, wait_for_all_ranks
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.sources import open_foreign, open_source
-from bayes_avu.posthoc.calibration import Calibration
-from bayes_avu.posthoc.candidates import CandidateSets
+from bayes_avu.deploy.classifier import Classifier
 from bayes_avu.posthoc.deferral import DeferralRule, stated_risk
-from bayes_avu.posthoc.policy import Policy
-from bayes_avu.prediction.classifier import Classifier
+from bayes_avu.posthoc.policy import CandidateSets, Policy
+from bayes_avu.posthoc.temperature import Calibration
 from bayes_avu.storage import load
 from bayes_avu.workflow.config.paths import RECORD_FILE, RUN_FORMAT, read_record
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import as_toml, recipe_differences
-from bayes_avu.workflow.evaluation.summary import mean_score, summary_table, update_table
 from bayes_avu.workflow.store.answers import AnswerLog
-from bayes_avu.workflow.store.cases import Cases, Learned
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import Cases, HeldOut, Learned
 from bayes_avu.workflow.store.identity import Membership
 from bayes_avu.workflow.store.outcomes import read_outcomes
+from bayes_avu.workflow.summary import mean_score, summary_table, update_table
 
 SPLITS_FORMAT = ("splits", 2)
 EVALUATION_FORMAT = ("evaluation", 2)
@@ -300,10 +296,6 @@ class Run(os.PathLike):
         membership.check(name, Source({name: selected}).select(images.names.tolist()))
         return images
 
-    def pixels(self, images: Images) -> Tensor:
-        """uint8 `[image, channel, size, size]`: what the network sees, before standardising."""
-        return self.preprocessing.crop(images.pixels(**self.preprocessing.decoding))
-
     @property
     def own(self) -> Fitted:
         """What the run's own method fitted, which is what its model file holds."""
@@ -365,12 +357,12 @@ class Run(os.PathLike):
         check_choice("split", split, [name for name, size in self.split_sizes.items() if size])
         # A copy opens the source anew, and so holds no data set in memory afterwards.
         images = replace(self).split(split, limit)
-        return self.pixels(images), torch.tensor(images.labels)
+        return images.cropped(self.preprocessing), torch.tensor(images.labels)
 
     def foreign_images(self, source: str | os.PathLike, limit: int | None = None) -> Tensor:
         """As `images`, without labels, from any source that `--ood` takes."""
         images = open_foreign(os.fspath(source), self.recipe.data.download_folder).sample(limit)
-        return self.pixels(images.decoded(**self.preprocessing.decoding))
+        return images.decoded(**self.preprocessing.decoding).cropped(self.preprocessing)
 
     def describe_posterior(self) -> str:
         """A sentence, or nothing for a run without a posterior."""

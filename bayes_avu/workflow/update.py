@@ -4,7 +4,6 @@ Reviewed cases are mostly the hard ones, so they say little about the risk of th
 the head. The rule is fitted again on the cases that were chosen at random, old and new.
 """
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import compress
@@ -16,20 +15,19 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from bayes_avu._support.versions import current_versions
+from bayes_avu._support.runtime import current_versions
 from bayes_avu.core.choices import DEFAULT_GATE, did_you_mean
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.images import Images
-from bayes_avu.errors import DataWarning
+from bayes_avu.errors import DataWarning, warn
 from bayes_avu.posthoc.deferral import gate_limit
 from bayes_avu.workflow.config.recipe import DEFAULT_MAX_RISK, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
-from bayes_avu.workflow.decision_table import inherit_predicted
+from bayes_avu.workflow.decision_table import inherit_predicted, read_reviewed
 from bayes_avu.workflow.pipeline.finalize import class_indices
 from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
 from bayes_avu.workflow.pipeline.held_out import FEWEST_CASES, random_sample
 from bayes_avu.workflow.pipeline.refit import Draft, cases_of, count_outcomes, refit
-from bayes_avu.workflow.reviewed import read_reviewed
 from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.answers import Answer
 from bayes_avu.workflow.store.cases import NO_DOMAIN
@@ -65,7 +63,7 @@ def _take_corrections(draft: Draft, images: Images) -> tuple[Images, int]:
             + (f", beside {left_out}" if known else "")
         )
     if known > 0:
-        warnings.warn(f"of the reviewed images, {left_out} are left out", DataWarning, stacklevel=2)
+        warn(f"of the reviewed images, {left_out} are left out", DataWarning)
     return images[np.array(list(places.values()), int)], corrected
 
 

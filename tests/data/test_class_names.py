@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bayes_avu.data.class_names import classes_of, match_class
+from bayes_avu.data.names import classes_of, match_class
 from bayes_avu.errors import DataWarning
 
 CLASSES = ["007", "0.5", "-1", "1", "true", "café", "wide_crack", "A", "a", "A-", "it's"]

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from support import write_folder
 
 from bayes_avu.data.images import Images
-from bayes_avu.data.published import PublishedCorruptions
-from bayes_avu.data.sources import SAMPLE_FILE, open_foreign, open_source
+from bayes_avu.data.sources import SAMPLE_FILE, PublishedCorruptions, open_foreign, open_source
 from bayes_avu.data.splits import make_splits
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), np.uint8)

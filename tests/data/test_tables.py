@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bayes_avu._support.spreadsheet import as_text, from_text
+from bayes_avu._support.files import as_text, from_text
 from bayes_avu.data.images import Images
 from bayes_avu.data.names import file_checksum
 from bayes_avu.data.sources import open_foreign, open_labelled, open_source

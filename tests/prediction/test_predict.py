@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from bayes_avu import BayesianClassifier, Ensemble, fit_novelty, load, predict, save, to_arviz
 from bayes_avu.errors import SharedStatisticsWarning
-from bayes_avu.inference.weights import seeded_draw
+from bayes_avu.inference.guide import seeded_draw
 from bayes_avu.networks import batchnorm
 
 

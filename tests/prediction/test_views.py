@@ -16,8 +16,8 @@ from bayes_avu import (
     predict,
     predict_sequential,
 )
-from bayes_avu.core.sampling import Sampling, views_from
-from bayes_avu.core.views import apply_view
+from bayes_avu.core.choices import Sampling, views_from
+from bayes_avu.core.uncertainty import apply_view
 from bayes_avu.posthoc.policy import Policy
 from bayes_avu.prediction.draws import draws_of
 

@@ -3,7 +3,7 @@ import pytest
 from support import FROZEN, write_folder
 
 from bayes_avu import runs
-from bayes_avu.workflow.review import teacher
+from bayes_avu.review import teacher
 
 COLOURS = ["red", "green", "blue"]
 

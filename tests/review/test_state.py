@@ -1,9 +1,9 @@
 import numpy as np
 from scipy import stats
 
-from bayes_avu.workflow.review import state
-from bayes_avu.workflow.review.result import statement_of
-from bayes_avu.workflow.review.settings import Settings
+from bayes_avu.review import state
+from bayes_avu.review.result import statement_of
+from bayes_avu.review.settings import Settings
 
 
 def test_the_statement_holds_for_a_wrong_model_and_a_person_who_deletes_its_mistakes(

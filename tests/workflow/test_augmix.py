@@ -11,7 +11,7 @@ from bayes_avu.data.augmentation import Augmentation
 from bayes_avu.runs import Run
 from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training.job import train
-from bayes_avu.workflow.training.objectives import disagreement
+from bayes_avu.workflow.training.trainer import disagreement
 
 
 def test_disagreement_is_the_jensen_shannon_divergence_of_each_images_views():

@@ -15,7 +15,7 @@ from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.pipeline import head
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.pipeline.held_out import random_sample
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import HeldOut
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_avu.errors.CalibrationWarning")
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from support import CPU, FROZEN, TINY_FLAGS
 
-from bayes_avu.workflow.evaluation.job import evaluate
+from bayes_avu.workflow.evaluation import evaluate
 from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.training.job import train
 

@@ -8,8 +8,8 @@ import torch
 from support import CPU
 
 from bayes_avu import load, metrics, predict, runs
-from bayes_avu.workflow.evaluation import job as evaluation
-from bayes_avu.workflow.evaluation.job import evaluate
+from bayes_avu.workflow import evaluation as evaluation
+from bayes_avu.workflow.evaluation import evaluate
 from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse

@@ -7,7 +7,7 @@ import torch
 from support import cli
 
 from bayes_avu import load, predict
-from bayes_avu._support.spreadsheet import as_text
+from bayes_avu._support.files import as_text
 
 
 def rows_of(path):

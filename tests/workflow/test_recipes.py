@@ -11,7 +11,7 @@ from bayes_avu.workflow.config.recipe_files import (
     read_recipe,
     shipped_recipes,
 )
-from bayes_avu.workflow.training.settings import open_data
+from bayes_avu.workflow.training.network import open_data
 from bayes_avu.workflow.training.trainer import learning_rate
 
 

@@ -7,11 +7,11 @@ import torch
 from support import CPU, calibrated
 
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
-from bayes_avu.workflow.config.methods import PAPER_METHODS
-from bayes_avu.workflow.evaluation.job import evaluate
-from bayes_avu.workflow.report import estimates, verdict
+from bayes_avu.workflow.config.recipe import PAPER_METHODS
+from bayes_avu.workflow.evaluation import evaluate
+from bayes_avu.workflow.report import results, verdict
 from bayes_avu.workflow.report.page import write_report
-from bayes_avu.workflow.report.results import MethodResults, Origin, gather
+from bayes_avu.workflow.report.results import Check, MethodResults, Origin, gather
 from bayes_avu.workflow.run import Fitted
 
 
@@ -71,16 +71,14 @@ def test_a_low_ece_does_not_make_up_for_lost_accuracy():
 
 def test_intervals_surround_the_metrics_and_have_the_binomial_width():
     clean, ood = calibrated(2000).outcomes, calibrated(500, spread=2).outcomes
-    found = estimates.score_estimates([clean, clean]) | {
-        "error_auroc": estimates.error_auroc(clean)
-    }
+    found = results.score_estimates([clean, clean]) | {"error_auroc": results.error_auroc(clean)}
     for name, (value, low, high) in found.items():
         assert value == pytest.approx(getattr(metrics, name)(clean), abs=1e-5)
         assert low < value < high
     value, low, high = found["accuracy"]
     assert high - low == pytest.approx(2 * 1.96 * (value * (1 - value) / 2000) ** 0.5, rel=0.15)
     expected = metrics.detection_scores(clean, ood).auroc
-    assert estimates.detection_auroc(clean, ood).value == pytest.approx(expected, abs=1e-5)
+    assert results.detection_auroc(clean, ood).value == pytest.approx(expected, abs=1e-5)
 
 
 def test_small_data_gets_exact_intervals_and_no_false_winner():
@@ -105,18 +103,17 @@ def test_small_data_gets_exact_intervals_and_no_false_winner():
 @pytest.mark.parametrize(
     ("accepted", "errors", "wanted"),
     [
-        (0, 0, estimates.NOTHING_ACCEPTED),
-        (1, 0, estimates.UNCLEAR),
-        (71, 0, estimates.UNCLEAR),  # 0.95 ** 71 is still above 2.5%.
-        (72, 0, estimates.HELD),
-        (1000, 49, estimates.UNCLEAR),
-        (1000, 70, estimates.EXCEEDED),
+        (0, 0, results.NOTHING_ACCEPTED),
+        (1, 0, results.UNCLEAR),
+        (71, 0, results.UNCLEAR),  # 0.95 ** 71 is still above 2.5%.
+        (72, 0, results.HELD),
+        (1000, 49, results.UNCLEAR),
+        (1000, 70, results.EXCEEDED),
     ],
 )
 def test_a_verdict_needs_counts_that_support_it(accepted, errors, wanted):
     assert (
-        estimates.Check("set", calibrated(1000).outcomes, accepted, errors, 0.05, accepted).verdict
-        == wanted
+        Check("set", calibrated(1000).outcomes, accepted, errors, 0.05, accepted).verdict == wanted
     )
 
 
@@ -130,5 +127,5 @@ def test_repeated_images_earn_no_verdict_and_an_unearned_bound_is_not_stated():
     grouped = replace(outcomes, groups=torch.arange(200))[torch.arange(200).repeat(5)]
     assert results.check("", grouped).risk == pytest.approx(found["clean"][0].risk)
     results.fitted = replace(fitted, deferral=replace(fitted.deferral, risk_bound=None))
-    assert verdict.checks(results)["clean"][0].verdict == estimates.NO_VERDICT
+    assert verdict.checks(results)["clean"][0].verdict == results.NO_VERDICT
     assert "no bound" in verdict.on_bound(results)

@@ -7,7 +7,7 @@ from support import CPU
 from bayes_avu import runs
 from bayes_avu.errors import PosteriorWarning
 from bayes_avu.workflow.training.job import train
-from bayes_avu.workflow.training.settings import open_data
+from bayes_avu.workflow.training.network import open_data
 
 
 def test_scales_move_at_their_own_rate_and_a_run_says_how_far(tiny, tmp_path):

@@ -8,14 +8,12 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import save_file
 
-from bayes_avu._support.ranks import rank, sum_across_ranks, world_size
-from bayes_avu._support.runtime import running_on
+from bayes_avu._support.runtime import rank, running_on, sum_across_ranks, world_size
 from bayes_avu.cli import main
 from bayes_avu.workflow.config.recipe_files import read_recipe
 from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.training.network import new_model
-from bayes_avu.workflow.training.objectives import Objective
-from bayes_avu.workflow.training.trainer import distributed
+from bayes_avu.workflow.training.trainer import Objective, distributed
 
 CASES = [
     ("svi-avuc", "balanced", 16),

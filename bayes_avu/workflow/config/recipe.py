@@ -1,7 +1,6 @@
-"""Every setting of a run, with its default and its limits."""
+"""The methods, and every setting of a run, with its default and its limits."""
 
-import warnings
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -20,13 +19,71 @@ from bayes_avu.core.choices import (
     BatchNormMode,
     DeferralScore,
     Objective,
+    Sampling,
     Uncertainty,
     Variant,
+    views_from,
 )
-from bayes_avu.core.sampling import Sampling, views_from
 from bayes_avu.data.names import CORRUPTIONS, DOWNLOAD_FOLDER, LEVELS
+from bayes_avu.errors import warn
 from bayes_avu.models.backbones import BACKBONES
-from bayes_avu.workflow.config.methods import METHODS
+
+Posthoc = Literal["nll", "avuts", "adaptive"]
+
+
+class Method(NamedTuple):
+    """All that other code knows of a method. Nothing switches on its name.
+
+    Attributes:
+        trained_as: The method whose training it shares, which may be itself.
+        posthoc: The temperature that is fitted after training.
+        network: What makes its draws.
+        avuc: Whether its training loss has the AvUC term.
+    """
+
+    trained_as: str
+    posthoc: Posthoc | None = None
+    network: Literal["plain", "ensemble", "dropout", "bayesian"] = "plain"
+    avuc: bool = False
+
+    @property
+    def bayesian(self) -> bool:
+        return self.network == "bayesian"
+
+    @property
+    def adaptive(self) -> bool:
+        return self.posthoc == "adaptive"
+
+
+METHODS = {
+    "vanilla": Method("vanilla"),
+    "temp-scaling": Method("vanilla", "nll"),
+    "ensemble": Method("ensemble", network="ensemble"),
+    "dropout": Method("dropout", network="dropout"),
+    "svi": Method("svi", network="bayesian"),
+    "svi-ts": Method("svi", "nll", "bayesian"),
+    "svi-avuts": Method("svi", "avuts", "bayesian"),
+    "svi-avuc": Method("svi-avuc", network="bayesian", avuc=True),
+    "vanilla-avuc": Method("vanilla-avuc", avuc=True),
+    "vanilla-avuts": Method("vanilla", "avuts"),
+    "svi-adaptive": Method("svi", "adaptive", "bayesian"),
+    "vanilla-adaptive": Method("vanilla", "adaptive"),
+}
+PAPER_METHODS = {name: method for name, method in METHODS.items() if not method.adaptive}
+
+
+def sharing_training_with(method: str) -> list[str]:
+    """The methods that a run of `method` fits: those that differ from it only by a temperature.
+
+    An adaptive temperature costs passes over perturbed images, so it is fitted only if asked for.
+    """
+    own = METHODS[method]
+    return [
+        name
+        for name, other in METHODS.items()
+        if other.trained_as == own.trained_as and (name == method or not other.adaptive)
+    ]
+
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -129,10 +186,6 @@ class PredictionSettings(Section):
     views: bool | None = None
     max_memory_mb: Count = DEFAULT_MEMORY_MB
 
-    def options(self) -> dict[str, Any]:
-        """As keyword arguments of `predict`, without the number of draws and the views."""
-        return self.model_dump(exclude={"draws", "views"})
-
 
 class CalibrationSettings(Section):
     objective: Objective = "balanced"
@@ -219,7 +272,8 @@ class Recipe(Section):
         prediction, augmentation = self.prediction, self.augmentation
         viewed = not self.model.frozen if prediction.views is None else prediction.views
         views = views_from(flip=augmentation.flip, crop=augmentation.crop) if viewed else ()
-        return Sampling(num_samples=prediction.draws, views=views, **prediction.options())
+        others = prediction.model_dump(exclude={"draws", "views"})
+        return Sampling(num_samples=prediction.draws, views=views, **others)
 
     def avuc_term(self, steps_per_epoch: int) -> dict[str, Any]:
         """The arguments of `AvUCElbo` for the term, whose weight is 0 if the method has none."""
@@ -228,10 +282,9 @@ class Recipe(Section):
         if warmup is None:
             warmup = min(DEFAULT_WARMUP_PASSES, epochs / 3) if avuc.threshold is None else 0
         if applies and 0 < epochs <= warmup:
-            warnings.warn(
+            warn(
                 f"the AvUC term never applies: avuc.warmup_epochs is {warmup:g}, and "
-                f"training.epochs only {epochs}",
-                stacklevel=2,
+                f"training.epochs only {epochs}"
             )
         return {
             "beta": avuc.beta if applies else 0.0,

@@ -10,21 +10,19 @@ import torch
 from torch import Tensor, nn
 
 import bayes_avu
-from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.runtime import progress_bar
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.copies import thumbnails
+from bayes_avu.data.corruptions import perturb
 from bayes_avu.data.images import Images
-from bayes_avu.data.perturbation import perturb
-from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.networks.chunks import matched_to, run_in_chunks
+from bayes_avu.deploy.classifier import BayesianClassifier, Classifier
+from bayes_avu.networks.functional import matched_to, run_in_chunks
 from bayes_avu.posthoc.policy import IMAGES_PER_BATCH
-from bayes_avu.prediction.classifier import Classifier
 from bayes_avu.prediction.draws import draws_of
 from bayes_avu.prediction.features import ClassMoments, Extractor
 from bayes_avu.prediction.predictive import predict
 from bayes_avu.prediction.snapshot import estimated_layers
-from bayes_avu.prediction.views import view_names
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.store.cases import Features
 from bayes_avu.workflow.store.features import PARTS, FeatureStore, Row
@@ -37,15 +35,6 @@ _USUAL_PARTS = PARTS[:3]
 
 def head_name(net: nn.Module) -> str:
     return vars(net)["architecture"].head
-
-
-def pixels_of(images: Images, preprocessing: Preprocessing) -> Tensor:
-    """uint8 `[image, channel, size, size]`: what the network sees, before standardising."""
-    return preprocessing.crop(images.pixels(**preprocessing.decoding))
-
-
-def in_batches(images: Images, size: int = IMAGES_PER_BATCH) -> Iterator[Images]:
-    return images.batches(size)
 
 
 def _batch_size(preprocessing: Preprocessing) -> int:
@@ -80,8 +69,8 @@ def predict_images(
     assert model.preprocessing is not None
     parts = []
     for copy, images in enumerate(sets):
-        for index, batch in enumerate(in_batches(images)):
-            pixels = pixels_of(batch, model.preprocessing)
+        for index, batch in enumerate(images.batches(IMAGES_PER_BATCH)):
+            pixels = batch.cropped(model.preprocessing)
             if perturbed:
                 pixels = perturb(pixels, seed=copy * len(images) + index)
             parts.append(predict_pixels(model, pixels, recipe, **options).with_labels(batch.labels))
@@ -99,7 +88,7 @@ def has_frozen_backbone(model: Classifier) -> bool:
 
 
 def count_views(model: Classifier) -> int:
-    return len(view_names(draws_of(model))) if model.sampling.views else 1
+    return len(draws_of(model).views) if model.sampling.views else 1
 
 
 class Backbone:
@@ -229,8 +218,8 @@ class Backbone:
         """`features`, of these images, once each is perturbed."""
         parts = []
         with progress_bar("Perturbing", len(images), "image") as bar:
-            for index, batch in enumerate(in_batches(images, 64)):
-                pixels = perturb(pixels_of(batch, self.preprocessing), seed=index)
+            for index, batch in enumerate(images.batches(64)):
+                pixels = perturb(batch.cropped(self.preprocessing), seed=index)
                 parts.append(self.extractor(self.preprocessing(pixels)))
                 bar.update(len(batch))
         inputs, descriptors = (
@@ -253,8 +242,8 @@ class Backbone:
             for draw in range(distinct):
                 net = source.network(draw)
                 net.set_submodule(self.extractor.head, nn.Identity())
-                for number, batch in enumerate(in_batches(images)):
-                    x = matched_to(net, self.preprocessing(pixels_of(batch, self.preprocessing)))
+                for number, batch in enumerate(images.batches(IMAGES_PER_BATCH)):
+                    x = matched_to(net, self.preprocessing(batch.cropped(self.preprocessing)))
                     start = number * IMAGES_PER_BATCH
                     inputs[draw, start : start + len(x)] = run_in_chunks(
                         net, x, self.extractor.chunk

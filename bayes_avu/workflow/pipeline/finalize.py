@@ -11,18 +11,16 @@ from torch import Tensor
 
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.errors import CalibrationWarning, DeferralWarning
-from bayes_avu.metrics.certainty import require_both_outcomes
+from bayes_avu.errors import CalibrationWarning, DeferralWarning, warn
+from bayes_avu.metrics import require_both_outcomes
 from bayes_avu.posthoc.bounds import DEFER_ALL
-from bayes_avu.posthoc.calibration import Calibration
-from bayes_avu.posthoc.candidates import fit_sets
 from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
 from bayes_avu.posthoc.drift import MOST_REFERENCES
-from bayes_avu.posthoc.temperature import fit_avuts, fit_temperature, fit_threshold
-from bayes_avu.workflow.config.methods import Posthoc
-from bayes_avu.workflow.config.recipe import CalibrationSettings
+from bayes_avu.posthoc.policy import fit_sets
+from bayes_avu.posthoc.temperature import Calibration, fit_avuts, fit_temperature, fit_threshold
+from bayes_avu.workflow.config.recipe import CalibrationSettings, Posthoc
 from bayes_avu.workflow.run import Fitted
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import HeldOut
 
 # With a weaker bound than this, nothing shows that accepted cases are even mostly right.
 _WEAKEST_FALLBACK = 0.5
@@ -49,7 +47,7 @@ def _calibration(
         # Hours of training must not be lost to this.
         kept = held.earlier or Calibration(1.0, math.log(data.num_classes) / 2, uncertainty)
         message = f"{error}. Until then the temperature is {kept.describe()}."
-        warnings.warn(message, CalibrationWarning, stacklevel=2)
+        warn(message, CalibrationWarning)
         return kept
     if posthoc is None:
         return Calibration(1.0, fit_threshold(data, uncertainty=uncertainty), uncertainty)
@@ -91,12 +89,11 @@ def _fit_rule(
             return certify(sample, within=widest)
         if widest is not None and (widest.max_risk or 1) <= settings.max_risk:
             return unproven(widest)
-        warnings.warn(
+        warn(
             f"no labelled case was chosen at random, so none can certify a risk of "
             f"{settings.max_risk:.1%}, and the rule defers every case. Label all of some "
             "period's images, and update with --all-reviewed.",
             DeferralWarning,
-            stacklevel=2,
         )
         return DeferralRule(DEFER_ALL, settings.score, 0.0, None, confidence, 0, settings.max_risk)
 
@@ -126,7 +123,7 @@ def _fit_rule(
             rule = fallback
             notes = [_fallback_warning(rule, sample, settings, notes)]
     for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warn(note)
     return replace(rule, confidence=settings.confidence)
 
 

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from bayes_avu._support.seeding import seeded_generator
+from bayes_avu.core.choices import Sampling
 from bayes_avu.core.prediction import Prediction
-from bayes_avu.core.sampling import Sampling
-from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.deploy.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
-from bayes_avu.inference.weights import raw_from_scale, scale_from_raw, seeded_draw
-from bayes_avu.models.architecture import head_of
-from bayes_avu.models.layers import StandardisedLinear
+from bayes_avu.inference.guide import raw_from_scale, scale_from_raw, seeded_draw
+from bayes_avu.models.architecture import StandardisedLinear, head_of
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.features import count_views, head_name

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_avu._support.progress import progress_bar
+from bayes_avu._support.runtime import progress_bar
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu.data.images import Images
 from bayes_avu.data.splits import fold_numbers, joined_groups
-from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.deploy.classifier import BayesianClassifier
 from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.pipeline.head import Head

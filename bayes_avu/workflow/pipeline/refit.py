@@ -4,7 +4,6 @@ Training, `--from`, `update`, a review and the 8-bit export each make a `Draft`,
 `docs/guarantees.md` says what each kind of case may be used for.
 """
 
-import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -16,22 +15,21 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.copies import copy_groups
 from bayes_avu.data.images import Images
-from bayes_avu.errors import CalibrationWarning
-from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.deploy.classifier import BayesianClassifier
+from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.posthoc.bounds import exact_interval
 from bayes_avu.posthoc.deferral import gate_limit
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.storage import save
 from bayes_avu.storage.posterior import write_reference_beside
-from bayes_avu.workflow.config.methods import METHODS, sharing_training_with
+from bayes_avu.workflow.config.recipe import METHODS, sharing_training_with
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import Backbone, count_views
 from bayes_avu.workflow.pipeline.finalize import alarm_reference, fit_method, without_labels
 from bayes_avu.workflow.pipeline.head import Head, with_rows
 from bayes_avu.workflow.run import Fitted, Run
-from bayes_avu.workflow.store.cases import NO_DOMAIN, Cases, Learned
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import NO_DOMAIN, Cases, HeldOut, Learned
 from bayes_avu.workflow.store.identity import Membership, digest, weights_digest
 
 # Some of the usual images are unfamiliar by chance, and all of those are among the deferred ones.
@@ -95,7 +93,7 @@ class Draft:
         run.write_record()
         run.checkpoint_file.unlink(missing_ok=True)
         for note in run.own.notes:
-            warnings.warn(f"{run.recipe.method}: {note}", CalibrationWarning, stacklevel=3)
+            warn(f"{run.recipe.method}: {note}", CalibrationWarning)
 
     def fit(self, held: HeldOut, method: str | None = None) -> Fitted:
         """What a method, by default the run's own, would make of these answers."""

@@ -18,11 +18,10 @@ from matplotlib.ticker import PercentFormatter
 from PIL import Image
 from torch import Tensor
 
-from bayes_avu import metrics
+from bayes_avu import metrics, plots
 from bayes_avu._support.files import write_bytes
-from bayes_avu.analysis import plots
 from bayes_avu.core.outcomes import Outcomes
-from bayes_avu.workflow.report import estimates, verdict
+from bayes_avu.workflow.report import results, verdict
 from bayes_avu.workflow.report.results import MethodResults
 from bayes_avu.workflow.store.outcomes import gallery
 
@@ -266,9 +265,9 @@ def write_report(methods: list[MethodResults], out: Path) -> Report:
         gallery=gallery,
         thumbnail=_thumbnail,
         metrics=metrics,
-        error_auroc=estimates.error_auroc,
-        detection_auroc=estimates.detection_auroc,
-        resamples=estimates.RESAMPLES,
+        error_auroc=results.error_auroc,
+        detection_auroc=results.detection_auroc,
+        resamples=results.RESAMPLES,
     )
     write_bytes(out, page.encode(errors="backslashreplace"))
     return Report(out, list(sentences.values()))

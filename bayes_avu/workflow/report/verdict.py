@@ -1,8 +1,7 @@
 """What the report concludes: whether the risk bound held on each set, and which method to use."""
 
 from bayes_avu.core.outcomes import Outcomes, require_labels
-from bayes_avu.workflow.report.estimates import EXCEEDED, HELD, UNCLEAR, Check
-from bayes_avu.workflow.report.results import MethodResults
+from bayes_avu.workflow.report.results import EXCEEDED, HELD, UNCLEAR, Check, MethodResults
 
 # A low ECE can be bought with accuracy, so only methods this close to the best compete.
 ACCURACY_MARGIN = 0.01

@@ -1,7 +1,6 @@
 """A run from its recipe to its saved, calibrated model."""
 
 import math
-import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,34 +8,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayes_avu._support.progress import progress_bar
-from bayes_avu._support.ranks import rank, world_size
-from bayes_avu._support.runtime import wait_for_all_ranks
+from bayes_avu._support.runtime import progress_bar, rank, wait_for_all_ranks, world_size
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.copies import copy_groups
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.splits import Splits, make_splits
-from bayes_avu.errors import DataWarning, PosteriorWarning
-from bayes_avu.inference.classifier import BayesianClassifier
+from bayes_avu.deploy.classifier import BayesianClassifier, Classifier
+from bayes_avu.errors import DataWarning, PosteriorWarning, warn
 from bayes_avu.models.architecture import head_of
+from bayes_avu.networks.batchnorm import reference_size
 from bayes_avu.posthoc.deferral import OUTLIER_NOVELTY
 from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
-from bayes_avu.prediction.batchnorm import reference_size
-from bayes_avu.prediction.classifier import Classifier
-from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import RECORD_FILE
-from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.recipe import METHODS, Recipe, ResolvedRecipe
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import Backbone, predict_images, readable_thumbnails
 from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
 from bayes_avu.workflow.pipeline.refit import Draft, cases_of, refit
 from bayes_avu.workflow.run import Run, locked
-from bayes_avu.workflow.store.cases import Cases, Learned
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import Cases, HeldOut, Learned
 from bayes_avu.workflow.store.identity import Membership, digest
-from bayes_avu.workflow.training.network import new_model, preprocessing_of
-from bayes_avu.workflow.training.settings import open_data
+from bayes_avu.workflow.training.network import new_model, open_data, preprocessing_of
 from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer, TrainingBatches
 
 # Above this many training images, a run knows only their exact copies.
@@ -55,11 +48,10 @@ def _warn_of_copies(splits: Splits, picture: dict[str, int]) -> None:
     if copies := [
         name for images in splits[1:] for name in images.names if picture[name] in learned
     ]:
-        warnings.warn(
+        warn(
             f"{len(copies)} validation or test images are duplicates or near copies of training "
             f"images, such as {copies[0]}. They count in no bound and no score",
             DataWarning,
-            stacklevel=3,
         )
 
 
@@ -162,11 +154,11 @@ def typical_scale(model: Classifier) -> float | None:
 def _warn_of_weak_data(images: Images, run: Run) -> None:
     if not run.recipe.model.has_weights:
         message = f"{run.recipe.model.name} is frozen with random weights; give --pretrained"
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message, DataWarning)
     counts = torch.tensor(images.labels).bincount(minlength=len(run.class_names))
     if lone := [name for name, count in zip(run.class_names, counts, strict=True) if count < 2]:
         message = f"these classes have too few training images to check: {', '.join(lone)}"
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(message, DataWarning)
 
 
 def _warn_of_outliers(draft: Draft, names: np.ndarray) -> None:
@@ -177,24 +169,22 @@ def _warn_of_outliers(draft: Draft, names: np.ndarray) -> None:
     count = int((novelty > max(limit, OUTLIER_NOVELTY) + _FAR_BEYOND_GATE).sum())
     if count:
         strangest = names[novelty.topk(min(count, 5)).indices.numpy()]
-        warnings.warn(
+        warn(
             f"some labelled images ({count}) look like none of the others, and do not set "
             f"the gate. Check that they belong: {', '.join(strangest)}",
             DataWarning,
-            stacklevel=2,
         )
 
 
 def _warn_if_one_network(answers: Prediction) -> None:
     information, entropy = answers.mutual_information.mean(), answers.entropy.mean()
     if information < LEAST_INFORMATION_SHARE * entropy:
-        warnings.warn(
+        warn(
             f"the draws are in effect one network: their mutual information is {information:.2g} "
             f"nats, {information / entropy:.1%} of the entropy. The answers are sound, but a "
             "plain network would do as well. A higher training.scale_learning_rate widens the "
             "posterior",
             PosteriorWarning,
-            stacklevel=4,
         )
 
 

@@ -1,7 +1,6 @@
-"""The network that a recipe asks for, its preprocessing, and which output means which class."""
+"""The network that a recipe asks for, and the settings that depend on it and on the data."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,16 +12,20 @@ from torch import nn
 
 from bayes_avu._support.seeding import seeded_globally
 from bayes_avu._support.torch_internals import batch_norm_layers
+from bayes_avu.core.choices import DEFAULT_MOPED_DELTA
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.data.images import Images
-from bayes_avu.errors import DataWarning
-from bayes_avu.inference.classifier import BayesianClassifier
-from bayes_avu.inference.ensemble import Ensemble
+from bayes_avu.data.images import Images, Source
+from bayes_avu.data.sources import open_source
+from bayes_avu.deploy.classifier import BayesianClassifier, Classifier, Ensemble
+from bayes_avu.errors import DataWarning, warn
 from bayes_avu.models.architecture import head_of, select_outputs
+from bayes_avu.models.backbones import BACKBONES, usual_weights
 from bayes_avu.models.pretrained import ResolvedBackbone, resolve_backbone
-from bayes_avu.prediction.classifier import Classifier
-from bayes_avu.workflow.config.methods import METHODS
-from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.paths import ready_to_train
+from bayes_avu.workflow.config.recipe import METHODS, Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.recipe_files import changed, recipe_differences, stored_recipe
+from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.run import Run
 
 _CPU = torch.device("cpu")
 _IMAGES_PER_CLASS, _MOST_IMAGES, _IMAGES_AT_ONCE = 20, 2000, 32
@@ -108,7 +111,7 @@ def _outputs_by_answers(counts: np.ndarray, class_names: Sequence[str], fixed: b
     outputs = linear_sum_assignment(scores, maximize=True)[1].tolist()
     if accuracy(outputs) < (1 + 1 / len(outputs)) / 2:  # Nearer to chance than to perfect
         if fixed:
-            _warn(
+            _warn_of_head(
                 f"the pretrained last layer gets {accuracy(listed):.0%} of the training images "
                 "right. It may be for other classes, or have them in another order. Train it with "
                 "--epochs above 0"
@@ -116,7 +119,7 @@ def _outputs_by_answers(counts: np.ndarray, class_names: Sequence[str], fixed: b
         return listed
     if outputs != listed:
         moved = next(index for index in listed if outputs[index] != index)
-        _warn(
+        _warn_of_head(
             "the pretrained last layer has its classes in another order, as the training images "
             f"show: {class_names[moved]!r} is its output {outputs[moved]}. Its outputs are matched "
             f"to the classes, and {accuracy(outputs):.0%} are right, not {accuracy(listed):.0%}"
@@ -124,8 +127,8 @@ def _outputs_by_answers(counts: np.ndarray, class_names: Sequence[str], fixed: b
     return outputs
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=3)
+def _warn_of_head(message: str) -> None:
+    warn(message, DataWarning)
 
 
 def _new_networks(
@@ -151,12 +154,12 @@ def _new_networks(
         for net in nets:
             select_outputs(net, outputs)
     elif kept is None and backbone.pretrained and untrained:
-        _warn(
+        _warn_of_head(
             f"{recipe.model.name} gets a new last layer for these {len(class_names)} classes, "
             "and with no epochs it stays random. Train it with --epochs above 0"
         )
     elif frozen and named and len(backbone.labels) == len(class_names):
-        _warn(
+        _warn_of_head(
             f"{recipe.model.name} has a last layer for these classes, and a frozen backbone gets "
             "a new one. To keep it, train with no recipe, --method temp-scaling and --epochs 0"
         )
@@ -188,3 +191,73 @@ def new_model(
     if frozen:
         bnn.frozen_batch_norms = batch_norm_layers(bnn.net)
     return bnn
+
+
+LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
+# The low default rate protects pretrained features; the last layer must still be free to move.
+PRETRAINED_HEAD_FACTOR = 400.0
+# The scales' rate times the steps. Under Adam's one cycle they can then widen about e^1.5 times,
+# however long the run: enough for the draws to differ, and too little to drown the features.
+_SCALE_TRAVEL, _FASTEST_SCALE_RATE = 3.0, 0.03
+_MOST_LOGITS = 2**25
+
+
+def _pretrained_scale_rate(recipe: Recipe, images: int) -> float | None:
+    if (
+        recipe.prediction.batchnorm == "shared"
+        or recipe.posterior.moped_delta > DEFAULT_MOPED_DELTA
+    ):
+        return None  # Such draws are noisy enough.
+    training, used = recipe.training, min(images, recipe.data.train_limit or images)
+    steps = max(1, training.epochs) * max(1, used // training.batch_size)
+    return float(f"{min(_FASTEST_SCALE_RATE, _SCALE_TRAVEL / steps):.2g}")
+
+
+def _fitting_draws(recipe: Recipe, source: Source) -> int:
+    """Cross-fitting holds every draw's logits for every training image at once."""
+    images, asked = sum(map(len, source.splits.values())), recipe.prediction.draws
+    each = min(images, recipe.data.train_limit or images) * len(source.class_names)
+    if (draws := min(asked, max(4, _MOST_LOGITS // max(each, 1) // 4 * 4))) < asked:
+        warn(
+            f"with {len(source.class_names):,} classes and {images:,} images, the logits of "
+            f"{asked} draws would fill the memory, so the run makes {draws}",
+            DataWarning,
+        )
+    return draws
+
+
+def resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
+    model, train = recipe.model, source.splits["train"]
+    if model.frozen and not model.pretrained and model.name in BACKBONES:
+        recipe = changed(recipe, {"model.pretrained": usual_weights(model.name)})
+    usual, pretrained = backbone_of(recipe).preprocessing, recipe.model.has_weights
+    size, channels = usual.size, usual.channels
+    if not train.on_disk and not pretrained:
+        side, channels = min(train.items.shape[1:3]), min(3, train.items.shape[3])
+        size = max(8, side) if size == 32 and side <= 64 else size
+    whole_network = pretrained and not model.frozen
+    protected = whole_network and recipe.training.learning_rate is None
+    defaults: dict[str, float | None] = {
+        "data.size": size,
+        "data.channels": channels,
+        "training.learning_rate": LEARNING_RATE["pretrained" if whole_network else "scratch"],
+        "training.head_factor": PRETRAINED_HEAD_FACTOR if protected else 1.0,
+    }
+    if protected:
+        defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
+    given = recipe.settings()
+    filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
+    if model.frozen:
+        filled = changed(filled, {"prediction.draws": _fitting_draws(recipe, source)})
+    return stored_recipe(filled.model_dump())
+
+
+def open_data(recipe: Recipe, begun: Run | None = None) -> tuple[ResolvedRecipe, Source]:
+    """A run that has `begun` keeps its order of classes, and what was filled in for it then."""
+    recipe = ready_to_train(recipe)
+    known = begun.class_names if begun else ()
+    source = open_source(str(recipe.data.path), recipe.data.download_folder, known=known)
+    class_indices(recipe.calibration.per_class, source.class_names)
+    if begun and not recipe_differences(begun.recipe, recipe):
+        return stored_recipe(recipe.model_dump()), source
+    return resolved(recipe, source), source

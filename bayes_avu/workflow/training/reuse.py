@@ -6,19 +6,17 @@ from pathlib import Path
 
 import torch
 
-from bayes_avu._support.ranks import rank
-from bayes_avu._support.runtime import wait_for_all_ranks
+from bayes_avu._support.runtime import rank, wait_for_all_ranks
 from bayes_avu.core.choices import DEFAULT_GATE
-from bayes_avu.inference.ensemble import Ensemble
-from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.deploy.classifier import Ensemble
 from bayes_avu.workflow.config.paths import check_run
-from bayes_avu.workflow.config.recipe import Recipe
+from bayes_avu.workflow.config.recipe import METHODS, Recipe
 from bayes_avu.workflow.config.recipe_files import changed, recipe_differences
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.finalize import class_indices
 from bayes_avu.workflow.pipeline.refit import Draft, refit
 from bayes_avu.workflow.run import Run, locked
-from bayes_avu.workflow.store.held_out import HeldOut
+from bayes_avu.workflow.store.cases import HeldOut
 from bayes_avu.workflow.training.job import answer_validation, learn_familiar
 
 _AFTER_TRAINING = ("method", "prediction.", "calibration.")

@@ -1,1 +1,0 @@
-"""The posterior in ArviZ, and plots."""

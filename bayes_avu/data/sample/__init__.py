@@ -1,1 +1,0 @@
-"""A sample of Fashion-MNIST (Zalando Research, MIT licence), for the demo."""

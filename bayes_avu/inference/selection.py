@@ -1,4 +1,0 @@
-"""Until its callers have moved."""
-
-from bayes_avu.inference.priors import Selection as Selection
-from bayes_avu.inference.priors import select_names as select_names

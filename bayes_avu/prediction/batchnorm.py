@@ -1,3 +1,0 @@
-"""Until its callers have moved."""
-
-from bayes_avu.networks.batchnorm import reference_size as reference_size

@@ -1,3 +1,0 @@
-"""Until its callers have moved."""
-
-from bayes_avu._support.torch_internals import DROPOUTS as DROPOUTS

@@ -1,1 +1,0 @@
-"""Scoring a run on clean, shifted and foreign data."""
