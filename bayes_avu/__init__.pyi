@@ -8,8 +8,10 @@ from . import runs as runs
 from .arviz_export import to_arviz as to_arviz
 from .core.avuc import avuc_loss as avuc_loss
 from .core.choices import Sampling as Sampling
+from .core.prediction import Maps as Maps
 from .core.prediction import Prediction as Prediction
 from .core.preprocessing import Preprocessing as Preprocessing
+from .core.regression import RegressionPrediction as RegressionPrediction
 from .core.uncertainty import expected_entropy as expected_entropy
 from .core.uncertainty import mutual_information as mutual_information
 from .core.uncertainty import predictive_entropy as predictive_entropy
@@ -18,9 +20,12 @@ from .data.corruptions import perturb as perturb
 from .data.names import CORRUPTIONS as CORRUPTIONS
 from .data.sources import read_images as read_images
 from .deploy.classifier import BayesianClassifier as BayesianClassifier
+from .deploy.classifier import BayesianRegressor as BayesianRegressor
 from .deploy.classifier import Ensemble as Ensemble
 from .deploy.decisions import Decisions as Decisions
 from .deploy.onnx_file import export_onnx as export_onnx
+from .deploy.trained import fit_posterior as fit_posterior
+from .deploy.trained import from_bayesian_torch as from_bayesian_torch
 from .inference.elbo import AvUCElbo as AvUCElbo
 from .posthoc.deferral import DeferralRule as DeferralRule
 from .posthoc.deferral import fit_deferral as fit_deferral

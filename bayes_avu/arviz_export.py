@@ -14,7 +14,8 @@ from torch import Tensor
 from bayes_avu._support.seeding import derive_seed, seeded_generator
 from bayes_avu.core.checks import as_inputs
 from bayes_avu.core.choices import check_count
-from bayes_avu.core.prediction import DrawOrigin, Prediction, Samples
+from bayes_avu.core.prediction import DrawOrigin, Maps, Prediction, Samples
+from bayes_avu.core.regression import RegressionPrediction
 from bayes_avu.core.uncertainty import log_probabilities
 from bayes_avu.errors import warn
 from bayes_avu.inference.network import BayesianNetwork
@@ -137,23 +138,47 @@ def _recorded_latents(
     return {name: samples.tensors[name].shape[1:] for name in names}, samples.at
 
 
-def _labels_and_probs(prediction: Prediction, generator: torch.Generator) -> Variables:
-    probs, each = log_probabilities(prediction.logits).exp(), ["draw", "example"]
-    sampled = probs.flatten(0, 1).multinomial(1, generator=generator)
-    return {"label": (each, sampled.view(probs.shape[:2])), "probs": ([*each, "class"], probs)}
+def _label_axes(prediction: Any) -> list[str]:
+    extra = len(prediction.shape) - 1
+    if extra == 1 and isinstance(prediction, RegressionPrediction):
+        return ["example", "target_index"]
+    if extra == 1:
+        return [
+            "example",
+            "label_index" if getattr(prediction, "multi_label", False) else "position",
+        ]
+    return ["example", *["depth", "height", "width"][3 - extra :]]
 
 
-def _prediction_groups(prediction: Prediction, seed: int) -> dict[str, Variables]:
-    figures = ["predicted", "confidence", "entropy", "expected_entropy"]
-    figures += ["mutual_information"] if prediction.outcomes.num_draws > 1 else []
-    groups: dict[str, Variables] = {
-        "posterior_predictive": _labels_and_probs(prediction, seeded_generator(seed, "labels")),
-        "uncertainty": {name: (["example"], getattr(prediction, name)) for name in figures},
-    }
-    if (labels := prediction.labels) is not None:
-        log_likelihood = log_probabilities(prediction.logits)[:, torch.arange(len(labels)), labels]
-        groups["observed_data"] = {"label": (["example"], labels)}
-        groups["log_likelihood"] = {"label": (["draw", "example"], log_likelihood)}
+def _predictive(prediction: Any, generator: torch.Generator) -> Variables:
+    each = ["draw", *_label_axes(prediction)]
+    if isinstance(prediction, RegressionPrediction):
+        sampled = torch.normal(prediction.means, prediction.noises, generator=generator)
+        return {"target": (each, sampled), "mean": (each, prediction.means)}
+    probs = log_probabilities(prediction.logits).exp()
+    sampled = probs.flatten(0, -2).multinomial(1, generator=generator)
+    return {"label": (each, sampled.view(probs.shape[:-1])), "probs": ([*each, "class"], probs)}
+
+
+def _prediction_groups(prediction: Any, seed: int) -> dict[str, Variables]:
+    axes = _label_axes(prediction)
+    is_regression = isinstance(prediction, RegressionPrediction)
+    if is_regression:
+        figures = ["mean", "std", "epistemic_std", "aleatoric_std"]
+    else:
+        figures = ["predicted", "confidence", "entropy", "expected_entropy"]
+        figures += ["mutual_information"] * (prediction.of_every_label.num_draws > 1)
+    groups = {"uncertainty": {name: (axes, getattr(prediction, name)) for name in figures}}
+    name, observed = (
+        ("target", prediction.targets) if is_regression else ("label", prediction.labels)
+    )
+    if observed is not None:
+        groups["observed_data"] = {name: (axes, observed)}
+    if isinstance(prediction, Maps):
+        return groups
+    groups["posterior_predictive"] = _predictive(prediction, seeded_generator(seed, "labels"))
+    if observed is not None:
+        groups["log_likelihood"] = {name: (["draw", *axes], prediction.log_likelihoods())}
     return groups
 
 
@@ -204,7 +229,7 @@ def _class_coordinates(names: Sequence[str] | None, classes: int | None) -> dict
 
 @torch.no_grad()
 def to_arviz(
-    prediction: Prediction | None = None,
+    prediction: Any = None,
     *,
     bnn: BayesianNetwork | None = None,
     select: Selection | None = None,
@@ -239,7 +264,8 @@ def to_arviz(
     if prediction is not None:
         if num_samples not in (None, prediction.num_draws):
             raise ValueError("a prediction has its draws already; give num_samples to predict")
-        origin, count, classes = prediction.origin, prediction.num_draws, prediction.num_classes
+        origin, count = prediction.origin, prediction.num_draws
+        classes = getattr(prediction, "num_classes", None)
         groups = _prediction_groups(prediction, seed)
     elif bnn is not None:
         count, classes, groups = bnn.sampling.but(num_samples=num_samples).num_samples, None, {}
@@ -267,9 +293,9 @@ def to_arviz(
         prior = None
         if inputs is not None and inputs is not False and (bnn or origin.model) is not None:
             prior = _from_prior(bnn, origin, as_inputs(inputs), count)
-        if prior is not None:
+        if prior is not None and not isinstance(prior, Maps):
             generator = seeded_generator(seed, "prior labels")
-            groups["prior_predictive"] = _labels_and_probs(prior, generator)
+            groups["prior_predictive"] = _predictive(prior, generator)
         if (latents := _prior_latents(bnn, origin, prior, list(shapes))) is not None:
             groups["prior"] = layout.variables(latents, count)
     if samples is not None and samples.stats:

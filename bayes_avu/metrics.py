@@ -1,4 +1,4 @@
-"""Scores of a `Prediction`. Single figures are floats, and rates are fractions.
+"""Scores of a prediction of any task. Single figures are floats, and rates are fractions.
 
 A figure that the data leaves undefined, such as p(uncertain | inaccurate) with no errors, is NaN.
 """
@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from sklearn.metrics import auc, average_precision_score, roc_auc_score, roc_curve
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from bayes_avu.core.avuc import AREA_THRESHOLDS
-from bayes_avu.core.checks import as_inputs
+from bayes_avu.core.checks import IGNORED, as_inputs
 from bayes_avu.core.choices import DeferralScore, Uncertainty, check_choice, check_count
 from bayes_avu.core.outcomes import require_labels
-from bayes_avu.core.prediction import Scored
+from bayes_avu.core.prediction import LabelFigures, Scored
 
 
 def accuracy(prediction: Scored) -> float:
-    """Share of examples whose most probable class is the label."""
+    """Share of labels that are predicted right; in a regression, within the tolerance."""
     return prediction.outcomes.correct.double().mean().item()
 
 
@@ -31,6 +32,56 @@ def nll(prediction: Scored) -> float:
 def brier(prediction: Scored) -> float:
     """Mean squared distance of p̄ from the one-hot label, summed over classes: 0 to 2."""
     return require_labels(prediction.outcomes.squared_error).double().mean().item()
+
+
+def rmse(prediction: Scored) -> float:
+    """A regression's root mean squared error."""
+    return math.sqrt(brier(prediction))
+
+
+def iou(prediction: Scored, of_class: int | None = None) -> float:
+    """Intersection over union of the pixels that are of a class, and that are predicted to be.
+
+    By default that is class 1 of two; and of more, the mean over those that occur.
+    """
+    return _overlap(prediction, of_class, weight=1)
+
+
+def dice(prediction: Scored, of_class: int | None = None) -> float:
+    """2 TP / (2 TP + FP + FN), over all images together. `of_class` as in `iou`."""
+    return _overlap(prediction, of_class, weight=2)
+
+
+def _overlap(prediction: Scored, of_class: int | None, weight: int) -> float:
+    outcomes = prediction.outcomes
+    labels = require_labels(outcomes.labels)
+    hits, actual, predicted = (
+        classes.bincount(minlength=outcomes.num_classes).double()
+        for classes in (labels[outcomes.correct], labels, outcomes.predicted)
+    )
+    scores = weight * hits / (actual + predicted + (weight - 2) * hits)
+    if of_class is None and outcomes.num_classes > 2:
+        return scores.nanmean().item()
+    return scores[1 if of_class is None else of_class].item()
+
+
+def pavpu(prediction: LabelFigures, threshold: float | None = None, *, patch: int = 4) -> float:
+    """Patch-wise AvU (Mukhoti and Gal 2018), over squares of `patch` pixels a side.
+
+    A patch is accurate if over half of its labelled pixels are right, and certain if their mean
+    entropy is at most `threshold`. By default that is the mean entropy of these very pixels.
+    """
+    labels = require_labels(prediction.labels)
+    if labels.ndim != 3:
+        raise ValueError(f"pavpu needs [image, height, width] labels; got {tuple(labels.shape)}")
+    known = labels != IGNORED
+    counts, right, entropy = (
+        avg_pool2d(known * figure.float(), patch, ceil_mode=True)
+        for figure in (known, prediction.predicted == labels, prediction.entropy)
+    )
+    threshold = prediction.outcomes.entropy.mean().item() if threshold is None else threshold
+    agree = (right > counts / 2) == (entropy <= threshold * counts)
+    return agree[counts > 0].double().mean().item()
 
 
 Binning = Literal["equal_width", "equal_mass"]
@@ -80,7 +131,7 @@ def _bin(claimed: Tensor, happened: Tensor, bins: int, binning: Binning) -> Reli
 
 def normalised_entropy(prediction: Scored) -> Tensor:
     """`[example]`: entropy / ln K, in [0, 1]."""
-    return prediction.outcomes.entropy / math.log(prediction.num_classes)
+    return prediction.outcomes.entropy / math.log(prediction.outcomes.num_classes)
 
 
 def reliability(
@@ -248,7 +299,7 @@ class DetectionScores(NamedTuple):
 
 
 def _values(source: Scored | Tensor, uncertainty: Uncertainty) -> np.ndarray:
-    if isinstance(source, Scored):
+    if hasattr(source, "outcomes"):
         return source.outcomes.uncertainty(uncertainty).numpy()
     values = as_inputs(source).detach().cpu().double()
     if values.ndim != 1 or len(values) == 0 or not values.isfinite().all():

@@ -1,9 +1,10 @@
-"""Plots. Each draws on `ax`, or on new axes, and returns the axes.
+"""Plots. All but `segmentation` draw on `ax`, or on new axes, and return the axes.
 
 `predictions` is one `Prediction`, or a mapping from a method's name to its prediction. A method
 has the same colour in every plot.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -11,12 +12,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
 from bayes_avu import metrics
+from bayes_avu.core.checks import IGNORED
 from bayes_avu.core.choices import DeferralScore, Uncertainty, check_choice
-from bayes_avu.core.prediction import Scored
+from bayes_avu.core.outcomes import require_labels
+from bayes_avu.core.prediction import LabelFigures, Scored
 
 Predictions = Scored | Mapping[str, Scored]
 
@@ -118,7 +123,7 @@ def _as_share(ax: Axes) -> Axes:
 def _diagram(ax: Axes, predictions: Predictions, binned: Callable, bins: int) -> Axes:
     def points(prediction: Scored) -> tuple[Any, Any]:
         claimed, observed, share = binned(prediction, bins)
-        enough = share >= min(share.max(), (_FEWEST_EXAMPLES - 0.5) / len(prediction))
+        enough = share >= min(share.max(), (_FEWEST_EXAMPLES - 0.5) / len(prediction.outcomes))
         return claimed[enough], observed[enough]
 
     ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
@@ -181,7 +186,7 @@ def risk_coverage(
 
     def points(prediction: Scored) -> tuple[Any, Any]:
         _, coverage, risk = metrics.risk_coverage(prediction, uncertainty=uncertainty)
-        enough = coverage >= min(0.5, 4 * _FEWEST_EXAMPLES / len(prediction))
+        enough = coverage >= min(0.5, 4 * _FEWEST_EXAMPLES / len(prediction.outcomes))
         return coverage[enough], risk[enough]
 
     ax = _axes(ax, "Coverage: share accepted", "Risk: error rate among accepted")
@@ -288,3 +293,43 @@ def training_curves(
         return _as_share(ax)
     ax.set_ylim(max(0, ax.get_ylim()[0]))
     return ax
+
+
+def segmentation(prediction: LabelFigures, images: Tensor, *, count: int = 4) -> Figure:
+    """A row for each of the first images: it, its mask, the answer, the errors and the entropy.
+
+    Args:
+        images: `[image, channel, height, width]`, as the network saw them or on any other scale.
+    """
+    import matplotlib.pyplot as plt
+
+    labels = require_labels(prediction.labels)[:count]
+    predicted = prediction.predicted[:count]
+    pictures = images[:count].detach().cpu().float().movedim(1, -1)
+    pictures = pictures if pictures.shape[-1] == 3 else pictures[..., 0]
+    classes = prediction.outcomes.num_classes
+    by_class = {"cmap": "viridis", "vmin": 0, "vmax": classes - 1, "interpolation": "nearest"}
+    columns: dict[str, tuple[Any, dict]] = {
+        "Image": (
+            (pictures - pictures.min()) / (pictures.max() - pictures.min()),
+            {"cmap": "gray"},
+        ),
+        "Mask": (np.ma.masked_equal(labels.numpy(), IGNORED), by_class),
+        "Predicted": (predicted, by_class),
+        "Errors": ((predicted != labels) & (labels != IGNORED), {"cmap": "Reds", "vmax": 1.2}),
+        "Entropy": (
+            prediction.entropy[:count],
+            {"cmap": "magma", "vmin": 0, "vmax": math.log(classes)},
+        ),
+    }
+    height = 0.4 + 2 * len(labels) * labels.shape[1] / labels.shape[2]
+    figure, axes = plt.subplots(
+        len(labels), len(columns), figsize=(10.6, height), squeeze=False, layout="constrained"
+    )
+    for column, (title, (maps, style)) in zip(axes.T, columns.items(), strict=True):
+        column[0].set_title(title)
+        for ax, one in zip(column, maps, strict=True):
+            shown = ax.imshow(one, **style)
+            ax.set(xticks=[], yticks=[])
+    figure.colorbar(shown, ax=axes[:, -1], label="nats", aspect=40)
+    return figure

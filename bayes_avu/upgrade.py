@@ -19,17 +19,20 @@ _OLD_DEFAULTS: dict[int, dict[str, Content]] = {
         "prediction": {"views": False},
         "calibration": {"cautious": 1.0, "min_entropy": False},
     },
+    3: {"posterior": {"prior_scale": 1.0, "init_scale": 0.01}, "avuc": {"variant": "balanced"}},
 }
 
 
 def upgraded_recipe(recipe: Content) -> Content:
     """A nested recipe that spells out the defaults of its time."""
     version = recipe.get("format_version")
-    if version not in (1, 2):
+    if version not in (1, 2, 3):
         return recipe
     recipe = recipe | {"format_version": version + 1}
     if version == 1:
         recipe.setdefault("method", "svi-avuc")
+    if version == 3:
+        recipe.setdefault("method", "svi-avuc" if recipe.get("avuc") else "svi-adaptive")
     for name, defaults in _OLD_DEFAULTS[version].items():
         if isinstance(recipe.setdefault(name, {}), dict):  # Validation refuses anything else.
             recipe[name] = defaults | recipe[name]
@@ -107,7 +110,12 @@ def upgrade(path: Path, kind: str, version: int, content: Content, tensors: Cont
         monitor["batches"] = [0, monitor["seen"]]
         if not any(monitor["recent_groups"]):
             monitor["recent_groups"] = [-1] * len(monitor["recent_groups"])
-    elif kind == "model" and version < 3:
-        _upgrade_model(content, path)
+    elif kind == "model" and version < 4:
+        content["task"] = {}
+        posterior = content.get("posterior")
+        if posterior:
+            posterior["prior_scales"] = dict.fromkeys(posterior["names"], posterior["prior_scale"])
+        if version < 3:
+            _upgrade_model(content, path)
     elif kind == "validation logits" and version < 3:
         _upgrade_held_out(content, tensors, _run_beside(path))

@@ -26,3 +26,4 @@ from .builders import resnet110 as resnet110
 from .builders import resnet152 as resnet152
 from .pretrained import resolve_backbone as resolve_backbone
 from .resnets import CifarResNet as CifarResNet
+from .unet import UNet as UNet

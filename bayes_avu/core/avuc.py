@@ -17,6 +17,7 @@ TINY_SUM = 1e-10
 AREA_THRESHOLDS = 21
 GATE_SOFTNESS = 0.5
 _GATE_MARGIN = 1e-6
+_SOFT_VARIANTS = ("soft", "balanced", "errors")
 
 
 class BatchScores(NamedTuple):
@@ -68,6 +69,22 @@ def score_batch(
     )
 
 
+def chance_beyond(tolerance: float, deviation: Tensor) -> Tensor:
+    """The chance that a Normal error with this standard deviation exceeds the tolerance."""
+    return torch.special.erfc(tolerance / (math.sqrt(2) * deviation))
+
+
+def score_errors(errors: Tensor, deviation: Tensor, tolerance: float) -> BatchScores:
+    """A regression's `[example]` answers, as two classes: within the tolerance, or beyond it.
+
+    The uncertainty is ln 2 times the chance of being beyond. An error of NaN counts for nothing.
+    """
+    doubt = chance_beyond(tolerance, deviation)
+    accurate = (errors.abs() <= tolerance).to(doubt)
+    inaccurate = (errors.abs() > tolerance).to(doubt)
+    return BatchScores(1 - doubt, math.log(2) * doubt, accurate, inaccurate, num_classes=2)
+
+
 def _is_threshold(threshold: float | Tensor | None) -> bool:
     return isinstance(threshold, Tensor) or (threshold is not None and threshold >= 0)
 
@@ -94,7 +111,7 @@ def _area_thresholds(scores: BatchScores, across_ranks: bool) -> Tensor:
 def _four_sums(scores: BatchScores, variant: str, uncertain: Tensor) -> Tensor:
     """`[..., 2, 2]`: [[n_AC, n_AU], [n_IC, n_IU]] from `[..., example]` gates."""
     by_outcome = torch.stack([scores.accurate, scores.inaccurate])
-    if variant not in ("soft", "balanced"):
+    if variant not in _SOFT_VARIANTS:
         confidence = scores.confidence.detach() if variant == "stop_gradient" else scores.confidence
         by_outcome = by_outcome * torch.stack([confidence, 1 - confidence])
     squashed = scores.uncertainty.tanh()
@@ -108,11 +125,17 @@ def avuc_from_scores(
 ) -> Tensor:
     """The scalar loss. With `across_ranks`, that of all ranks' batches joined."""
     checks.check_choice("variant", variant, get_args(Variant))
+    if variant == "errors":
+        # The likelihood already makes right answers sure, and more of that is overconfidence.
+        uncertainty = scores.uncertainty
+        scores = scores._replace(
+            uncertainty=uncertainty.lerp(uncertainty.detach(), scores.accurate)
+        )
     if variant == "area":
         uncertain = scores.uncertainty > _area_thresholds(scores, across_ranks)
     elif threshold is None or not _is_threshold(threshold):
         raise ValueError(f"variant {variant!r} needs a threshold ≥ 0 in nats; got {threshold}")
-    elif variant in ("soft", "balanced"):
+    elif variant in _SOFT_VARIANTS:
         uncertain = _soft_gate(scores, threshold)
     else:
         uncertain = scores.uncertainty > threshold
@@ -120,15 +143,17 @@ def avuc_from_scores(
     sums = _four_sums(scores, variant, uncertain.to(scores.uncertainty.dtype))
     if across_ranks:
         sums = sum_across_ranks(sums)
-    if variant == "balanced":
+    if variant in ("balanced", "errors"):
         counts = torch.stack([scores.accurate.sum(), scores.inaccurate.sum()])
-        sums = sums / (sum_across_ranks(counts) if across_ranks else counts).clamp_min(1)[:, None]
-
+        counts = sum_across_ranks(counts) if across_ranks else counts
+        sums = sums / counts.clamp_min(1)[:, None]
     n_ac, n_au, n_ic, n_iu = sums.flatten(-2).unbind(-1)
     good, bad = n_ac + n_iu + TINY_SUM, n_au + n_ic
     if variant == "area":
         return -torch.trapezoid(good / (good + bad), dx=1 / (AREA_THRESHOLDS - 1)).log()
-    return torch.log1p(bad / good)
+    loss = torch.log1p(bad / good)
+    # Times the error rate, a rare error pulls no harder than it does in the likelihood.
+    return loss * counts[1] / counts.sum().clamp_min(1) if variant == "errors" else loss
 
 
 def avuc_loss(
@@ -149,7 +174,7 @@ def avuc_loss(
         logits: `[*example, class]` or `[draw, *example, class]`. The class axis is last.
         labels: `[*example]` class indices, with one or more example axes.
         threshold: Uncertainty, in nats, up to which an example is certain. `area` ignores it.
-        variant: `paper`, `stop_gradient`, `soft`, `area` or `balanced`.
+        variant: `paper`, `stop_gradient`, `soft`, `area`, `balanced` or `errors`.
         uncertainty: `entropy`, or `mutual_information` with at least two draws.
         ignore_index: Examples with this label count for nothing.
         across_ranks: Under `DistributedDataParallel`, use all ranks' batches joined.
@@ -164,6 +189,8 @@ def avuc_loss(
 MIN_DEFAULT_WARMUP_STEPS = 50
 # About the last 20 batches: the model improves quickly, so older ones describe another model.
 _MEMORY = 0.95
+# About 20 passes. A network that has seen its data less often is seldom overconfident.
+_RAMP_PER_WARMUP = 10
 
 
 @dataclass
@@ -176,18 +203,20 @@ class TermState:
     passes: float = 0.0
     # Decayed sums: accurate and inaccurate uncertainty, then accurate and inaccurate counts.
     moments: list[float] = field(default_factory=lambda: [0.0] * 4)
+    tolerance: float | None = None
 
     def as_tensor(self) -> Tensor:
-        """`[8]`, with −1 for a threshold that is yet to be learned."""
+        """With −1 for a threshold that is yet to be learned. A regression's tolerance comes last."""
         threshold = -1 if self.threshold is None else self.threshold
         numbers = [threshold, self.steps, self.active_steps, self.passes, *self.moments]
+        numbers += [self.tolerance] if self.tolerance else []
         return torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
     @classmethod
     def from_tensor(cls, state: Tensor) -> Self:
-        threshold, steps, active_steps, passes, *moments = state.tolist()
+        threshold, steps, active_steps, passes, *rest = state.tolist()
         learned = None if threshold < 0 else threshold
-        return cls(learned, int(steps), int(active_steps), passes, moments)
+        return cls(learned, int(steps), int(active_steps), passes, rest[:4], *rest[4:])
 
 
 class AvUCTerm:
@@ -199,8 +228,9 @@ class AvUCTerm:
         threshold: float | None,
         variant: Variant,
         warmup_steps: int | None = None,
-        ramp_steps: int = 0,
+        ramp_steps: int | None = None,
         refit_steps: int = 0,
+        tolerance: float | None = None,
     ) -> None:
         check_choice("variant", variant, get_args(Variant))
         numbers = {
@@ -209,18 +239,41 @@ class AvUCTerm:
             "warmup_steps": warmup_steps,
             "ramp_steps": ramp_steps,
             "refit_steps": refit_steps,
+            "tolerance": tolerance,
         }
         for name, number in numbers.items():
             if number is not None and not 0 <= number < math.inf:
                 raise ValueError(f"{name} must be finite and at least 0; got {number}")
-        self.beta, self.variant = beta, variant
-        self.warmup_steps, self.ramp_steps, self.refit_steps = warmup_steps, ramp_steps, refit_steps
-        self.state = TermState(None if threshold is None else float(threshold))
+        self.beta = beta
+        self.variant = variant
+        self.warmup_steps = warmup_steps
+        self.ramp_steps = ramp_steps
+        self.refit_steps = refit_steps
+        self.learns_tolerance = not tolerance
+        self.state = TermState(None if threshold is None else float(threshold), tolerance=tolerance)
 
     @property
     def weight(self) -> float:
         """β for the coming step."""
-        return self.beta * min(1.0, (self.state.active_steps + 1) / (self.ramp_steps + 1))
+        state = self.state
+        ramp = self.ramp_steps
+        if ramp is None:
+            warmup = state.steps - state.active_steps
+            ramp = _RAMP_PER_WARMUP * warmup if self.variant == "errors" else 0
+        return self.beta * min(1.0, (state.active_steps + 1) / (ramp + 1))
+
+    def tolerance(self, errors: Tensor, training: bool) -> float:
+        """For a regression. Until the term applies, it follows the batches' root mean square."""
+        state = self.state
+        if state.tolerance and not (training and self.learns_tolerance and not self._is_active()):
+            return state.tolerance
+        moments = torch.stack([errors.square().nansum(), errors.isfinite().sum()])
+        squares, count = (sum_across_ranks(moments) if training else moments).tolist()
+        latest = math.sqrt(squares / max(count, 1))
+        tolerance = _MEMORY * (state.tolerance or latest) + (1 - _MEMORY) * latest
+        if training:
+            state.tolerance = tolerance
+        return tolerance
 
     def loss(self, scores: BatchScores, across_ranks: bool) -> Tensor:
         """The unweighted loss, or 0 during the warm-up."""

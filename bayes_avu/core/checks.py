@@ -41,28 +41,26 @@ def check_logit_shape(logits: Tensor) -> None:
 
 
 def check_network_output(output: object, num_examples: int) -> None:
-    if not isinstance(output, Tensor) or output.ndim < 2 or len(output) != num_examples:
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    if not isinstance(output, Tensor) or output.shape[:1] != (num_examples,):
+        described = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(
-            f"the network must return [example, class] logits for its {num_examples} inputs; "
-            f"it returned {found}"
+            f"the network must return [example, ...] outputs, such as [example, class] logits, for "
+            f"its {num_examples} inputs; it returned {described}"
         )
-    check_logit_shape(output)
 
 
-def warn_if_classes_come_first(output: Tensor, inputs: Tensor) -> None:
-    """A segmentation network's `[image, class, height, width]` has the inputs' proportions last."""
-    if output.ndim != inputs.ndim or output.ndim < 4:
+def warn_if_classes_come_first(output: torch.Size, inputs: torch.Size) -> None:
+    """By one example's shapes. A segmentation network's logits end in the inputs' proportions."""
+    if len(output) != len(inputs) or len(output) < 3:
         return
 
     def proportional(sizes: torch.Size) -> bool:
-        return len({size / side for size, side in zip(sizes, inputs.shape[2:], strict=True)}) == 1
+        return len({size / side for size, side in zip(sizes, inputs[1:], strict=True)}) == 1
 
-    last, first = output.shape[2:], output.shape[1:-1]
-    if proportional(last) and first != inputs.shape[2:] and not proportional(first):
+    if proportional(output[1:]) and not proportional(output[:-1]):
         warn(
-            f"the network's output of shape {tuple(output.shape)} looks like [image, class, "
-            "height, width], but the class axis must be last. End it with .movedim(1, -1)"
+            f"an example's output of shape {tuple(output)} looks like [class, height, width], but "
+            "its last axis is taken for the classes. Pass class_axis=1"
         )
 
 
@@ -83,7 +81,7 @@ def check_label_range(labels: Tensor, num_classes: int) -> None:
     if low < 0 or high >= num_classes:
         raise ValueError(
             f"labels must lie in 0..{num_classes - 1} for {num_classes} classes; "
-            f"found {low if low < 0 else high}"
+            f"found {low if low < 0 else high}. If that marks a missing label, pass it as ignore_index="
         )
 
 
@@ -126,28 +124,33 @@ def as_inputs(value: Any) -> Tensor:
     return _as_tensor(value, _INPUTS)
 
 
+def as_targets(value: Any) -> Tensor:
+    """Labels of any task as a tensor of the same type."""
+    return _as_tensor(value, _LABELS, _NAMES)
+
+
 def as_labels(value: Any) -> Tensor:
     """Class indices as an int64 tensor of the same shape. Booleans and whole floats count."""
-    labels = _as_tensor(value, _LABELS, _NAMES)
+    labels = as_targets(value)
     if labels.is_floating_point() and not bool((labels.frac() == 0).all()):
-        raise ValueError(f"{_LABELS}; got {labels.dtype} with fractions or missing values")
+        raise ValueError(
+            f"{_LABELS}; got {labels.dtype} with fractions or missing values. For numbers, use BayesianRegressor"
+        )
     return labels.long()
 
 
 def fitted_to(labels: Tensor, logit_shape: torch.Size) -> Tensor:
-    """Labels in the shape of `[*example, class]` logits. They may come as a column."""
+    """Labels in the shape of `[*example, class]` logits. They may have a channel axis of 1."""
     wanted = logit_shape[:-1]
-    if labels.shape in (wanted, (*wanted, 1)):
+    if labels.shape in (wanted, (*wanted, 1), (wanted[0], 1, *wanted[1:])):
         return labels.reshape(wanted)
     advice = ""
     if labels.shape == logit_shape:
-        advice = (
-            ". Each example takes one class index. Several labels for one example are unsupported"
-        )
+        advice = ". Each example takes one class index. For several labels, pass multi_label=True"
         if bool(((labels != 0).sum(-1) == 1).all()):
-            advice += "; these rows are one-hot, so pass the position of each row's 1"
-    elif labels.shape == (logit_shape[0], *logit_shape[2:]):
-        advice = ". The class axis must be last: end the network with .movedim(1, -1)"
+            advice += "; but these rows are one-hot, so pass the position of each row's 1"
+    elif labels.ndim > 1 and labels.shape[2 - len(logit_shape) :] == logit_shape[2:]:
+        advice = ". If the classes are on the second axis, pass class_axis=1"
     raise ValueError(
         f"labels of shape {tuple(labels.shape)} do not fit logits of shape "
         f"{tuple(logit_shape)}; expected {tuple(wanted)}{advice}"

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from numbers import Real
 from typing import Any, Literal, Self, get_args
 
-Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced"]
+Variant = Literal["paper", "stop_gradient", "soft", "area", "balanced", "errors"]
 Uncertainty = Literal["entropy", "mutual_information"]
 DeferralScore = Literal["entropy", "min_entropy", "mutual_information"]
 Objective = Literal["paper", "counts", "balanced"]
@@ -14,11 +14,9 @@ BatchNormMode = Literal["per_draw", "shared"]
 # Written into each binary result, by which a later command knows that it may replace the file.
 MAKER = "bayes-avu"
 DEFAULT_BETA = 1.0
-DEFAULT_VARIANT: Variant = "balanced"
+DEFAULT_VARIANT: Variant = "errors"
 DEFAULT_WARMUP_PASSES = 2
 DEFAULT_KL_WEIGHT = 0.1
-DEFAULT_PRIOR_SCALE = 1.0
-DEFAULT_INIT_SCALE = 0.01
 DEFAULT_MOPED_DELTA = 0.03
 DEFAULT_DRAWS = 32
 DEFAULT_GATE = 0.01

@@ -53,6 +53,13 @@ class Outcomes:
         """Itself, so that metrics treat it and a `Prediction` alike."""
         return self
 
+    @classmethod
+    def of_answers(cls, confidence: Tensor, uncertainty: Tensor, right: Tensor | None) -> Self:
+        """For `[example]` answers that are simply right or wrong, as class 1 and class 0."""
+        predicted = torch.ones_like(confidence, dtype=torch.long)
+        labels = None if right is None else right.long()
+        return cls(1, 2, predicted, confidence, uncertainty, 0 * uncertainty, labels)
+
     @property
     def correct(self) -> Tensor:
         return self.predicted == require_labels(self.labels)
@@ -99,7 +106,7 @@ def reduce_draws(
     probs = log_mean.exp()
     log_likelihood = squared_error = None
     if labels is not None:
-        log_likelihood = log_mean.gather(-1, labels[:, None])[:, 0]
+        log_likelihood = log_mean.gather(-1, labels.clamp_min(0)[:, None])[:, 0]
         squared_error = probs.square().sum(-1) - 2 * log_likelihood.exp() + 1
     information = entropy_of(by_view).mean(0) - entropy_of(log_probs).mean(0)
     return probs, Outcomes(

@@ -1,17 +1,19 @@
 """Monte Carlo predictions, the draws behind them, and the uncertainties that follow."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from bayes_avu.core import checks
-from bayes_avu.core.checks import as_inputs, as_labels
-from bayes_avu.core.outcomes import Outcomes, join_columns, reduce_draws
+from bayes_avu.core.checks import IGNORED, as_inputs, as_labels
+from bayes_avu.core.choices import check_count
+from bayes_avu.core.outcomes import Outcomes, join_columns, reduce_draws, require_labels
 from bayes_avu.core.uncertainty import (
     at_least_float32,
     expected_entropy,
@@ -124,14 +126,82 @@ def _checked_groups(groups: Any, examples: int) -> Tensor | None:
     return groups.long()
 
 
+class LabelFigures:
+    """What a prediction says of each label, in tensors that are shaped as the labels are.
+
+    That is `[example]`; or with several labels for each, `[image, height, width]` or the like.
+
+    Attributes:
+        of_every_label: The figures in one row for each label, also for those that are missing.
+    """
+
+    labels: Tensor | None
+    groups: Tensor | None
+    shape: Any
+    of_every_label: Any
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def _group_of_each_label(self) -> Tensor:
+        groups = torch.arange(len(self), device="cpu") if self.groups is None else self.groups
+        return groups.repeat_interleave(self.shape[1:].numel())
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        """What metrics and rules read: a row for each known label. An example's form a group."""
+        if len(self.shape) == 1:
+            return self.of_every_label
+        outcomes = replace(self.of_every_label, groups=self._group_of_each_label())
+        return outcomes if outcomes.labels is None else outcomes[outcomes.labels != IGNORED]
+
+    def _shaped(self, figure: Tensor) -> Tensor:
+        return figure.view(self.shape).clone()
+
+    @property
+    def predicted(self) -> Tensor:
+        """The most probable class."""
+        return self._shaped(self.of_every_label.predicted).long()
+
+    @property
+    def confidence(self) -> Tensor:
+        """The probability of the predicted class."""
+        return self._shaped(self.of_every_label.confidence)
+
+    @property
+    def entropy(self) -> Tensor:
+        """The entropy of the mean prediction, in nats."""
+        return self._shaped(self.of_every_label.entropy)
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """`entropy` minus the mean of the draws' entropies, within views. Needs two draws a view."""
+        return self._shaped(self.of_every_label.uncertainty("mutual_information"))
+
+    def whole(self, max_wrong: float = 0.0) -> Outcomes:
+        """One answer for each example, so that a rule decides whole images.
+
+        It is right if at most the share `max_wrong` of its known labels is wrong. Its confidence
+        and its entropy are the means over its labels.
+        """
+        right = None
+        if self.labels is not None:
+            known = (self.labels != IGNORED).view(len(self), -1)
+            wrong = known & (self.predicted != self.labels).view(len(self), -1)
+            right = wrong.sum(1) <= max_wrong * known.sum(1)
+        confidence = self.confidence.view(len(self), -1).mean(1)
+        entropy = self.entropy.view(len(self), -1).mean(1)
+        return replace(Outcomes.of_answers(confidence, entropy, right), groups=self.groups)
+
+
 @dataclass(init=False, repr=False, eq=False)
-class Prediction:
+class Prediction(LabelFigures):
     """Class logits for each draw and example, with optional labels. Immutable, on the CPU.
 
     Args:
-        logits: `[draw, example, class]`, or `[example, class]` for one draw. Never probabilities:
-            those go through `Prediction.from_probs`.
-        labels: `[example]` class indices.
+        logits: `[draw, example, ..., class]`, or `[example, class]` for one draw. Never
+            probabilities: those go through `Prediction.from_probs`.
+        labels: `[example, ...]` class indices. Among an example's several, −100 is a missing one.
         novelty: `[example]`: how unlike the training data each input is. By default, the mean of
             `layer_novelty`.
         layer_novelty: `[example, layer]`: the same, at each layer that is watched.
@@ -140,6 +210,7 @@ class Prediction:
         temperature: What a calibration has divided the logits by, or NaN if that is unknown.
         views: Draw d saw view `d % views`. The views' answers are joined by their geometric mean,
             and what differs between them is no mutual information.
+        multi_label: Each label is a no or a yes, and `probs` gives only the yes.
     """
 
     logits: Tensor
@@ -151,6 +222,7 @@ class Prediction:
     fitted_temperature: bool
     temperature: float
     views: int
+    multi_label: bool
 
     def __init__(
         self,
@@ -164,41 +236,38 @@ class Prediction:
         fitted_temperature: bool = False,
         temperature: float = 1.0,
         views: int = 1,
+        multi_label: bool = False,
     ) -> None:
         logits = at_least_float32(_cpu_copy(logits))
-        given_shape = tuple(logits.shape)
-        if logits.ndim not in (2, 3):
+        if logits.ndim < 2:
             raise ValueError(
-                f"logits must be [example, class] or [draw, example, class]; got {given_shape}"
+                f"logits must be [example, class] or [draw, example, ..., class]; got {tuple(logits.shape)}"
             )
+        logits = logits[None] if logits.ndim == 2 else logits
+        draws, examples = logits.shape[:2]
         checks.check_logit_shape(logits)
         checks.check_logit_values(logits)
-        checks.check_count("views", views)
-        if (draws := len(logits) if logits.ndim == 3 else 1) % views:
+        check_count("views", views)
+        if draws % views:
             raise ValueError(f"{views} views cannot share {draws} draws evenly")
         if labels is not None:
-            labels = as_labels(labels).detach().to("cpu", copy=True)
-            if labels.shape == (logits.shape[-2], 1):
-                labels = labels[:, 0]
-            if labels.shape != logits.shape[-2:-1]:
-                raise ValueError(
-                    f"labels of shape {tuple(labels.shape)} do not fit logits of shape "
-                    f"{given_shape}; expected ({logits.shape[-2]},)"
-                )
-            checks.check_label_range(labels, logits.shape[-1])
-        layer_novelty = _checked_novelty("layer_novelty", layer_novelty, logits.shape[-2], 2)
+            labels = checks.fitted_to(_cpu_copy(as_labels(labels)), logits.shape[1:])
+            known = labels if labels.ndim == 1 else labels * (labels != IGNORED)
+            checks.check_label_range(known, logits.shape[-1])
+        layer_novelty = _checked_novelty("layer_novelty", layer_novelty, examples, 2)
         if novelty is None and layer_novelty is not None:
             novelty = layer_novelty.mean(1)
         vars(self).update(
-            logits=logits[None] if logits.ndim == 2 else logits,
+            logits=logits,
             labels=labels,
-            novelty=_checked_novelty("novelty", novelty, logits.shape[-2], 1),
+            novelty=_checked_novelty("novelty", novelty, examples, 1),
             layer_novelty=layer_novelty,
-            groups=_checked_groups(groups, logits.shape[-2]),
+            groups=_checked_groups(groups, examples),
             origin=origin,
             fitted_temperature=fitted_temperature,
             temperature=temperature,
             views=int(views),
+            multi_label=multi_label,
         )
 
     @classmethod
@@ -217,7 +286,10 @@ class Prediction:
 
         Equal numbers in the parts' `groups` name the same group.
         """
-        if len(shapes := {(part.num_draws, part.views, part.num_classes) for part in parts}) != 1:
+        if (
+            len(shapes := {(part.num_draws, part.views, *part.logits.shape[2:]) for part in parts})
+            != 1
+        ):
             raise ValueError(
                 "concatenate needs one or more predictions with the same numbers of draws, views "
                 f"and classes; got {sorted(shapes)}"
@@ -230,6 +302,7 @@ class Prediction:
             fitted_temperature=any(part.fitted_temperature for part in parts),
             temperature=temperatures.pop() if len(temperatures) == 1 else math.nan,
             views=parts[0].views,
+            multi_label=parts[0].multi_label,
             **join_columns(columns),
         )
 
@@ -260,9 +333,6 @@ class Prediction:
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Prediction is immutable; make a new one")
 
-    def __len__(self) -> int:
-        return self.logits.shape[1]
-
     def __getitem__(self, examples: slice | Tensor | list[int]) -> "Prediction":
         """The chosen examples, with all their draws."""
         columns = {name: column[examples] for name, column in self._columns().items()}
@@ -285,7 +355,50 @@ class Prediction:
 
     @property
     def num_classes(self) -> int:
-        return self.logits.shape[2]
+        return self.logits.shape[-1]
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the labels."""
+        return self.logits.shape[1:-1]
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.logits[0].contiguous().numpy().data)
+
+    def flattened(self) -> "Prediction":
+        """Each known label as an example of its own, in the group of the one that it came from."""
+        if len(self.shape) == 1:
+            return self
+        groups = self._group_of_each_label()
+        known = (
+            torch.ones_like(groups).bool()
+            if self.labels is None
+            else self.labels.flatten() != IGNORED
+        )
+        examples = known.nonzero()[:, 0] // self.shape[1:].numel()
+        columns = {
+            name: column[examples] for name, column in self._columns().items() if name != "labels"
+        }
+        columns["groups"] = groups[known]
+        if self.labels is not None:
+            columns["labels"] = self.labels.flatten()[known]
+        logits = self.logits.flatten(1, -2)[:, known]
+        return replace(self, logits=logits, origin=None, multi_label=False, **columns)
+
+    def of_label(self, index: int) -> "Prediction":
+        """One of several labels as a task of its own, without the examples that lack it."""
+        labels = None if self.labels is None else self.labels[:, index, None]
+        return replace(self, logits=self.logits[:, :, index, None], labels=labels).flattened()
+
+    def scaled(self, temperature: float) -> "Prediction":
+        return self.with_logits(self.logits / temperature, temperature=temperature)
+
+    def log_likelihoods(self) -> Tensor:
+        """`[draw, example, ...]`, with 0 for a missing label."""
+        labels = require_labels(self.labels).expand(self.num_draws, *self.shape)
+        log_probs = log_probabilities(self.logits).gather(-1, labels.clamp_min(0)[..., None])
+        return log_probs[..., 0] * (labels != IGNORED)
 
     @property
     def novelty_by_layer(self) -> Tensor | None:
@@ -298,50 +411,77 @@ class Prediction:
     def _reduced(self) -> tuple[Tensor, Outcomes]:
         """`reduce_draws`, a chunk at a time."""
         size = math.ceil(_ELEMENTS_PER_CHUNK / (self.num_draws * self.num_classes))
-        chunks = self.logits.split(size, dim=1)
-        labels = [None] * len(chunks) if self.labels is None else self.labels.split(size)
+        chunks = self.logits.flatten(1, -2).split(size, dim=1)
+        labels = [None] * len(chunks) if self.labels is None else self.labels.flatten().split(size)
         reduced = [
             reduce_draws(log_probabilities(logits), self.views, chunk_labels)
             for logits, chunk_labels in zip(chunks, labels, strict=True)
         ]
         probs, parts = zip(*reduced, strict=True)
-        outcomes = replace(Outcomes.concatenate(parts), novelty=self.novelty, groups=self.groups)
+        novelty = self.novelty
+        if novelty is not None:
+            novelty = novelty.repeat_interleave(self.shape[1:].numel())
+        groups = self.groups if len(self.shape) == 1 else None
+        outcomes = replace(Outcomes.concatenate(parts), novelty=novelty, groups=groups)
         return torch.cat(probs), outcomes
 
     @property
-    def outcomes(self) -> Outcomes:
-        """The per-example figures that metrics and rules read."""
+    def of_every_label(self) -> Outcomes:
         return self._reduced[1]
 
     @property
     def probs(self) -> Tensor:
-        """`[example, class]`: the mean of the draws' probabilities; across views, geometric."""
-        return self._reduced[0].clone()
+        """`[example, ..., class]`: the mean of the draws' probabilities; across views, geometric.
 
-    @property
-    def predicted(self) -> Tensor:
-        """`[example]`: the most probable class."""
-        return self.outcomes.predicted.clone()
-
-    @property
-    def confidence(self) -> Tensor:
-        """`[example]`: the probability of the predicted class."""
-        return self.outcomes.confidence.clone()
-
-    @property
-    def entropy(self) -> Tensor:
-        """`[example]`: the entropy of `probs`, in nats."""
-        return self.outcomes.entropy.clone()
+        With `multi_label`, `[example, label]`.
+        """
+        probs = self._reduced[0].view(*self.shape, -1)
+        return (probs[..., 1] if self.multi_label else probs).clone()
 
     @property
     def expected_entropy(self) -> Tensor:
-        """`[example]`: the mean of the draws' entropies."""
-        return torch.stack([expected_entropy(draw) for draw in self.logits]).mean(0)
+        """The mean of the draws' entropies."""
+        return torch.stack([expected_entropy(draw[None]) for draw in self.logits]).mean(0)
+
+
+@dataclass(eq=False, repr=False)
+class Maps(LabelFigures):
+    """The figures of a prediction whose logits are too many to keep, such as large images'.
+
+    Attributes:
+        sample: The logits of a random choice of the labels. Temperatures are fitted on these.
+    """
+
+    of_every_label: Outcomes
+    shape: torch.Size
+    sample: Prediction
+    groups = None
+
+    def __post_init__(self) -> None:
+        labels = self.of_every_label.labels
+        self.labels = None if labels is None else labels.view(self.shape)
+        for name in (
+            "num_draws",
+            "num_classes",
+            "checksum",
+            "origin",
+            "temperature",
+            "fitted_temperature",
+        ):
+            setattr(self, name, getattr(self.sample, name))
 
     @property
-    def mutual_information(self) -> Tensor:
-        """`[example]`: `entropy` minus `expected_entropy`, within views. Needs two draws a view."""
-        return self.outcomes.uncertainty("mutual_information").clone()
+    def expected_entropy(self) -> Tensor:
+        return self.entropy - self._shaped(self.of_every_label.mutual_information)
+
+    def flattened(self) -> Prediction:
+        return self.sample
 
 
-Scored = Prediction | Outcomes
+class Scored(Protocol):
+    """Any prediction, or its `Outcomes`."""
+
+    @property
+    def outcomes(self) -> Outcomes: ...
+
+    def __len__(self) -> int: ...

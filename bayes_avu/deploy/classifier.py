@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bayes_avu.core.checks import as_inputs
+from bayes_avu.core.checks import IGNORED, as_inputs
 from bayes_avu.core.choices import Sampling
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.inference.guide import raw_from_scale
+from bayes_avu.inference.likelihood import CategoricalLikelihood, NormalLikelihood
 from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.networks.copies import copy_network
+from bayes_avu.networks.functional import checked_inputs, unwrapped
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.posthoc.policy import CandidateSets, Policy
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """All that was fitted to one posterior after training. `Classifier` documents the fields."""
+    """All that was fitted to one posterior after training. `FittedModel` documents the fields."""
 
     policy: Policy = field(default_factory=Policy)
     novelty: Novelty | None = None
@@ -41,16 +43,16 @@ class Fitted:
 def _part_of(record: str, name: str) -> Any:
     """A field of a frozen record, as an attribute of the model. Setting it makes a new record."""
 
-    def read(model: "Classifier") -> Any:
+    def read(model: "FittedModel") -> Any:
         return getattr(getattr(model, record), name)
 
-    def write(model: "Classifier", value: Any) -> None:
+    def write(model: "FittedModel", value: Any) -> None:
         setattr(model, record, replace(getattr(model, record), **{name: value}))
 
     return property(read, write)
 
 
-class Classifier(nn.Module):
+class FittedModel(nn.Module):
     """A model, with what `save` stores beside its weights.
 
     Attributes:
@@ -81,6 +83,10 @@ class Classifier(nn.Module):
     class_moments: ClassMoments | None = _part_of("fitted", "class_moments")
     run_id: str | None = _part_of("fitted", "run_id")
 
+
+class Classifier(FittedModel):
+    """A model that can decide on images."""
+
     def decide(self, images: Any, *, drifted: bool | None = None, **options: Any) -> "Decisions":
         """Label images, and say of each whether a person must see it, as `bayes-avu predict` does.
 
@@ -106,7 +112,6 @@ class Classifier(nn.Module):
 
 
 _CARRIED_OVER = (
-    "likelihood",
     "reference",
     "sampling",
     "preprocessing",
@@ -115,15 +120,8 @@ _CARRIED_OVER = (
 )
 
 
-class BayesianClassifier(BayesianNetwork, Classifier):
-    """A copy of `net` as a Pyro model, with a mean-field Normal posterior over its weights.
-
-    It is a `BayesianNetwork`, which has the arguments, `model` and `guide`; and a `Classifier`,
-    which holds what is fitted after training, and has `decide`.
-
-    **By default the posterior is tempered:** it aims at prior × likelihood^(1 / `kl_weight`), as if
-    each example had been seen ten times. For Bayes' rule, pass `kl_weight=1` and use β = 0.
-    """
+class BayesianModel(BayesianNetwork, FittedModel):
+    """A `BayesianNetwork` of any task, with what is fitted after training."""
 
     @torch.no_grad()
     def with_draws(
@@ -149,7 +147,7 @@ class BayesianClassifier(BayesianNetwork, Classifier):
         """
         if (guide is None) == (samples is None):
             raise ValueError("give one of guide= and samples=")
-        x = None if inputs is None else as_inputs(inputs)
+        x = None if inputs is None else checked_inputs(inputs)
         sampling = self.sampling.but(num_samples=num_samples, seed=seed)
         other = other_weights(
             self, GivenLatents(guide, samples, x, num_samples), sampling, math.inf
@@ -166,9 +164,7 @@ class BayesianClassifier(BayesianNetwork, Classifier):
         return new.train(self.training)
 
     @torch.no_grad()
-    def posterior_as_prior(
-        self, *, dataset_size: int, kl_weight: float | None = None
-    ) -> "BayesianClassifier":
+    def posterior_as_prior(self, *, dataset_size: int, kl_weight: float | None = None) -> Self:
         """A new classifier that starts at this posterior, and has it as its prior.
 
         Training it on new examples alone approximates training on the old and the new together
@@ -180,13 +176,13 @@ class BayesianClassifier(BayesianNetwork, Classifier):
             dataset_size: The number of new examples.
             kl_weight: By default this classifier's, with which old and new examples weigh the same.
         """
-        new = BayesianClassifier(
+        new = type(self)(
             self.net,
             dataset_size=dataset_size,
-            prior_scale=self.prior_scale,
             kl_weight=self.kl_weight if kl_weight is None else kl_weight,
             select=set(self.bayesian_names).__contains__,
             noise=self.noise,
+            **asdict(self.likelihood),  # type: ignore[call-overload]
         )
         new.raw_scales.load_state_dict(self.raw_scales.state_dict())
         for (name, mean), raw in zip(new.means().items(), new.raw_scales, strict=True):
@@ -196,6 +192,98 @@ class BayesianClassifier(BayesianNetwork, Classifier):
         for name in _CARRIED_OVER:
             setattr(new, name, copy_network(getattr(self, name)))
         return new
+
+
+class BayesianClassifier(BayesianModel, Classifier):
+    """A copy of `net` as a Pyro model of classes, with a mean-field Normal posterior.
+
+    **By default the posterior is tempered:** it aims at prior × likelihood^(1 / `kl_weight`), as if
+    each example had been seen ten times. For Bayes' rule, pass `kl_weight=1` and use β = 0.
+
+    Args:
+        net: Gives logits: `[example, class]`, or with more axes one set for each pixel or token.
+            A single logit stands for two classes.
+        dataset_size: The number of training examples. In segmentation, that of the images.
+        class_axis: 1 for `[image, class, height, width]`.
+        ignore_index: A label that counts for nothing, such as 255 for void pixels.
+        multi_label: The logits are `[example, label]`, and each label is 0, 1, or missing: NaN.
+        class_weight: How much a label of each class weighs in the likelihood, as in torch's
+            `cross_entropy`. With `multi_label`, a pair for 0 and 1, or such a pair for each label.
+        **options: The prior, the posterior's start and the rest, as in `BayesianNetwork`.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        dataset_size: int,
+        class_axis: int = -1,
+        ignore_index: int = IGNORED,
+        multi_label: bool = False,
+        class_weight: Any = None,
+        **options: Any,
+    ) -> None:
+        if class_weight is not None:
+            weights = as_inputs(class_weight).double()
+            if not (weights.isfinite() & (weights >= 0)).all():
+                raise ValueError(f"class_weight must be finite and at least 0; got {class_weight}")
+            class_weight = weights.tolist()
+        likelihood = CategoricalLikelihood(class_axis, ignore_index, multi_label, class_weight)
+        super().__init__(net, dataset_size=dataset_size, **{"likelihood": likelihood} | options)
+
+
+def _append_noise(net: Any, _inputs: object, output: Any) -> Tensor:
+    means = unwrapped(output)
+    means = means.reshape(len(means), -1)
+    if len(net.log_noise) not in (1, means.shape[1]):
+        raise ValueError(
+            f"the noise was made for {len(net.log_noise)} targets, and the network gives "
+            f"{means.shape[1]}; pass that number as targets="
+        )
+    return torch.cat([means, net.log_noise.expand_as(means)], 1)
+
+
+def with_noise(net: nn.Module, targets: int | None = None) -> nn.Module:
+    """A copy that gives its noises' logarithms after its means.
+
+    They are weights like any other, so that every guide, and NUTS, learns them.
+    """
+    if hasattr(net, "log_noise"):
+        return net
+    net = copy_network(net)
+    *_, last = net.parameters()
+    net.log_noise = nn.Parameter(last.new_zeros(targets or len(torch.atleast_1d(last))))
+    net.register_forward_hook(_append_noise)
+    return net
+
+
+class BayesianRegressor(BayesianModel):
+    """A copy of `net` as a Pyro model of numbers with Normal noise.
+
+    Standardise the targets, since the priors and the starting noise are of the order of 1.
+
+    Args:
+        net: Gives `[example]` or `[example, target]` means. A target of NaN is missing.
+        dataset_size: The number of training examples.
+        heteroscedastic: The network gives each example's noise too: `[example, 2 × target]`, with
+            the means first and then the noises' logarithms. Otherwise each target has one noise,
+            which is learned at the site `log_noise`.
+        targets: Their number, if it is not that of the last layer's outputs.
+        **options: As in `BayesianNetwork`.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        dataset_size: int,
+        heteroscedastic: bool = False,
+        targets: int | None = None,
+        **options: Any,
+    ) -> None:
+        net = net if heteroscedastic else with_noise(net, targets)
+        likelihood = NormalLikelihood(heteroscedastic)
+        super().__init__(net, dataset_size=dataset_size, likelihood=likelihood, **options)
 
 
 class Ensemble(Networks, Classifier):

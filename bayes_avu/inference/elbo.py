@@ -20,7 +20,7 @@ from bayes_avu._support.pyro_internals import (
     restore_log_prob,
     skip_log_prob,
 )
-from bayes_avu.core.avuc import AvUCTerm, TermState, score_batch
+from bayes_avu.core.avuc import AvUCTerm, TermState, score_batch, score_errors
 from bayes_avu.core.checks import IGNORED, can_read_freely
 from bayes_avu.core.choices import DEFAULT_BETA, DEFAULT_VARIANT, Uncertainty, Variant
 from bayes_avu.core.uncertainty import check_uncertainty
@@ -143,6 +143,10 @@ class _LossModule(ELBOModule):
         super().__init__(model, guide, elbo)
         owners = dict.fromkeys(getattr(part, "__self__", None) for part in (model, guide))
         self.owners = nn.ModuleList(owner for owner in owners if isinstance(owner, nn.Module))
+        self.register_load_state_dict_pre_hook(_LossModule._begin_anew_without_state)
+
+    def _begin_anew_without_state(self, state: dict, prefix: str, *_: object) -> None:
+        state.setdefault(f"{prefix}_extra_state", self.get_extra_state())
 
     def get_extra_state(self) -> Tensor:
         return TermState(**self.elbo.state_dict()).as_tensor()
@@ -161,12 +165,15 @@ class AvUCElbo(ParticleElbo):
         beta: The weight of the term. 0 gives the stock ELBO.
         threshold: The uncertainty, in nats, up to which an example is certain. `None` learns it
             from the training batches during a warm-up without the term, and then fixes it.
-        variant: `balanced`, `paper`, `stop_gradient`, `soft` or `area`.
+        variant: `errors`, `balanced`, `paper`, `stop_gradient`, `soft` or `area`.
         uncertainty: `entropy`, or `mutual_information` with at least two particles.
+        tolerance: In a regression, the error up to which an answer is accurate. `None` learns it
+            during the warm-up, as the root mean square of the errors.
         obs_site: The name of the label site, if the model observes more than one categorical.
         warmup_steps: The length of the warm-up. By default none if `threshold` is a number, and
             otherwise two passes over the data and at least 50 steps.
-        ramp_steps: Steps over which β rises from 0, once the term applies.
+        ramp_steps: Steps over which β rises from 0, once the term applies. By default ten times
+            the warm-up for `errors`, and none for the other variants.
         refit_steps: Steps for which the threshold goes on being refitted, once the term applies.
         analytic_kl: Use the closed-form KL of a `BayesianClassifier`'s weights. Every other site
             gets `Trace_ELBO`'s Monte Carlo estimate.
@@ -183,16 +190,19 @@ class AvUCElbo(ParticleElbo):
         *,
         variant: Variant = DEFAULT_VARIANT,
         uncertainty: Uncertainty = "entropy",
+        tolerance: float | None = None,
         obs_site: str | None = None,
         warmup_steps: int | None = None,
-        ramp_steps: int = 0,
+        ramp_steps: int | None = None,
         refit_steps: int = 0,
         analytic_kl: bool = True,
         **pyro_elbo_arguments: Any,
     ) -> None:
         super().__init__(**pyro_elbo_arguments)
         check_uncertainty(uncertainty, self.num_particles)
-        self._term = AvUCTerm(beta, threshold, variant, warmup_steps, ramp_steps, refit_steps)
+        self._term = AvUCTerm(
+            beta, threshold, variant, warmup_steps, ramp_steps, refit_steps, tolerance
+        )
         self.uncertainty, self.obs_site, self.analytic_kl = uncertainty, obs_site, analytic_kl
         self.term_tensor: Tensor | None = None
 
@@ -214,6 +224,11 @@ class AvUCElbo(ParticleElbo):
     def threshold(self) -> float | None:
         """The threshold in nats, or `None` during the warm-up."""
         return self._term.state.threshold
+
+    @property
+    def tolerance(self) -> float | None:
+        """In a regression, the error up to which an answer is accurate."""
+        return self._term.state.tolerance
 
     def state_dict(self) -> dict[str, Any]:
         """The threshold and the progress of the warm-up, as JSON-ready numbers."""
@@ -282,13 +297,19 @@ class AvUCElbo(ParticleElbo):
             )
             for trace, _ in particles
         ]
-        if not all(torch.equal(first.labels, other.labels) for other in others):
+        if not all(first.labels.nan_to_num().equal(other.labels.nan_to_num()) for other in others):
             raise ValueError(
                 "the particles of one step saw different labels. Choose the minibatch outside the "
                 "model, or with pyro.plate(subsample_size=...)"
             )
         logits = torch.cat([particle.logits for particle in observed])
-        scores = score_batch(logits, first.labels, self.uncertainty, IGNORED)
+        if first.labels.is_floating_point():
+            means, noises = logits.unbind(-1)
+            errors = means.mean(0).detach() - first.labels
+            deviation = (means.var(0, correction=0) + noises.square().mean(0)).sqrt()
+            scores = score_errors(errors, deviation, self._term.tolerance(errors, training))
+        else:
+            scores = score_batch(logits, first.labels, self.uncertainty, IGNORED)
         term = first.weight * self._term.weight * self._term.loss(scores, across_ranks=training)
         if training:
             self._term.advance(scores, first.data_share)

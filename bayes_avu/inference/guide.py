@@ -16,6 +16,8 @@ from bayes_avu.core.uncertainty import at_least_float32
 
 # Keeps ln(scale) finite however far an optimiser pushes the raw value.
 _SCALE_FLOOR = 1e-12
+_MANY_WEIGHTS = 4096
+_LINEAR_FROM = 20
 # δ·|w| is 0 for a pruned weight, and softplus has no gradient left there.
 _LEAST_INITIAL_SCALE = 1e-8
 # Of the posterior of a prior's log scale. Many weights inform it, so it ends narrow.
@@ -23,7 +25,16 @@ _INITIAL_DEVIATION = 0.1
 
 
 def scale_from_raw(raw: Tensor) -> Tensor:
-    return softplus(at_least_float32(raw)) + _SCALE_FLOOR
+    """Softplus. On a CPU, torch's own takes a third of a small network's training step."""
+    raw = at_least_float32(raw)
+    if not raw.is_cpu or raw.numel() < _MANY_WEIGHTS:
+        return softplus(raw) + _SCALE_FLOOR
+    capped = raw.clamp_max(_LINEAR_FROM)
+    power = capped.exp()
+    total = 1 + power
+    with torch.no_grad():
+        rounding = (power - (total - 1)).div_(total).add_(_SCALE_FLOOR)  # What the sum has lost.
+    return total.log() + rounding + (raw - capped)
 
 
 def raw_from_scale(scale: Tensor) -> Tensor:

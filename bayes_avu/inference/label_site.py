@@ -1,13 +1,20 @@
-"""Finding the class labels among a model's sites, and reading them as logits and indices."""
+"""Finding the labels or targets among a model's sites, and reading them as plain tensors."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions import MaskedDistribution
 from pyro.poutine import Trace
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution, Independent, OneHotCategorical
+from torch.distributions import (
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Independent,
+    Normal,
+    OneHotCategorical,
+)
 
 from bayes_avu._support.pyro_internals import Site, mask_of, particle_dim
 from bayes_avu.core import checks
@@ -22,8 +29,8 @@ class Observed(NamedTuple):
     """A label site in plain tensors.
 
     Attributes:
-        logits: `[particle, label, class]`.
-        labels: `[label]`, with `IGNORED` where masked.
+        logits: `[particle, label, class]`. Of a Normal site, the last axis has its mean and scale.
+        labels: `[label]`, with `IGNORED` where masked. Of a Normal site, floats with NaN there.
         weight: How many labels the site stands for, after subsampling and masks.
         data_share: The share of the data set in this batch.
     """
@@ -56,13 +63,15 @@ def _unwrap(site: Site) -> _Unwrapped:
     return _Unwrapped(base, mask, scale)
 
 
-def is_label_site(site: Site) -> bool:
-    return site["type"] == "sample" and isinstance(_unwrap(site).base, _LABEL_DISTRIBUTIONS)
+def is_label_site(site: Site, kinds: Any = _LABEL_DISTRIBUTIONS) -> bool:
+    return site["type"] == "sample" and isinstance(_unwrap(site).base, kinds)
 
 
 def find_label_site(trace: Trace, name: str | None, eligible: list[str]) -> Site:
-    """The site called `name`, or else the only categorical one among `eligible`."""
+    """The site called `name`, or else the only categorical, or else Normal, one of `eligible`."""
     candidates = [other for other in eligible if is_label_site(trace.nodes[other])]
+    if not candidates or name not in (None, *candidates):
+        candidates += [other for other in eligible if is_label_site(trace.nodes[other], Normal)]
     if name in candidates or (name is None and len(candidates) == 1):
         return trace.nodes[name or candidates[0]]
     listed = ", ".join(
@@ -72,15 +81,17 @@ def find_label_site(trace: Trace, name: str | None, eligible: list[str]) -> Site
     if name is None and candidates:
         raise ValueError(f"several sites could hold the labels: {listed}. Choose with obs_site=")
     raise ValueError(
-        f"the model has no observed Categorical, OneHotCategorical or Bernoulli site"
+        f"the model has no observed Categorical, OneHotCategorical, Bernoulli or Normal site"
         f"{'' if name is None else f' called {name!r}'}. Candidates: {listed or 'none'}. "
         "Were the labels passed as obs=?"
     )
 
 
 def class_logits(site: Site) -> Tensor:
-    """`[..., class]`. Bernoulli(z) is Categorical([0, z])."""
+    """`[..., class]`. Bernoulli(z) is Categorical([0, z]). A Normal gives its mean and scale."""
     base = _unwrap(site).base
+    if isinstance(base, Normal):
+        return torch.stack([base.loc, base.scale], -1)
     assert isinstance(base, _LABEL_DISTRIBUTIONS)
     if isinstance(base, Bernoulli):
         return torch.stack([torch.zeros_like(base.logits), base.logits], -1)
@@ -150,8 +161,15 @@ def _data_share(site: Site, trace: Trace) -> float:
 def read_observed(site: Site, trace: Trace) -> Observed:
     base, mask, scale = _unwrap(site)
     value = site["value"]
-    labels = (value.argmax(-1) if isinstance(base, OneHotCategorical) else value).long().reshape(-1)
     logits = class_logits(site)
+    labels = (value.argmax(-1) if isinstance(base, OneHotCategorical) else value).reshape(-1)
+    is_normal = isinstance(base, Normal)
+    labels = labels.to(logits) if is_normal else labels.long()
+    if is_normal and value.numel() != base.batch_shape[_particle_axes(site) :].numel():
+        raise ValueError(
+            f"at site {site['name']!r}, targets of shape {tuple(value.shape)} do not fit a Normal "
+            f"of shape {tuple(base.batch_shape)}"
+        )
     checks.check_logit_shape(logits)
     logits = logits.reshape(-1, len(labels), logits.shape[-1])
 
@@ -163,8 +181,8 @@ def read_observed(site: Site, trace: Trace) -> Observed:
         return Observed(logits, labels, weight, data_share)
     counted = _per_label(site, base, mask).to(labels.device)
     return Observed(
-        logits.masked_fill(~counted[:, None], 0),
-        labels.masked_fill(~counted, IGNORED),
+        logits.masked_fill(~counted[:, None], 1),
+        labels.masked_fill(~counted, math.nan if is_normal else IGNORED),
         (scale * counted).sum(),
         data_share,
     )

@@ -19,12 +19,7 @@ from bayes_avu._support.seeding import checksum, seeded_generator
 from bayes_avu._support.torch_internals import DROPOUTS, batch_norm_layers, is_transformed
 from bayes_avu.core import checks
 from bayes_avu.core.checks import as_inputs
-from bayes_avu.core.choices import (
-    DEFAULT_INIT_SCALE,
-    DEFAULT_KL_WEIGHT,
-    DEFAULT_PRIOR_SCALE,
-    Sampling,
-)
+from bayes_avu.core.choices import DEFAULT_KL_WEIGHT, Sampling
 from bayes_avu.core.prediction import Samples
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.errors import PosteriorWarning, warn
@@ -37,17 +32,29 @@ from bayes_avu.inference.priors import (
     Prior,
     Selection,
     bayesian_names,
+    fan_in_scale,
     is_unbounded,
     scale_site,
     select_names,
 )
 from bayes_avu.networks.batchnorm import ReferenceInputs
 from bayes_avu.networks.copies import State, cloned, copy_network, private_copy
-from bayes_avu.networks.functional import matched_to, refuse_reentrant_checkpoints, run_with
+from bayes_avu.networks.functional import (
+    Inputs,
+    checked_inputs,
+    main_input,
+    matched_to,
+    refuse_reentrant_checkpoints,
+    run_with,
+)
 from bayes_avu.networks.replay import run_particle, sharing_backbones
 
 # A key of a guide site's `infer`: the id of the network whose own guide made it.
 _GUIDE_OF = "guide_of"
+# The posterior's scale at the start: over the root of a layer's number of inputs; and where that
+# says nothing, as for biases and pretrained layers.
+_FIRST_WIDTH = 0.3
+NARROW_SCALE = 0.01
 
 
 def _weighted(kl_weight: float) -> AbstractContextManager:
@@ -95,6 +102,13 @@ def _takes_gradients() -> bool:
     return torch.is_grad_enabled() and (torch.compiler.is_compiling() or not is_transformed())
 
 
+def _first_scale(weights: Tensor, pretrained: bool) -> float:
+    """Wide enough to matter: at the means' rate of learning, the scales move only slowly."""
+    if pretrained or weights.ndim < 2 or weights.is_meta or not weights.any():
+        return NARROW_SCALE
+    return _FIRST_WIDTH * fan_in_scale(weights)
+
+
 class BayesianNetwork(nn.Module):
     """A copy of `net` as a Pyro model, with a mean-field Normal posterior over its weights.
 
@@ -130,11 +144,11 @@ class BayesianNetwork(nn.Module):
         *,
         dataset_size: int,
         prior: Prior | None = None,
-        prior_scale: float | Prior = DEFAULT_PRIOR_SCALE,
+        prior_scale: float | Prior | None = None,
         moped_delta: float | None = None,
         kl_weight: float = DEFAULT_KL_WEIGHT,
         select: Selection | None = None,
-        init_scale: float = DEFAULT_INIT_SCALE,
+        init_scale: float | None = None,
         moped_select: Selection | None = None,
         noise: Noise = "shared",
         likelihood: Likelihood | None = None,
@@ -142,12 +156,14 @@ class BayesianNetwork(nn.Module):
         """Make a copy of `net` Bayesian.
 
         Args:
-            net: Maps `[example, ...]` inputs to `[example, ..., class]` logits. It is not changed.
+            net: Maps `[example, ...]` inputs to outputs, or to an object that holds them as
+                `logits` or `out`. It is not changed.
             dataset_size: The number of training examples, to which each batch is scaled up.
             prior: A distribution for every weight, or a mapping to distributions from patterns as
                 in `select`. Where patterns overlap, the narrowest wins.
             prior_scale: The standard deviation of the Normal prior of each tensor that `prior` does
-                not name. A distribution here, or a mapping like `prior`, makes the prior
+                not name. By default 3 / √(the layer's inputs), and 1 for biases and with
+                `moped_delta`. A distribution here, or a mapping like `prior`, makes the prior
                 hierarchical: each tensor gets a latent scale at the site `<name>_prior_scale`,
                 which multiplies its prior.
             moped_delta: For a pretrained `net`: centre the prior on its weights w, and start the
@@ -157,7 +173,8 @@ class BayesianNetwork(nn.Module):
             select: The Bayesian parameters: names of parameters or modules, globs, or a test of a
                 parameter's name. By default, all trainable ones outside normalisation layers. The
                 others are trained as point estimates.
-            init_scale: The posterior scale at the start, without `moped_delta`.
+            init_scale: The posterior scale at the start. By default 0.3 / √(the layer's inputs),
+                and 0.01 for biases and with `moped_delta`.
             moped_select: The Bayesian tensors whose scale `moped_delta` sets, named as in `select`;
                 by default all. The others start at `init_scale`, with a prior still centred on w.
             noise: How training with `guide` draws. `shared` is one draw a batch. `flipout` and
@@ -192,14 +209,18 @@ class BayesianNetwork(nn.Module):
         self.train()
         self.bayesian_names = bayesian_names(self.net, select)
         start = {name: mean.requires_grad_().detach() for name, mean in self.means().items()}
-        scales = {name: torch.full_like(weights, init_scale) for name, weights in start.items()}
+        pretrained = moped_delta is not None
+        scales = {
+            name: torch.full_like(weights, init_scale or _first_scale(weights, pretrained))
+            for name, weights in start.items()
+        }
         if moped_delta is not None:
             for name in select_names(start, "*" if moped_select is None else moped_select):
                 # Zeros say nothing of the size that the weights will have.
                 by_moped = moped_delta * start[name].abs()
-                scales[name] = by_moped.where(by_moped.any(), init_scale)
+                scales[name] = by_moped.where(by_moped.any(), scales[name])
 
-        self.prior = NetworkPrior(start, prior, prior_scale, centred=moped_delta is not None)
+        self.prior = NetworkPrior(start, prior, prior_scale, centred=pretrained)
         self.mean_field = MeanField(scales)
         # As submodules their tensors move with the network, and have these keys in `state_dict`.
         self.raw_scales = self.mean_field.raw_scales
@@ -220,7 +241,7 @@ class BayesianNetwork(nn.Module):
     def model(self, x: Any, y: Any = None) -> Tensor:
         """Sample the weights from the prior and observe `y`. Returns the logits.
 
-        Both may be tensors, arrays, tables or lists. A label of −100 counts for nothing.
+        Both may be tensors, arrays, tables or lists. A dict as `x` is keyword arguments.
         """
         self._announce_parameters(of_guide=False)
         x = self._as_batch(x)
@@ -310,7 +331,8 @@ class BayesianNetwork(nn.Module):
 
     @property
     def prior_scale(self) -> float:
-        return self.prior.scale
+        """The widest standard deviation among the Normal priors."""
+        return max(self.prior.scales.values())
 
     def _priors_at(self, by_site: Mapping[str, Tensor]) -> dict[str, Distribution]:
         scales = {name: by_site[scale_site(name)] for name in self.prior.of_scales}
@@ -406,16 +428,17 @@ class BayesianNetwork(nn.Module):
                 raise ValueError("BatchNorm statistics need at least 2 reference inputs; got 1")
         self.reference.fix(inputs)
 
-    def _buffers_for(self, x: Tensor, learning: bool) -> dict[str, Tensor]:
+    def _buffers_for(self, x: Inputs, learning: bool) -> dict[str, Tensor]:
         """Copies unless it learns from `x`, so that held-out data leaves no trace."""
         if not learning:
             return cloned(self.net.named_buffers())
         self._frozen = self.frozen_batch_norms  # Remembered in case `net.eval()` comes next.
-        if any(layer.training for layer in self._batch_norms.values()):
-            self.reference.observe(x)
+        one_input = len(getattr(x, "tensors", ())) <= 1
+        if one_input and any(layer.training for layer in self._batch_norms.values()):
+            self.reference.observe(main_input(x))
         return {}
 
-    def _learn_after_all(self, x: Tensor, buffers: State, _gradient: Tensor) -> None:
+    def _learn_after_all(self, x: Inputs, buffers: State, _gradient: Tensor) -> None:
         self._buffers_for(x, learning=True)
         for name, buffer in self.net.named_buffers():
             if not buffer.equal(buffers[name]):
@@ -472,13 +495,12 @@ class BayesianNetwork(nn.Module):
 
     # Running the network
 
-    def _as_batch(self, inputs: Any) -> Tensor:
-        x = as_inputs(inputs)
-        checks.check_inputs(x)
+    def _as_batch(self, inputs: Any) -> Inputs:
+        x = checked_inputs(inputs)
         return x if x is inputs else matched_to(self.raw_scales, x)
 
     def _run_in_model(
-        self, x: Tensor, weights: State, tempering: Tempering, has_targets: bool
+        self, x: Inputs, weights: State, tempering: Tempering, has_targets: bool
     ) -> tuple[Tensor, torch.Size]:
         """The outputs of every particle in `weights`, and their shape for one particle."""
         first = weights[self.bayesian_names[0]]
@@ -507,7 +529,7 @@ class BayesianNetwork(nn.Module):
             outputs.register_hook(partial(self._learn_after_all, x, buffers))
         return outputs, shape
 
-    def _noise(self, x: Tensor, draw: State) -> AbstractContextManager:
+    def _noise(self, x: Inputs, draw: State) -> AbstractContextManager:
         if self.noise == "shared" or not self.training or torch.compiler.is_compiling():
             return nullcontext()
         checks.check_choice("noise", self.noise, get_args(Noise))
@@ -515,7 +537,7 @@ class BayesianNetwork(nn.Module):
         drawn = {name: Drawn(draw[name], mean, raw) for (name, mean), raw in parts}
         return PerExampleNoise(self.noise, self.net, drawn, x, self.generator)
 
-    def _run(self, x: Tensor, buffers: dict[str, Tensor], noisy: bool, weights: State) -> Tensor:
+    def _run(self, x: Inputs, buffers: dict[str, Tensor], noisy: bool, weights: State) -> Tensor:
         """`[example, ...]` outputs for one draw, as the likelihood reads them."""
         pairs = zip(self.bayesian_names, self.raw_scales, strict=True)
         draw = {name: weights[name].to(like) for name, like in pairs}
@@ -523,9 +545,10 @@ class BayesianNetwork(nn.Module):
         with self._noise(x, draw) if noisy else nullcontext():
             outputs = run_particle(self.net, draw, x, plainly)
         checks.check_network_output(outputs, len(x))
+        outputs = self.likelihood.read(at_least_float32(outputs))
         if checks.can_read_freely(outputs):
             checks.check_logit_values(outputs)
         if not (self._graph_checked or torch.compiler.is_compiling()) and outputs.requires_grad:
             refuse_reentrant_checkpoints(outputs)
             self._graph_checked = True
-        return self.likelihood.read(at_least_float32(outputs))
+        return outputs

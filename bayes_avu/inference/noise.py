@@ -20,6 +20,7 @@ from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.errors import warn
 from bayes_avu.inference.guide import scale_from_raw, standard_normal
 from bayes_avu.networks.copies import private_copy
+from bayes_avu.networks.functional import Inputs, call, layout_of
 
 Noise = Literal["shared", "local", "flipout"]
 
@@ -29,7 +30,7 @@ _LAYERS = frozenset(
 )
 # An input of zeros has no variance, and the root has no gradient there.
 _LEAST_VARIANCE = 1e-30
-_READ_ONCE: WeakKeyDictionary[nn.Module, tuple[torch.Size, set[str]]] = WeakKeyDictionary()
+_READ_ONCE: WeakKeyDictionary[nn.Module, tuple[tuple, set[str]]] = WeakKeyDictionary()
 
 
 class Drawn(NamedTuple):
@@ -46,7 +47,7 @@ def _layer_call(args: tuple, kwargs: dict) -> tuple[Tensor, Tensor, Tensor | Non
     return others.pop("input"), others.pop("weight"), others.pop("bias", None), args[3:], others
 
 
-def _probe(net: nn.Module, x: Tensor) -> set[str]:
+def _probe(net: nn.Module, x: Inputs) -> set[str]:
     net, reads, by_layers = private_copy(net), Counter[int](), set[int]()
 
     def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
@@ -60,27 +61,27 @@ def _probe(net: nn.Module, x: Tensor) -> set[str]:
         return result
 
     with torch.no_grad(), Watching(note):
-        net(x)
+        call(net, x)
     return {name for name, p in net.named_parameters() if id(p) in by_layers and reads[id(p)] == 1}
 
 
-def _read_once(net: nn.Module, x: Tensor) -> set[str]:
+def _read_once(net: nn.Module, x: Inputs) -> set[str]:
     """The parameters that one linear or convolutional call reads, with the examples on axis 0.
 
     A tensor that is read twice must be the same draw both times, so its draw stays shared.
     """
-    if net not in _READ_ONCE or _READ_ONCE[net][0] != x.shape[1:]:
+    if net not in _READ_ONCE or _READ_ONCE[net][0] != layout_of(x):
         names: set[str] = set()
         if not any(map(is_compiled, net.modules())):
             # Two sizes, since another axis may happen to be as long as one of them.
-            two, three = (_probe(net, x[[0] * count].detach()) for count in (2, 3))
+            two, three = (_probe(net, x[[0] * count]) for count in (2, 3))
             names = two & three
         if not names:
             warn(
                 "noise= changes nothing here: it needs linear or convolutional layers that are "
                 "called once a pass, and are neither compiled nor scripted"
             )
-        _READ_ONCE[net] = (x.shape[1:], names)
+        _READ_ONCE[net] = (layout_of(x), names)
     return _READ_ONCE[net][1]
 
 
@@ -92,7 +93,7 @@ class PerExampleNoise(TorchFunctionMode):
         kind: Noise,
         net: nn.Module,
         draw: Mapping[str, Drawn],
-        x: Tensor,
+        x: Inputs,
         generator: torch.Generator | None,
     ) -> None:
         super().__init__()
@@ -140,5 +141,5 @@ class PerExampleNoise(TorchFunctionMode):
         shape = [len(like), *[1] * (like.ndim - 1)]
         shape[axis] = like.shape[axis]
         device = like.device if self._generator is None else self._generator.device
-        bits = torch.randint(2, shape, generator=self._generator, device=device)
-        return (2 * bits - 1).to(like)
+        coins = torch.rand(shape, generator=self._generator, device=device)
+        return coins.round_().mul_(2).sub_(1).to(like)

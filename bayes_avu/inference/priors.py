@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Transform, biject_to, constraints
 
 from bayes_avu._support.torch_internals import NORMALISATIONS
-from bayes_avu.core.choices import DEFAULT_PRIOR_SCALE
 from bayes_avu.inference.guide import WeightPrior, scale_from_raw
+
+# Over the root of a layer's number of inputs. `experiments/defaults.py` measures it.
+_PRIOR_WIDTH = 3.0
 
 Prior = Distribution | Mapping[str, Distribution]
 Selection = str | Iterable[str] | Callable[[str], bool]
@@ -59,6 +61,18 @@ def bayesian_names(net: nn.Module, select: Selection | None) -> list[str]:
 def scale_site(name: str) -> str:
     """The sample site of the scale of this tensor's prior."""
     return f"{name}_prior_scale"
+
+
+def fan_in_scale(weights: Tensor) -> float:
+    """The size of weights that keeps a layer's outputs as large as its inputs."""
+    return weights[0].numel() ** -0.5
+
+
+def _usual_scale(weights: Tensor) -> float:
+    """Never narrower than the weights are, as an embedding's would be."""
+    if weights.ndim < 2 or weights.is_meta:
+        return 1.0
+    return max(_PRIOR_WIDTH * fan_in_scale(weights), weights.float().square().mean().sqrt().item())
 
 
 def is_unbounded(distribution: Distribution) -> bool:
@@ -138,16 +152,21 @@ class NetworkPrior:
     Attributes:
         of_weights: By the tensor's name. Those left out have a Normal prior.
         of_scales: By the tensor's name: the prior of a latent scale that multiplies its prior.
-        scale: The standard deviation of a Normal prior that has none of its own.
+        scales: By the tensor's name, the standard deviation of a Normal prior that has no other.
         means: For each tensor, a buffer that shifts its prior, or `None`.
         raw_scales: For each tensor, a buffer with its Normal's own raw scales, or `None`.
     """
 
     def __init__(
-        self, start: Mapping[str, Tensor], prior: Prior | None, scale: float | Prior, centred: bool
+        self,
+        start: Mapping[str, Tensor],
+        prior: Prior | None,
+        scale: float | Prior | None,
+        centred: bool,
     ) -> None:
         hierarchical = isinstance(scale, Distribution | Mapping)
-        self.scale = DEFAULT_PRIOR_SCALE if hierarchical else float(scale)  # type: ignore[arg-type]
+        number = 1.0 if hierarchical or (centred and scale is None) else scale
+        self.scales = {name: float(number or _usual_scale(w)) for name, w in start.items()}  # type: ignore[arg-type]
         self.of_weights = _by_name("prior", prior, start)
         self.of_scales = _by_name("prior_scale", scale if hierarchical else None, start)
         self._places = {name: str(place) for place, name in enumerate(start)}
@@ -169,14 +188,14 @@ class NetworkPrior:
                     f"a scale is positive, but prior_scale={scale!r} is not; "
                     "use one such as dist.HalfNormal(1.0) or dist.LogNormal(0.0, 1.0)"
                 )
-        if len(self.of_weights) == len(start) and self.scale != DEFAULT_PRIOR_SCALE:
+        if len(self.of_weights) == len(start) and number not in (None, 1):
             raise ValueError(
                 f"prior= covers every tensor, so prior_scale={scale} would do nothing; "
                 "give the scale to the distribution itself"
             )
 
     def normal(self, name: str) -> tuple[Tensor | None, Tensor | None]:
-        """A tensor's own mean and raw scale. `None` stands for 0, and for `scale`."""
+        """A tensor's own mean and raw scale. `None` stands for 0, and for its entry in `scales`."""
         place = self._places[name]
         return getattr(self.means, place), getattr(self.raw_scales, place)
 
@@ -205,7 +224,7 @@ class NetworkPrior:
             spare_axes = [1] * (like.ndim - len(shape))
             latent_scale = latent_scale.reshape((*particles, *spare_axes, *shape))
         if name not in self.of_weights:
-            scale = self.scale if raw_scale is None else scale_from_raw(raw_scale)
+            scale = self.scales[name] if raw_scale is None else scale_from_raw(raw_scale)
             return WeightPrior.over(like, centre, scale if latent_scale is None else latent_scale)
 
         prior = self.of_weights[name] = _moved(self.of_weights[name], like, {})

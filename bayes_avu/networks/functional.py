@@ -1,20 +1,25 @@
 """Running a network: with other tensors in the place of its own, and within a memory budget."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, jit, nn
 from torch.func import functional_call
 
 from bayes_avu._support import torch_internals
 from bayes_avu._support.torch_internals import Watching, tensors_in
-from bayes_avu.core.checks import check_network_output, warn_if_classes_come_first
+from bayes_avu.core.checks import (
+    as_inputs,
+    check_inputs,
+    check_network_output,
+)
 from bayes_avu.core.choices import DEFAULT_MEMORY_MB
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.errors import UnsupportedNetworkError, warn
@@ -26,23 +31,33 @@ _LIVE_ACTIVATIONS = 8
 # On a CPU, a layer's output should still be in cache when the next layer reads it.
 _CPU_BYTES = _LIVE_ACTIVATIONS * 8 * 2**20
 _LEAST_CPU_CHUNK = 4
+INPUT_KEYS = [
+    "x",
+    "image",
+    "images",
+    "img",
+    "pixel_values",
+    "input_ids",
+    "input",
+    "inputs",
+    "features",
+]
 
 
 @dataclass(frozen=True, eq=False)
 class Keywords:
-    """A network's input, with its keyword arguments. Each has one row for each example."""
+    """A network's keyword arguments, the main one first. Each has one row for each example."""
 
-    main: Tensor
-    others: dict[str, Tensor]
+    tensors: dict[str, Tensor]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Keywords":
-        return Keywords(change(self.main), {name: change(t) for name, t in self.others.items()})
+        return Keywords({name: change(tensor) for name, tensor in self.tensors.items()})
 
     def to(self, device: torch.device | None) -> "Keywords":
         return self.map(lambda tensor: tensor.to(device))
 
     def __len__(self) -> int:
-        return len(self.main)
+        return len(main_input(self))
 
     def __getitem__(self, rows: Any) -> "Keywords":
         return self.map(lambda tensor: tensor[rows])
@@ -53,27 +68,58 @@ _Inputs = TypeVar("_Inputs", bound=Inputs)
 
 
 def main_input(x: Inputs) -> Tensor:
-    return x if isinstance(x, Tensor) else x.main
+    return x if isinstance(x, Tensor) else next(iter(x.tensors.values()))
+
+
+def checked_inputs(inputs: Any) -> Inputs:
+    """From an array or a table; or from a mapping, whose text, such as a path, is left out."""
+    if not isinstance(inputs, Mapping):
+        x = as_inputs(inputs)
+        check_inputs(x)
+        return x
+    tensors = {
+        name: as_inputs(inputs[name])
+        for name in sorted(inputs, key=lambda name: name not in INPUT_KEYS)
+        if isinstance(inputs[name], Tensor) or np.asarray(inputs[name]).dtype.kind in "biuf"
+    }
+    if len({tensor.shape[:1] for tensor in tensors.values()}) != 1:
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        raise ValueError(f"each input must have one row for each example; the batch has {shapes}")
+    check_inputs(next(iter(tensors.values())))
+    return Keywords(tensors)
 
 
 def layout_of(x: Inputs) -> tuple:
     """Equal for batches that take the same way through a network."""
-    return main_input(x).shape[1:], *getattr(x, "others", ())
+    return main_input(x).shape[1:], *getattr(x, "tensors", ())
 
 
-def call(net: Callable, x: Inputs, *args: Any) -> Any:
-    """`net(x, *args)`, with the keyword arguments that `x` has."""
-    if not isinstance(x, Keywords):
-        return net(x, *args)
-    inner = net.func if isinstance(net, partial) else net  # Pyro's handlers wrap a model so.
-    takes = inspect.getfullargspec(getattr(inner, "forward", inner))
-    keywords = {}
-    for name, tensor in x.others.items():
-        if takes.varkw or name in takes.args + takes.kwonlyargs:
-            keywords[name] = tensor
-        else:
-            warn(f"the network takes no argument {name!r}; it is left out")
-    return net(x.main, *args, **keywords)
+def arguments_for(net: Callable, x: Inputs) -> tuple[tuple, dict[str, Tensor]]:
+    """The main input goes first, by position, unless the network knows it by name."""
+    if isinstance(x, Tensor):
+        return (x,), {}
+    takes = inspect.getfullargspec(getattr(net, "forward", net))
+    named = takes.args + takes.kwonlyargs
+    keywords = dict(x.tensors)
+    main = next(iter(keywords))
+    by_position = main not in named and (takes.args[1:] or takes.varargs or not takes.varkw)
+    positional = (keywords.pop(main),) if by_position else ()
+    for name in () if takes.varkw else keywords.keys() - named:
+        warn(f"the network takes no argument {name!r}; it is left out")
+        del keywords[name]
+    return positional, keywords
+
+
+def unwrapped(output: Any) -> Any:
+    """The logits, where an output holds them as those of transformers and torchvision do."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output.get("out", output))
+    return getattr(output, "logits", output)
+
+
+def call(net: Callable, x: Inputs) -> Any:
+    positional, keywords = arguments_for(net, x)
+    return unwrapped(net(*positional, **keywords))
 
 
 def matched_to(net: nn.Module, x: _Inputs) -> _Inputs:
@@ -101,7 +147,6 @@ def bytes_per_example(net: nn.Module, x: Inputs) -> int:
                 hooks.enter_context(layer.register_forward_hook(record))
         output = call(net, probe)
     check_network_output(output, len(probe))
-    warn_if_classes_come_first(output, main_input(probe))
     return _LIVE_ACTIVATIONS * (max(sizes) // len(probe) + 1)
 
 
@@ -137,27 +182,28 @@ class _ThroughTwins(nn.Module):
         super().__init__()
         self.net = net
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Inputs) -> Any:
         twins: dict[nn.Module, nn.Module] = {}
         top = torch_internals.shallow_twin(self.net, twins)
         before = {module: vars(twin).copy() for module, twin in twins.items()}
-        output = top(x)
+        output = call(top, x)
         for module, twin in twins.items():
             old = before[module]
             vars(module).update({n: v for n, v in vars(twin).items() if old.get(n, old) is not v})
         return output
 
 
-def run_with(net: nn.Module, state: State, x: Tensor, has_ties: bool) -> Any:
+def run_with(net: nn.Module, state: State, x: Inputs, has_ties: bool) -> Any:
     """`net(x)` in its present mode, with `state` in the place of the tensors of those names."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return functional_call(net, dict(state), (x,), tie_weights=has_ties)
+        arguments = arguments_for(net, x)
+        return unwrapped(functional_call(net, dict(state), *arguments, tie_weights=has_ties))
     if not any(module.training for module in net.modules()):
         # In this mode layers cache what they derive from their weights.
-        return private_copy(net, state, with_gradients=True)(x)
+        return call(private_copy(net, state, with_gradients=True), x)
     inner = {f"net.{name}": tensor for name, tensor in state.items()}
     run = partial(functional_call, _ThroughTwins(net), inner, tie_weights=has_ties)
-    if x.is_cpu and x.ndim == 4 and _TAKES_CHANNELS_LAST.get(net, True):
+    if isinstance(x, Tensor) and x.is_cpu and x.ndim == 4 and _TAKES_CHANNELS_LAST.get(net, True):
         # A CPU convolves about a quarter faster in this layout. It changes no result.
         untried = net not in _TAKES_CHANNELS_LAST
         buffers = [(buffer, buffer.clone()) for buffer in net.buffers() if untried]

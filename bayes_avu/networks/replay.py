@@ -23,7 +23,7 @@ from bayes_avu._support.torch_internals import (
     written_by,
 )
 from bayes_avu.networks.copies import State, cloned, private_copy
-from bayes_avu.networks.functional import matched_to
+from bayes_avu.networks.functional import Inputs, call, layout_of, main_input, matched_to
 
 
 @dataclass(frozen=True)
@@ -156,8 +156,8 @@ def agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
 
 
 # For each network, the batch of this step and its replay.
-_STEP: ContextVar[dict[nn.Module, tuple[Tensor, Replay]] | None] = ContextVar("step", default=None)
-_VERDICTS: WeakKeyDictionary[nn.Module, tuple[torch.Size, bool]] = WeakKeyDictionary()
+_STEP: ContextVar[dict[nn.Module, tuple[Inputs, Replay]] | None] = ContextVar("step", default=None)
+_VERDICTS: WeakKeyDictionary[nn.Module, tuple[tuple, bool]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -171,26 +171,26 @@ def sharing_backbones() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _can_share(net: nn.Module, draw: State, x: Tensor) -> bool:
+def _can_share(net: nn.Module, draw: State, x: Inputs) -> bool:
     """Checked against the plain path in evaluation mode, where nothing is random."""
-    if net not in _VERDICTS or _VERDICTS[net][0] != x.shape[1:]:
+    if net not in _VERDICTS or _VERDICTS[net][0] != layout_of(x):
         draw = cloned(draw.items())
         other = {name: 1.5 * tensor + 0.01 for name, tensor in draw.items()}
         watched = private_copy(net, draw)
         probe = matched_to(net, x[:2])
         replay = Replay(watched, draw)
-        with torch.autocast(x.device.type, enabled=False):
-            replay.record(lambda: watched(probe))
+        with torch.autocast(main_input(x).device.type, enabled=False):
+            replay.record(lambda: call(watched, probe))
             verdict = (
                 replay.usable
                 and replay.has_backbone
-                and agrees(lambda: replay.repeat(other), private_copy(net, other)(probe))
+                and agrees(lambda: replay.repeat(other), call(private_copy(net, other), probe))
             )
-        _VERDICTS[net] = (x.shape[1:], verdict)
+        _VERDICTS[net] = (layout_of(x), verdict)
     return _VERDICTS[net][1]
 
 
-def run_particle(net: nn.Module, draw: State, x: Tensor, plainly: Callable[[], Any]) -> Any:
+def run_particle(net: nn.Module, draw: State, x: Inputs, plainly: Callable[[], Any]) -> Any:
     """What `plainly()` gives, which runs `net` on `x` with `draw`."""
     step = _STEP.get()
     if step is None or not torch.is_grad_enabled() or not _can_share(net, draw, x):

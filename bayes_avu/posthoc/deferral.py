@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from bayes_avu.core.choices import DEFAULT_CAUTIOUS, DEFAULT_GATE, DeferralScore, check_share
 from bayes_avu.core.outcomes import Outcomes, require_labels
-from bayes_avu.core.prediction import Prediction, Scored
+from bayes_avu.core.prediction import Scored
 from bayes_avu.errors import DeferralWarning, warn
 from bayes_avu.posthoc.bounds import (
     ACCEPT_ALL,
@@ -43,6 +44,14 @@ class UncertifiedWarning(DeferralWarning):
     ) -> None:
         super().__init__(message)
         self.classes, self.more_labels = tuple(classes), more_labels
+
+
+def _check_tolerance(prediction: Scored) -> None:
+    if getattr(prediction, "tolerance", 0) is None:
+        raise ValueError(
+            "a rule must know which errors are too large. Apply a calibration, or use "
+            "prediction.with_tolerance(...)"
+        )
 
 
 @dataclass(frozen=True)
@@ -121,14 +130,17 @@ class DeferralRule:
             )
         return torch.zeros_like(outcomes.predicted, dtype=torch.bool)
 
-    def accept(self, prediction: Scored, drifted: Tensor | bool | None = None) -> Tensor:
-        """`[example]` booleans. Apply the same calibration first as for the fitting data.
+    def accept(self, prediction: Any, drifted: Tensor | bool | None = None) -> Tensor:
+        """Booleans, shaped as the labels. Apply the same calibration first as for the fitting data.
 
         Args:
             drifted: Whether the cautious thresholds apply: to all, or to each `[example]`. By
                 default they apply where `Outcomes.drifted` says so, and otherwise nowhere.
         """
-        outcomes = prediction.outcomes
+        if not isinstance(prediction, Outcomes):
+            _check_tolerance(prediction)
+            return self.accept(prediction.of_every_label, drifted).view(prediction.shape)
+        outcomes = prediction
         scores = (outcomes.uncertainty(self.uncertainty), outcomes.predicted)
         accept = self.is_sure(*scores) & ~self.unfamiliar(outcomes)
         if drifted is None:
@@ -344,6 +356,7 @@ def fit_deferral(
     for name, rate in rates.items():
         if rate is not None:
             check_share(name, rate)
+    _check_tolerance(prediction)
     outcomes = prediction.outcomes
     classes = _chosen_classes(per_class, outcomes.num_classes)
     if classes and max_risk is None:
@@ -381,7 +394,7 @@ def fit_deferral(
         )
         rule = replace(rule, cautious_thresholds=thresholds)
 
-    if isinstance(prediction, Prediction) and prediction.fitted_temperature:
+    if getattr(prediction, "fitted_temperature", False):
         warn(
             "this data also fitted the temperature, so the rule carries no guarantee. Fit the "
             "temperature on one part, prediction[:n], and the rule on the rest, prediction[n:].",

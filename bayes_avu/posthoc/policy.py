@@ -40,8 +40,8 @@ class CandidateSets:
         The most probable class is always in, so that no list is empty.
         """
         probs = prediction.probs if isinstance(prediction, Prediction) else prediction
-        classes = torch.arange(probs.shape[1], device=probs.device)
-        return (probs >= self.least_probability) | (classes == probs.argmax(1, keepdim=True))
+        classes = torch.arange(probs.shape[-1], device=probs.device)
+        return (probs >= self.least_probability) | (classes == probs.argmax(-1, keepdim=True))
 
 
 def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:
@@ -57,6 +57,7 @@ def fit_sets(prediction: Prediction, coverage: float = 0.95) -> CandidateSets:
             deferred ones alone, it is less often.
     """
     check_share("coverage", coverage)
+    prediction = prediction.flattened()
     labels = require_labels(prediction.labels)
     scores, order = prediction.probs.gather(1, labels[:, None])[:, 0].sort()
     sizes = prediction.outcomes.group_sizes()[order]

@@ -1,29 +1,26 @@
 """Temperatures, fitted by likelihood or by accuracy versus uncertainty (AvUTS)."""
 
 import math
-import zlib
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, get_args
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
+from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
 from bayes_avu import metrics
+from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.avuc import BatchScores, avuc_from_scores, score_batch
 from bayes_avu.core.choices import Objective, Uncertainty, check_choice
 from bayes_avu.core.outcomes import require_labels
-from bayes_avu.core.prediction import Prediction, Scored
+from bayes_avu.core.prediction import Maps, Prediction, Scored
+from bayes_avu.core.regression import RegressionPrediction
 from bayes_avu.core.uncertainty import log_probabilities, pool_views
 from bayes_avu.errors import TemperatureBoundWarning, warn
 from bayes_avu.metrics import midpoint_threshold, require_both_outcomes
-
-
-def logit_checksum(prediction: Prediction) -> int:
-    return zlib.crc32(prediction.logits[0].contiguous().numpy().data)
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,8 @@ class Calibration:
         uncertainty: The uncertainty that `threshold` applies to.
         objective: What chose the temperature.
         fitted_on: A checksum of the validation logits, by which `fit_deferral` notices reuse.
+        tolerance: In a regression, the error up to which an answer is accurate. There the
+            temperature multiplies the deviation.
     """
 
     temperature: float
@@ -43,6 +42,7 @@ class Calibration:
     uncertainty: Uncertainty = "entropy"
     objective: str = "none"
     fitted_on: int | None = None
+    tolerance: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < math.inf:
@@ -59,12 +59,19 @@ class Calibration:
         """What `[draw, example, class]` logits are divided by."""
         return self.temperature
 
-    def apply(self, prediction: Prediction) -> Prediction:
-        """A new, calibrated prediction."""
+    def apply(self, prediction: Any) -> Any:
+        """A new, calibrated prediction of the same kind."""
+        if isinstance(prediction, Maps):
+            raise ValueError("these maps keep no logits to scale; use predict(..., calibration=)")
+        fitted = self.fitted_on == prediction.checksum
+        if isinstance(prediction, RegressionPrediction):
+            scaled = prediction.scaled(self.temperature).with_tolerance(self.tolerance)
+            return replace(scaled, fitted_temperature=fitted)
+        divisor = self.temperatures(prediction.novelty_by_layer)
+        if isinstance(divisor, Tensor):
+            divisor = divisor.view(-1, *[1] * len(prediction.shape))
         return prediction.with_logits(
-            prediction.logits / self.temperatures(prediction.novelty_by_layer),
-            fitted_temperature=self.fitted_on == logit_checksum(prediction),
-            temperature=self.temperature,
+            prediction.logits / divisor, fitted_temperature=fitted, temperature=self.temperature
         )
 
 
@@ -160,7 +167,8 @@ class _Part:
     """One part of the objective: the clean examples, or the shifted ones."""
 
     def __init__(self, prediction: Prediction, name: str) -> None:
-        if (layers := prediction.novelty_by_layer) is None:
+        layers = getattr(prediction, "novelty_by_layer", None)
+        if layers is None:
             raise ValueError(
                 f"a temperature for each input needs novelty, and {name} has none. Call "
                 "fit_novelty, and then predict(..., novelty=)"
@@ -260,48 +268,52 @@ def fit_adaptive(
 Bounds = tuple[float, float]
 
 DEFAULT_BOUNDS: Bounds = (0.05, 20.0)
-# Hard counts and hard gates make the AvU objectives jagged; a grid finds the right valley first.
+# Hard counts and hard gates make the paper's objectives jagged; a grid finds the right valley first.
 _GRID_POINTS = 41
-_LOGITS_FOR_GRID, _FEWEST_FOR_GRID = 2**20, 1000
+# One number needs no more than this many logits, of at least so many pixels.
+_ENOUGH_LOGITS = 2**19
+_FEWEST_PIXELS = 2**13
+# The `balanced` objective gains under shift by doubting more than the clean data shows reason to.
+# Where errors are rare it would do so without limit.
+_MOST_DOUBT = 1.2
 
 
-def _at(prediction: Prediction, temperature: float) -> Prediction:
-    return prediction.with_logits(prediction.logits / temperature)
+def _for_fitting(prediction: Any) -> Any:
+    """One answer for each row; and of very many pixels, a random choice."""
+    if isinstance(prediction, RegressionPrediction):
+        return prediction.with_tolerance()
+    flat = prediction.flattened()
+    room = max(_FEWEST_PIXELS, _ENOUGH_LOGITS // (flat.num_draws * flat.num_classes))
+    if flat is prediction or len(flat) <= room:
+        return flat
+    return flat[torch.randperm(len(flat), generator=seeded_generator("pixels"))[:room]]
 
 
-def _search(cost: Callable[[Prediction], float], prediction: Prediction, bounds: Bounds) -> float:
-    """The temperature at which `cost` of the scaled prediction is least."""
+def _search(cost: Callable[[float], float], bounds: Bounds, points: int = 2) -> float:
+    """The temperature of the least `cost`, near the best of so many `points`."""
     if not 0 < bounds[0] < bounds[1] < math.inf:
         raise ValueError(f"bounds must be (low, high) with 0 < low < high; got {bounds}")
-    grid, size = np.geomspace(*bounds, _GRID_POINTS), prediction.logits.numel()
-
-    @cache
-    def at(temperature: float) -> float:
-        return cost(_at(prediction, temperature))
-
-    # Of very many logits, a part finds the valley, and all of them its floor.
-    stride = min(size // _LOGITS_FOR_GRID, len(prediction) // _FEWEST_FOR_GRID)
-    part = prediction[::stride] if stride > 3 else None
-    best = int(np.argmin([at(t) if part is None else cost(_at(part, t)) for t in grid]))
-    for step in (-1, 1):
-        while 0 <= best + step < _GRID_POINTS and at(grid[best + step]) < at(grid[best]):
-            best += step
+    grid = np.geomspace(*bounds, points)
+    costs = list(map(cost, grid))
+    best = int(np.argmin(costs))
     refined = minimize_scalar(
-        lambda log_temperature: at(math.exp(log_temperature)),
-        bounds=np.log(grid[[max(best - 1, 0), min(best + 1, _GRID_POINTS - 1)]]),
+        lambda log_temperature: cost(math.exp(log_temperature)),
+        bounds=np.log(grid[[max(best - 1, 0), min(best + 1, points - 1)]]),
         method="bounded",
-        options={"xatol": 1e-5},
+        options={"xatol": 1e-4},
     )
-    return math.exp(refined.x) if refined.fun < at(grid[best]) else float(grid[best])
+    return math.exp(refined.x) if refined.fun < costs[best] else float(grid[best])
 
 
 def _finish(
-    prediction: Prediction,
+    prediction: Any,
+    data: Any,
     temperature: float,
     bounds: Bounds,
     objective: str,
     uncertainty: Uncertainty,
 ) -> Calibration:
+    """`data` is what `_for_fitting` made of `prediction`."""
     for side, bound in zip(("lower", "upper"), bounds, strict=True):
         if math.isclose(temperature, bound, rel_tol=0.02):
             advice = (
@@ -314,21 +326,36 @@ def _finish(
                 f"the {objective} temperature ended at its {side} bound, {bound:g}. {advice}",
                 TemperatureBoundWarning,
             )
-    threshold = fit_threshold(_at(prediction, temperature), uncertainty=uncertainty)
-    return Calibration(temperature, threshold, uncertainty, objective, logit_checksum(prediction))
+    threshold = fit_threshold(data.scaled(temperature), uncertainty=uncertainty)
+    tolerance = getattr(data, "tolerance", None)
+    return Calibration(
+        temperature, threshold, uncertainty, objective, prediction.checksum, tolerance=tolerance
+    )
 
 
-def _likelihood_temperature(prediction: Prediction, bounds: Bounds) -> float:
-    require_both_outcomes(prediction, "a temperature")
+def _likelihood_temperature(data: Any, bounds: Bounds) -> float:
+    require_both_outcomes(data, "a temperature")
     # A label given probability 0 costs the same at every temperature, and would drown the rest.
-    log_likelihood = prediction.outcomes.log_likelihood
-    assert log_likelihood is not None
-    possible = prediction[log_likelihood > -1e29]
-    return _search(metrics.nll, possible, bounds)
+    possible = data.outcomes.log_likelihood > -1e29
+    data = data if possible.all() else data[possible]
+    return _search(lambda temperature: metrics.nll(data.scaled(temperature)), bounds, points=5)
+
+
+def _highest_temperature(data: Any, anchor: float, bound: float) -> float:
+    """Where the mean doubt, 1 − confidence, is a fifth above that at `anchor`."""
+
+    @cache
+    def doubt(temperature: float) -> float:
+        return 1 - data.scaled(temperature).outcomes.confidence.double().mean().item()
+
+    limit = _MOST_DOUBT * doubt(anchor)
+    if doubt(bound) <= limit:
+        return bound
+    return brentq(lambda temperature: doubt(temperature) - limit, anchor, bound, rtol=1e-3)
 
 
 def fit_temperature(
-    prediction: Prediction,
+    prediction: Any,
     *,
     uncertainty: Uncertainty = "entropy",
     bounds: Bounds = DEFAULT_BOUNDS,
@@ -338,9 +365,12 @@ def fit_temperature(
 
     With `shifted`, it depends on each input's novelty, as in `fit_avuts`.
     """
-    temperature = _likelihood_temperature(prediction, bounds)
-    plain = _finish(prediction, temperature, bounds, "nll", uncertainty)
-    return plain if shifted is None else fit_adaptive(prediction, shifted, plain, bounds, None)
+    data = _for_fitting(prediction)
+    temperature = _likelihood_temperature(data, bounds)
+    plain = _finish(prediction, data, temperature, bounds, "nll", uncertainty)
+    if shifted is None:
+        return plain
+    return fit_adaptive(data, _for_fitting(shifted), plain, bounds, None)
 
 
 def _avu_cost(
@@ -361,7 +391,7 @@ def _avu_cost(
 
 
 def fit_avuts(
-    prediction: Prediction,
+    prediction: Any,
     *,
     objective: Objective = "balanced",
     uncertainty: Uncertainty = "entropy",
@@ -375,8 +405,8 @@ def fit_avuts(
         objective: `paper` minimises the paper's loss and `counts` maximises hard AvU, both at the
             threshold of the unscaled prediction. They tend to sharpen until the model is
             overconfident. `balanced` takes its threshold at the NLL temperature, weighs right and
-            wrong answers equally, and never goes below the NLL temperature; where it stops there,
-            the result's `objective` is `nll`.
+            wrong answers equally, and doubts at most a fifth more than that temperature does. It
+            never goes below it; where it stops there, the result's `objective` is `nll`.
         uncertainty: `entropy` or `mutual_information`.
         bounds: The range of temperatures to search. Ending on one of them warns.
         shifted: A labelled prediction for perturbed copies of the validation images, such as
@@ -384,16 +414,22 @@ def fit_avuts(
             by the NLL plus the AvUC term. Both predictions need novelty.
     """
     check_choice("objective", objective, get_args(Objective))
+    data = _for_fitting(prediction)
     if shifted is not None:
         check_choice("with shifted, objective", objective, ("balanced", "paper"))
         plain = fit_temperature(prediction, uncertainty=uncertainty, bounds=bounds)
-        return fit_adaptive(prediction, shifted, plain, bounds, objective)
-    require_both_outcomes(prediction, "a temperature")
-    anchor = _likelihood_temperature(prediction, bounds) if objective == "balanced" else 1.0
-    threshold = fit_threshold(_at(prediction, anchor), uncertainty=uncertainty)
-    temperature = _search(
-        lambda trial: _avu_cost(trial, objective, threshold, uncertainty), prediction, bounds
-    )
-    if objective == "balanced" and temperature <= anchor:
-        return _finish(prediction, anchor, bounds, "nll", uncertainty)
-    return _finish(prediction, temperature, bounds, objective, uncertainty)
+        return fit_adaptive(data, _for_fitting(shifted), plain, bounds, objective)
+    require_both_outcomes(data, "a temperature")
+    anchor = _likelihood_temperature(data, bounds) if objective == "balanced" else 1.0
+    threshold = fit_threshold(data.scaled(anchor), uncertainty=uncertainty)
+
+    def cost(temperature: float) -> float:
+        return _avu_cost(data.scaled(temperature), objective, threshold, uncertainty)
+
+    if objective != "balanced":
+        temperature = _search(cost, bounds, _GRID_POINTS)
+        return _finish(prediction, data, temperature, bounds, objective, uncertainty)
+    highest = _highest_temperature(data, anchor, bounds[1])
+    temperature = _search(cost, (anchor, highest)) if highest > anchor else anchor
+    chosen_by = "balanced" if temperature > anchor * 1.001 else "nll"
+    return _finish(prediction, data, temperature, bounds, chosen_by, uncertainty)

@@ -21,7 +21,8 @@ from bayes_avu.core.prediction import DrawOrigin
 from bayes_avu.core.uncertainty import apply_view, at_least_float32
 from bayes_avu.errors import SharedStatisticsWarning, warn
 from bayes_avu.inference.elbo import owner_of
-from bayes_avu.inference.label_site import class_logits, find_label_site
+from bayes_avu.inference.label_site import class_logits, find_label_site, is_label_site
+from bayes_avu.inference.likelihood import CategoricalLikelihood, Likelihood, NormalLikelihood
 from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.networks.batchnorm import warn_if_batch_dependent
 from bayes_avu.networks.copies import private_copy
@@ -53,7 +54,10 @@ class Draws(ABC):
 
     Attributes:
         views: Draw d sees `views[d % len(views)]`. They are as many as the draws share evenly.
+        likelihood: It reads the network's outputs, and the targets.
     """
+
+    likelihood: Likelihood = CategoricalLikelihood()
 
     def __init__(self, count: int, sampling: Sampling, random: bool = True) -> None:
         views = (UNCHANGED, *sampling.views)
@@ -74,7 +78,15 @@ class Draws(ABC):
 
     @abstractmethod
     def _logits(self, x: Inputs, draws: range, describer: Describer | None) -> Tensor:
-        """As `logits`, for the model's own draws, with no views."""
+        """`[draw, example, ...]` outputs of the model's own draws, with no views."""
+
+    def _read(self, x: Inputs, draws: range, describer: Describer | None) -> Tensor:
+        outputs = self._logits(x, draws, describer).cpu()
+        return self.likelihood.read(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2])
+
+    def logit_shape(self, x: Inputs) -> torch.Size:
+        """`[..., class]`, for one example like those of `x`."""
+        return self._read(x[:1], range(1), None).shape[2:]
 
     def _network(self, draw: int) -> nn.Module:
         return self.mean_network()
@@ -99,7 +111,7 @@ class Draws(ABC):
         """
         count = len(self.views)
         if count == 1:
-            return self._logits(x, draws, describer).cpu()
+            return self._read(x, draws, describer)
         if not isinstance(x, Tensor):
             raise ValueError("views would change the images but not the other keys; pass views=()")
         by_draw: dict[int, Tensor] = {}
@@ -108,10 +120,10 @@ class Draws(ABC):
             repeats = self._repeats
             of_model = range(first // repeats, same_view[-1] // repeats + 1, count // repeats)
             view = apply_view(x, self.views[first % count])
-            logits = self._logits(view, of_model, None if first else describer)
+            logits = self._read(view, of_model, None if first else describer)
             if logits.ndim != 3:
                 raise ValueError("views need one answer an image, not one a pixel; pass views=()")
-            by_draw.update(zip(same_view, logits.cpu(), strict=True))
+            by_draw.update(zip(same_view, logits, strict=True))
         return torch.stack([by_draw[draw] for draw in draws])
 
 
@@ -140,7 +152,7 @@ class WeightDraws(Draws):
             bnn.warn_if_only_another_guide_was_trained()
         super().__init__(len(self._numbers), sampling)
         self._fast = fast
-        self._likelihood = bnn.likelihood
+        self.likelihood = bnn.likelihood
         self._bank = bank_of(bnn, sampling, other)
         self._snapshot = snapshot = self._bank.snapshot
         self._origin = origin = replace(snapshot.origin, samples=samples, beta=source.beta)
@@ -170,8 +182,13 @@ class WeightDraws(Draws):
         x = matched_to(self._snapshot.net, x)
         with self._bank.lock, torch.inference_mode(False), torch.no_grad():
             self._bank.prepare(x, self._numbers, self._memory, self._fast)
-            outputs = self._bank.outputs(x, draws, describer)
-            return self._likelihood.read(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2])
+            return self._bank.outputs(x, draws, describer)
+
+    def logit_shape(self, x: Inputs) -> torch.Size:
+        key = layout_of(x), repr(self.likelihood)
+        if key not in self._bank.logit_shapes:
+            self._bank.logit_shapes[key] = super().logit_shape(x)
+        return self._bank.logit_shapes[key]
 
 
 class Networks(nn.Module):
@@ -314,6 +331,12 @@ class PyroDraws(Draws):
                 self._recorder.add(draw, values)
         return torch.stack(each)
 
+    def _read(self, x: Inputs, draws: range, describer: Describer | None) -> Tensor:
+        return self._logits(x, draws, describer).cpu()  # Its site has read the outputs already.
+
+    def logit_shape(self, x: Inputs) -> torch.Size:
+        return self._draw(x[:2], 0)[0].shape[1:]
+
     def _device(self) -> torch.device | None:
         """That of the guide's or the model's parameters, where those can be found."""
         owners = map(owner_of, (self._source.guide, self._model))
@@ -342,9 +365,13 @@ class PyroDraws(Draws):
         sampled = [
             n for n, s in trace.nodes.items() if s["type"] == "sample" and n not in not_labels
         ]
+        if self._obs_site is None and not any(is_label_site(trace.nodes[n]) for n in sampled):
+            sampled = sampled[-1:]  # Normal latents look like a Normal target, which comes last.
         site = find_label_site(trace, self._obs_site, sampled)
         self._obs_site = site["name"]
         logits = class_logits(site)
+        if not is_label_site(site):
+            self.likelihood = NormalLikelihood()
         if logits.shape[1:] == (1, 2):
             logits = logits[:, 0]  # A Bernoulli on a network's [example, 1] output.
         if logits.ndim < 2 or len(logits) != len(x):

@@ -25,7 +25,7 @@ from bayes_avu.errors import warn
 from bayes_avu.inference.elbo import beta_of, owner_of
 from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.networks.copies import State
-from bayes_avu.networks.functional import Inputs, call, main_input, matched_to
+from bayes_avu.networks.functional import INPUT_KEYS, Inputs, Keywords, call, main_input, matched_to
 
 GivenSamples: TypeAlias = Mapping[str, Any] | MCMC
 
@@ -70,12 +70,20 @@ def trace_of(function: Callable, x: Any, labels: Tensor | None = None) -> poutin
     """Of a model or guide on `(x, labels)`, or on `x` alone if it takes no labels."""
     inner = poutine.unwrap(function)
     arguments: tuple = (labels,)
+    signature = inspect.signature(getattr(inner, "forward", inner))
     try:
-        inspect.signature(getattr(inner, "forward", inner)).bind_partial(x, labels)
+        signature.bind_partial(x, labels)
     except TypeError:
         arguments = ()
+    keywords = {}
+    if isinstance(x, Keywords):
+        # A model that does not name the other keys takes the whole dict, as it did in training.
+        keywords = dict(list(x.tensors.items())[1:])
+        named = keywords.keys() <= signature.parameters.keys()
+        by_position = named and next(iter(x.tensors)) in INPUT_KEYS
+        x, keywords = (main_input(x), keywords) if by_position else (x.tensors, {})
     with poutine.trace() as tracer:
-        call(function, x, *arguments)
+        function(x, *arguments, **keywords)
     return prune_subsample_sites(tracer.trace)
 
 
@@ -156,7 +164,7 @@ def other_weights(
         return OtherWeights(samples.at, means, samples, source.beta)
 
     # A posterior over weights does not depend on the data, but a guide may expect some.
-    x = bnn.reference.inputs if source.inputs is None else main_input(source.inputs)
+    x = bnn.reference.inputs if source.inputs is None else source.inputs
     y = None
     if x is not None:
         x = matched_to(bnn.net, x[[0, -1]])
@@ -164,7 +172,8 @@ def other_weights(
         is_new = isinstance(guide, AutoGuide) and guide.prototype_trace is None
         if is_new or isinstance(guide, GuideMessenger):
             # These run the model, and would take missing labels for one more latent.
-            y = x.new_zeros(bnn.mean_network()(x).shape[:-1], dtype=torch.long)
+            parameters = bnn.likelihood.read(call(bnn.mean_network(), x))
+            y = bnn.likelihood.distribution(parameters, None).mode
     draw = partial(_checked_draw, source.guide, shapes, x, y, sampling.seed)
     recorder = Recorder(sampling.num_samples, memory)
     sums: Any = Counter()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core import checks
-from bayes_avu.core.checks import IGNORED, as_inputs, as_labels, fitted_to
+from bayes_avu.core.checks import IGNORED, as_inputs
 from bayes_avu.core.choices import BatchNormMode
-from bayes_avu.core.prediction import Prediction
-from bayes_avu.networks.functional import Inputs, Keywords, layout_of, main_input
+from bayes_avu.core.outcomes import Outcomes, reduce_draws
+from bayes_avu.core.prediction import Maps, Prediction
+from bayes_avu.core.regression import RegressionPrediction
+from bayes_avu.core.uncertainty import entropy_of, log_probabilities
+from bayes_avu.inference.likelihood import CategoricalLikelihood, NormalLikelihood
+from bayes_avu.networks.functional import Inputs, Keywords, checked_inputs, layout_of, main_input
 from bayes_avu.posthoc.novelty import Novelty
+from bayes_avu.posthoc.temperature import Calibration
 from bayes_avu.prediction.descriptors import Describer
 from bayes_avu.prediction.draws import Draws, Model, draws_of, novelty_of
 from bayes_avu.prediction.latents import GivenSamples
@@ -26,8 +32,12 @@ Data = Tensor | np.ndarray | Iterable[Any]
 _TENSOR_BATCH = 1024
 # Of the first inputs, which a prediction keeps for ArviZ's `prior_predictive`: 1 MB.
 _KEPT_INPUT_ELEMENTS = 2**18
-_INPUT_KEYS = "x, image, images, img, pixel_values, input_ids, input, inputs, features"
-_LABEL_KEYS = "y, label, labels, target, targets"
+_LABEL_KEYS = ["y", "label", "labels", "target", "targets"]
+# With several labels for each example: the most logits to keep, the size of the sample that is
+# kept of more, and how many are made at a time.
+_MOST_LOGITS = 2**27
+_SAMPLED_LOGITS = 2**24
+_LOGITS_AT_ONCE = 2**22
 
 
 def _is_array(value: Any) -> bool:
@@ -41,11 +51,13 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, int | float | str | np.generic) or getattr(value, "ndim", 1) == 0
 
 
-def _is_pair(data: Any) -> bool:
-    """Whether it is `(x, y)`, and not two batches of inputs."""
+def _is_pair(data: Any, takes_floats: bool = False) -> bool:
+    """Whether it is `(x, y)`, and not two batches of inputs. Some tasks' labels are floats."""
     if not (isinstance(data, list | tuple) and len(data) == 2):
         return False
     x, y = data
+    if isinstance(x, Mapping):
+        return not isinstance(y, Mapping)
     if not _is_array(x):
         rows = isinstance(x, list | tuple) and bool(x) and isinstance(x[0], list | tuple)
         return rows and _is_numbers(x) and (_is_array(y) or np.ndim(y) < np.ndim(x))
@@ -54,7 +66,7 @@ def _is_pair(data: Any) -> bool:
     if len(x.shape) != len(y.shape) or x.shape[1:] != y.shape[1:]:
         return len(y.shape) < len(x.shape) or x.shape[0] == y.shape[0]
     # Tokens and their labels have one shape, as have two batches. A tuple of indices is a pair.
-    whole = not as_inputs(y).is_floating_point()
+    whole = not as_inputs(y).is_floating_point() or (takes_floats and isinstance(data, tuple))
     if whole and isinstance(data, list) and x.shape == y.shape:
         raise ValueError(
             "a list of two integer arrays of one shape could be inputs and labels, or two batches. "
@@ -63,48 +75,40 @@ def _is_pair(data: Any) -> bool:
     return whole and x.shape == y.shape
 
 
-def _from_mapping(batch: Mapping) -> tuple[Any, Any, dict[str, Tensor]]:
-    """The inputs, the labels, and the other keys' numbers. Text, such as a path, is left out."""
-    others = dict(batch)
-    inputs, labels = (
-        [others.pop(key) for key in keys.split(", ") if key in others]
-        for keys in (_INPUT_KEYS, _LABEL_KEYS)
-    )
-    if len(inputs) != 1 or len(labels) > 1:
+def _from_mapping(batch: Mapping) -> tuple[dict, Any]:
+    """The inputs, and any labels."""
+    inputs = dict(batch)
+    labels = [inputs.pop(key) for key in _LABEL_KEYS if key in inputs]
+    if not inputs or len(labels) > 1:
         raise ValueError(
-            f"a batch must be x, (x, y), or a dict with one of the keys {_INPUT_KEYS} "
-            f"and at most one of {_LABEL_KEYS}; this has {', '.join(map(str, batch))}"
+            "a batch must be x, (x, y), or a dict of inputs with at most one of the keys "
+            f"{', '.join(_LABEL_KEYS)}; this has {', '.join(map(str, batch))}"
         )
-    keywords = {}
-    for key, value in others.items():
-        if isinstance(value, Tensor) or np.asarray(value).dtype.kind in "biuf":
-            keywords[key] = as_inputs(value)
-            if keywords[key].shape[:1] != (len(inputs[0]),):
-                raise ValueError(f"the batch's {key!r} must have one row for each example")
-    return inputs[0], labels[0] if labels else None, keywords
+    return inputs, labels[0] if labels else None
 
 
 def _checked(batch: Any) -> tuple[Inputs, Tensor | None]:
-    x, y, keywords = batch, None, dict[str, Tensor]()
+    x, y = batch, None
     if isinstance(batch, Mapping):
-        x, y, keywords = _from_mapping(batch)
+        x, y = _from_mapping(batch)
     elif (
         isinstance(batch, list | tuple) and batch and (not _is_numbers(batch[0]) or _is_pair(batch))
     ):
         x, y = (*batch, None)[:2]
-    x = as_inputs(x)
-    checks.check_inputs(x)
+    x = checked_inputs(x)
+    if isinstance(x, Keywords) and len(x.tensors) == 1 and isinstance(batch, Mapping):
+        x = main_input(x)
     if y is not None:
-        y = as_labels(y)
-        if y.shape[:1] != x.shape[:1]:
+        y = checks.as_targets(y)
+        if y.shape[:1] != (len(x),):
             raise ValueError(
-                f"labels of shape {tuple(y.shape)} do not fit inputs of shape {tuple(x.shape)}. "
+                f"labels of shape {tuple(y.shape)} do not fit inputs of shape {tuple(main_input(x).shape)}. "
                 "Each item of a list or a loader must be a batch, and not one example"
             )
-    return Keywords(x, keywords) if keywords else x, y
+    return x, y
 
 
-def _each_batch(data: Data) -> Iterable[Any]:
+def _each_batch(data: Data, takes_floats: bool) -> Iterable[Any]:
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         data = DataLoader(data, 256)
     if isinstance(data, DataLoader):
@@ -112,7 +116,7 @@ def _each_batch(data: Data) -> Iterable[Any]:
         loader = copy.copy(data)
         loader.generator = data.generator or torch.Generator()
         return loader
-    if _is_array(data) or isinstance(data, Mapping) or _is_pair(data):
+    if _is_array(data) or isinstance(data, Mapping) or _is_pair(data, takes_floats):
         return [data]
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise ValueError(
@@ -122,10 +126,10 @@ def _each_batch(data: Data) -> Iterable[Any]:
     return [as_inputs(data)] if isinstance(data, list | tuple) and _is_numbers(data) else data
 
 
-def batches(data: Data) -> Iterator[tuple[Inputs, Tensor | None]]:
+def batches(data: Data, takes_floats: bool = False) -> Iterator[tuple[Inputs, Tensor | None]]:
     """Checked `(x, y or None)` batches."""
     labelled = None
-    for batch in _each_batch(data):
+    for batch in _each_batch(data, takes_floats):
         x, y = _checked(batch)
         if labelled not in (None, y is not None):
             raise ValueError("some batches have labels and some have none")
@@ -163,8 +167,10 @@ def predict(
     antithetic: bool | None = None,
     novelty: Novelty | bool | None = None,
     views: Sequence[str] | None = None,
-) -> Prediction:
-    """Uncalibrated logits of each draw, for each example.
+    calibration: Calibration | None = None,
+    **task: Any,
+) -> Any:
+    """The answer of each draw, for each example.
 
     Draw s has the same weights for every example and in every call with the same seed. The
     model's buffers and mode are left as they were, and no draw touches torch's global generator.
@@ -174,13 +180,11 @@ def predict(
     that means 32 draws, seed 0, `per_draw`, 2,048 MB and no antithetic pairs.
 
     Args:
-        model: A `BayesianClassifier`; an ordinary network, a list of them or an `Ensemble`; or a
-            Pyro model `model(x, y=None)`.
+        model: A `BayesianClassifier` or `BayesianRegressor`; an ordinary network, a list of them or
+            an `Ensemble`; or a Pyro model `model(x, y=None)`.
         data: `[example, ...]` inputs, a pair `(x, y)`, or an iterable of `x` or `(x, y)` batches.
-            A batch may be a dict, with the inputs at a key such as `x`, `image`, `pixel_values` or
-            `input_ids`, and any labels at one such as `label`. Its other keys go to the network as
-            keyword arguments. With logits for each pixel or token, each of those becomes an
-            example, and `groups` says which input it came from. Those labelled −100 are left out.
+            A dict as `x` is keyword arguments. A whole batch may be a dict too, with its labels at a
+            key such as `label`.
         num_samples: The number of draws. Ordinary networks give one each, whatever this says.
         seed: Picks the draws.
         guide: Any Pyro guide, for a Pyro model or in place of a `BayesianClassifier`'s own.
@@ -198,8 +202,17 @@ def predict(
             has one. `False` leaves it out.
         views: What draws see in turn, after the image itself, such as `["flip"]`. An ordinary
             network runs once more, on the first. `()` turns a model's off.
+        calibration: Applied to the result. Without one it is uncalibrated, also for a loaded model.
+        **task: For ordinary networks: `class_axis`, `ignore_index` and `multi_label`, as in
+            `BayesianClassifier`.
+
+    Returns:
+        A `Prediction`; `Maps`, if an example has several labels and their logits would take over
+        512 MB; or a `RegressionPrediction`.
     """
-    rest = batches(data)
+    likelihood = getattr(getattr(model, "__self__", model), "likelihood", None)
+    is_plain = likelihood == CategoricalLikelihood() or likelihood is guide is samples is None
+    rest = batches(data, takes_floats=bool(task) or not is_plain)
     first = next(rest)
     source = draws_of(
         model,
@@ -215,45 +228,125 @@ def predict(
         antithetic=antithetic,
         views=views,
     )
-    novelty = novelty_of(model, novelty, guide, samples)
-    all_logits, labels, scores, input_numbers, kept_inputs = (list[Tensor]() for _ in range(5))
-    room = max(1, _KEPT_INPUT_ELEMENTS // max(1, main_input(first[0])[0].numel()))
+    if task:
+        source.likelihood = CategoricalLikelihood(**task)
+    each_batch: Iterable = chain([first], rest)
+    shape = source.logit_shape(first[0])
+    if len(shape) > 1 and isinstance(source.likelihood, CategoricalLikelihood):
+        if source.likelihood.class_axis == -1:
+            checks.warn_if_classes_come_first(shape, main_input(first[0]).shape[1:])
+        each_batch = list(each_batch)
+        total = source.num_draws * shape.numel() * sum(len(x) for x, _ in each_batch)
+        if total > _MOST_LOGITS and len({layout_of(x) for x, _ in each_batch}) == 1:
+            return _maps(source, each_batch, shape, _SAMPLED_LOGITS / total, calibration)
+    prediction = _every_draw(source, each_batch, novelty_of(model, novelty, guide, samples))
+    return prediction if calibration is None else calibration.apply(prediction)
+
+
+def _every_draw(source: Draws, each_batch: Iterable, novelty: Novelty | None) -> Any:
+    all_logits, targets, scores, kept_inputs = (list[Tensor]() for _ in range(4))
+    layouts = set()
     seen = 0
-    grouped = False
-    for x, y in chain([first], rest):
+    for x, y in each_batch:
         logits, by_layer = logits_and_novelty(source, x, range(source.num_draws), novelty)
-        # Each pixel or token becomes an example. `rows` says which input it came from.
-        each = logits.shape[2:-1].numel()
-        grouped |= each > 1
-        rows = torch.arange(len(x), device="cpu").repeat_interleave(each)
-        examples = logits.flatten(1, -2)
+        all_logits.append(logits)
         if y is not None:
-            y = fitted_to(y, logits.shape[1:]).flatten().cpu()
-            counted = y != IGNORED
-            labels.append(y[counted])
-            rows = rows[counted]
-            examples = examples[:, counted]
-        all_logits.append(examples)
-        input_numbers.append(seen + rows)
+            targets.append(source.likelihood.targets(y, logits.shape[1:])[0].cpu())
         if by_layer is not None:
-            scores.append(by_layer[rows])
-        # Row i of what is kept must be all that example i came from.
-        if examples.shape != logits.shape or layout_of(x) != layout_of(first[0]):
-            room = 0
-        if seen < room and isinstance(x, Tensor):
+            scores.append(by_layer)
+        layouts.add(layout_of(x))
+        room = max(1, _KEPT_INPUT_ELEMENTS // max(1, main_input(x)[0].numel()))
+        if seen < room and isinstance(x, Tensor) and len(layouts) == 1:
             kept_inputs.append(x[: room - seen].to("cpu", copy=True))
         seen += len(x)
-
     origin = source.origin
     if origin is not None and kept_inputs:
         origin = replace(origin, inputs=torch.cat(kept_inputs))
+
+    if len({logits.shape[2:] for logits in all_logits}) > 1:
+        return _of_many_sizes(all_logits, targets)
     logits = torch.cat(all_logits, 1)
     del all_logits
-    return Prediction(
+    labels = torch.cat(targets) if targets else None
+    if isinstance(source.likelihood, NormalLikelihood):
+        checks.check_logit_values(logits)
+        if labels is not None:  # As they came, so that subtracting them does not broadcast.
+            labels = labels.view(-1, *y.shape[1:])
+            logits = logits.view(len(logits), *labels.shape, 2)
+        return RegressionPrediction(logits[..., 0], logits[..., 1], labels, origin=origin)
+    missing = labels is not None and labels.ndim == 1 and IGNORED in labels
+    prediction = Prediction(
         logits,
-        torch.cat(labels) if labels else None,
+        None if missing else labels,
         layer_novelty=torch.cat(scores) if scores else None,
-        groups=torch.cat(input_numbers) if grouped else None,
         origin=origin,
         views=len(source.views),
+        multi_label=getattr(source.likelihood, "multi_label", False),
     )
+    if missing and labels is not None:
+        return prediction[labels != IGNORED].with_labels(labels[labels != IGNORED])
+    return prediction
+
+
+def _of_many_sizes(all_logits: list[Tensor], targets: list[Tensor]) -> Prediction:
+    """Texts of several lengths have no common shape, so each label becomes an example."""
+    parts = []
+    seen = 0
+    for logits, labels in zip_longest(all_logits, targets):
+        groups = seen + torch.arange(logits.shape[1], device="cpu")
+        parts.append(Prediction(logits, labels, groups=groups).flattened())
+        seen += len(groups)
+    return Prediction.concatenate(parts)
+
+
+def _maps(
+    source: Draws, each_batch: list, shape: torch.Size, rate: float, calibration: Calibration | None
+) -> Maps:
+    """Sum the draws as they come, and keep the logits of the share `rate` of the labels."""
+    temperature = 1 if calibration is None else calibration.temperatures(None)
+    size = max(1, _LOGITS_AT_ONCE // shape.numel())
+    labels_each = shape[:-1].numel()
+    count = sum(len(x) for x, _ in each_batch)
+    generator = seeded_generator("maps")
+    columns: dict[str, Tensor] = {}
+    samples = []
+    start = 0
+    for x, y in each_batch:
+        for first in range(0, len(x), size):
+            part = x[first : first + size]
+            places = start + torch.arange(len(part) * labels_each, device="cpu")
+            chosen = torch.rand(len(places), generator=generator, device="cpu") < rate
+            labels = None
+            if y is not None:
+                wanted = torch.Size([len(part), *shape])
+                labels = (
+                    source.likelihood.targets(y[first : first + size], wanted)[0].cpu().flatten()
+                )
+                chosen &= labels != IGNORED
+            probs = torch.zeros(len(places), shape[-1], device="cpu")
+            noise = torch.zeros(len(places), device="cpu")
+            kept = []
+            for draw in range(source.num_draws):
+                logits = source.logits(part, range(draw, draw + 1)).reshape(probs.shape)
+                checks.check_logit_values(logits)
+                kept.append(logits[chosen])
+                log_probs = log_probabilities(logits / temperature)
+                probs += log_probs.exp()
+                noise += entropy_of(log_probs)
+            _, outcomes = reduce_draws(log_probabilities(probs.log())[None], 1, labels)
+            information = (outcomes.entropy - noise / source.num_draws).clamp_min(0)
+            for name, figure in replace(outcomes, mutual_information=information).tensors().items():
+                if name not in columns:
+                    dtype = torch.float32 if figure.is_floating_point() else torch.int32
+                    columns[name] = figure.new_empty(count * labels_each, dtype=dtype)
+                columns[name][start : start + len(places)] = figure
+            if chosen.any():
+                known = None if labels is None else labels[chosen]
+                samples.append(
+                    Prediction(torch.stack(kept), known, groups=places[chosen] // labels_each)
+                )
+            start += len(places)
+    sample = replace(Prediction.concatenate(samples), origin=source.origin)
+    figures = Outcomes(source.num_draws, shape[-1], **columns)
+    sample = sample if calibration is None else calibration.apply(sample)
+    return Maps(figures, torch.Size([count, *shape[:-1]]), sample)

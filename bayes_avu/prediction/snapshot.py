@@ -221,6 +221,7 @@ class DrawBank:
         self.lock = threading.RLock()
         self._settings: tuple = ()
         self._numbers: list[int] = []
+        self.logit_shapes: dict[tuple, torch.Size] = {}
 
     def prepare(self, x: Inputs, numbers: Sequence[int], memory: int, fast: bool) -> None:
         """Get ready for inputs like `x`, and the draws of these numbers, unless it is ready."""

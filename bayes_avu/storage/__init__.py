@@ -11,7 +11,12 @@ from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
 from bayes_avu.core.choices import Sampling
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.preprocessing import Preprocessing
-from bayes_avu.deploy.classifier import BayesianClassifier, Classifier, Ensemble
+from bayes_avu.deploy.classifier import (
+    BayesianModel,
+    Ensemble,
+    FittedModel,
+    with_noise,
+)
 from bayes_avu.errors import warn
 from bayes_avu.inference.priors import Prior
 from bayes_avu.networks.copies import copy_network, in_training_mode, merges_weights
@@ -29,7 +34,7 @@ from bayes_avu.storage.posterior import (
     store_reference,
 )
 
-MODEL_FORMAT = ("model", 3)
+MODEL_FORMAT = ("model", 4)
 
 
 def save(
@@ -50,7 +55,7 @@ def save(
 
     Args:
         path: Usually ends in `.safetensors`.
-        bnn: A `BayesianClassifier`, an `Ensemble` or an ordinary network.
+        bnn: A `BayesianClassifier` or `BayesianRegressor`, an `Ensemble` or an ordinary network.
         calibration: By default, the model's own attribute. So too for the next four.
         deferral: A rule fitted on calibrated predictions.
         class_names: One for each logit.
@@ -69,7 +74,7 @@ def save(
     if guide is not None or samples is not None or num_samples is not None:
         fits = {"calibration": calibration, "deferral": deferral, "novelty": novelty}
         bnn = _with_draws(bnn, fits, guide=guide, samples=samples, num_samples=num_samples)
-    model = bnn if isinstance(bnn, Classifier) else Ensemble([bnn])
+    model = bnn if isinstance(bnn, FittedModel) else Ensemble([bnn])
     names = model.class_names if class_names is None else class_names
     preprocessing = preprocessing or model.preprocessing
     header = {
@@ -80,7 +85,7 @@ def save(
     }
     stored = Stored({}, header)
     _store_fits(stored, model, calibration=calibration, deferral=deferral, novelty=novelty)
-    if isinstance(model, BayesianClassifier):
+    if isinstance(model, BayesianModel):
         _store_unmerged(stored, [model.net])
         model.warn_if_only_another_guide_was_trained()
         store_posterior(stored, model)
@@ -92,8 +97,8 @@ def save(
     write_tensors(Path(path), *MODEL_FORMAT, *stored)
 
 
-def _with_draws(bnn: nn.Module, fits: dict[str, Any], **source: Any) -> BayesianClassifier:
-    if not isinstance(bnn, BayesianClassifier):
+def _with_draws(bnn: nn.Module, fits: dict[str, Any], **source: Any) -> BayesianModel:
+    if not isinstance(bnn, BayesianModel):
         raise ValueError("guide= and samples= can be saved only with a BayesianClassifier")
     if dropped := [name for name, given in fits.items() if not given and getattr(bnn, name)]:
         warn(
@@ -109,9 +114,7 @@ def _store_unmerged(stored: Stored, nets: list[nn.Module]) -> None:
     store_networks(stored, list(map(in_training_mode, nets)) if merging else nets)
 
 
-def load(
-    path: str | Path, *, net: nn.Module | None = None, prior: Prior | None = None
-) -> Classifier:
+def load(path: str | Path, *, net: nn.Module | None = None, prior: Prior | None = None) -> Any:
     """Read a model that `save` wrote. It is on the CPU, or where `net` is.
 
     Args:
@@ -121,16 +124,18 @@ def load(
         prior: The saved classifier's `prior=`, if that has a class of your own.
 
     Returns:
-        A `BayesianClassifier`, or an `Ensemble` for ordinary networks, with all that
-        `decide` needs: preprocessing, sampling, novelty, calibration, rule and class names.
+        A `BayesianClassifier` or `BayesianRegressor`, or an `Ensemble` for ordinary networks, with
+        all that `decide` needs: preprocessing, sampling, novelty, calibration, rule, class names.
     """
     path = Path(path).expanduser()
     path = path / "model.safetensors" if (path / "run.json").is_file() else path
     stored = read_tensors(path, *MODEL_FORMAT)
     if net is not None and stored.header.get("unmerged"):
         (net := copy_network(net)).train()
+    if net is not None and stored.header.get("task") == {"heteroscedastic": False}:
+        net = with_noise(net, len(stored.tensors["net0/log_noise"]))
     header, nets = stored.header, restore_networks(path, stored, net)
-    model: Classifier
+    model: FittedModel
     if header.get("posterior"):
         model = restore_posterior(path, stored, nets[0], prior)
         restore_reference(path, stored, model)
@@ -144,7 +149,7 @@ def load(
     return model
 
 
-def _store_fits(stored: Stored, model: Classifier, **given: Any) -> None:
+def _store_fits(stored: Stored, model: FittedModel, **given: Any) -> None:
     """Each of `given` that is not `None` takes the place of the model's attribute."""
     policy = replace(model.policy, **{n: given[n] for n in ("calibration", "deferral") if given[n]})
     stored.header.update(policy.to_dict())
@@ -160,7 +165,7 @@ def _store_fits(stored: Stored, model: Classifier, **given: Any) -> None:
         stored.put("class_moments", model.class_moments.layers)
 
 
-def _restore_fits(stored: Stored, model: Classifier) -> None:
+def _restore_fits(stored: Stored, model: FittedModel) -> None:
     header = stored.header
     model.policy = Policy.from_dict(header)
     if taps := header.get("novelty"):

@@ -13,8 +13,8 @@ from torch.distributions import Distribution, Transform
 from bayes_avu._support.seeding import SeededLocally, checksum
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
 from bayes_avu.core.prediction import Samples
-from bayes_avu.deploy.classifier import BayesianClassifier
-from bayes_avu.inference.likelihood import CategoricalLikelihood
+from bayes_avu.deploy.classifier import BayesianClassifier, BayesianModel, BayesianRegressor
+from bayes_avu.inference.likelihood import CategoricalLikelihood, NormalLikelihood
 from bayes_avu.inference.priors import Prior, scale_site
 from bayes_avu.networks.batchnorm import DrawStatistics
 from bayes_avu.prediction.snapshot import draw_statistics
@@ -90,7 +90,7 @@ _SETTINGS = ("dataset_size", "moped_delta", "kl_weight", "noise", "beta")
 _NORMAL_PARTS = ("prior_mean", "prior_raw_scale")
 
 
-def _store_priors(stored: Stored, bnn: BayesianClassifier) -> None:
+def _store_priors(stored: Stored, bnn: BayesianModel) -> None:
     for name in bnn.bayesian_names:
         for group, tensor in zip(_NORMAL_PARTS, bnn.prior.normal(name), strict=True):
             if tensor is not None:
@@ -108,14 +108,14 @@ def _store_priors(stored: Stored, bnn: BayesianClassifier) -> None:
     stored.put("prior_argument", tensors)
 
 
-def _guide_parameters(bnn: BayesianClassifier) -> dict[str, Tensor]:
+def _guide_parameters(bnn: BayesianModel) -> dict[str, Tensor]:
     """By their keys in the file."""
     keys = [f"raw_scale/{name}" for name in bnn.bayesian_names]
     keys += [f"prior_scale_posterior/{name}" for name in bnn.prior.of_scales]
     return dict(zip(keys, [*bnn.raw_scales, *bnn.mean_field.hyperparameters], strict=True))
 
 
-def _sample_keys(bnn: BayesianClassifier) -> dict[str, str]:
+def _sample_keys(bnn: BayesianModel) -> dict[str, str]:
     """The key in the file of each latent site's samples."""
     keys = {scale_site(name): f"prior_scale_sample/{name}" for name in bnn.prior.of_scales}
     return keys | {name: f"sample/{name}" for name in bnn.bayesian_names}
@@ -137,11 +137,15 @@ def _given_priors(path: Path, stored: Stored, prior: Prior | None) -> dict[str, 
     return arguments
 
 
-def store_posterior(stored: Stored, bnn: BayesianClassifier) -> None:
-    if type(bnn.likelihood) is not CategoricalLikelihood:
+def store_posterior(stored: Stored, bnn: BayesianModel) -> None:
+    if type(bnn.likelihood) not in (CategoricalLikelihood, NormalLikelihood):
         raise ValueError("a model file cannot hold a likelihood of your own; keep its state_dict()")
-    settings = {name: getattr(bnn, name) for name in (*_SETTINGS, "prior_scale")}
-    stored.header["posterior"] = settings | {"names": bnn.bayesian_names}
+    stored.header["task"] = vars(bnn.likelihood)
+    settings = {name: getattr(bnn, name) for name in _SETTINGS}
+    stored.header["posterior"] = settings | {
+        "names": bnn.bayesian_names,
+        "prior_scales": bnn.prior.scales,
+    }
     stored.header["frozen_batch_norms"] = list(bnn.frozen_batch_norms)
     stored.header["noise_names"] = bnn.noise_names
     stored.tensors.update(_guide_parameters(bnn))
@@ -155,18 +159,20 @@ def store_posterior(stored: Stored, bnn: BayesianClassifier) -> None:
 
 def restore_posterior(
     path: Path, stored: Stored, net: nn.Module, prior: Prior | None
-) -> BayesianClassifier:
+) -> BayesianModel:
     header, tensors = stored.header, stored.tensors
     settings = header["posterior"]
-    bnn = BayesianClassifier(
+    kind = BayesianRegressor if "heteroscedastic" in header["task"] else BayesianClassifier
+    bnn = kind(
         net,
         dataset_size=settings["dataset_size"],
         select=set(settings["names"]).__contains__,
+        **header["task"],
         **_given_priors(path, stored, prior),
     )
     for name in set(_SETTINGS) & set(settings):
         setattr(bnn, name, settings[name])
-    bnn.prior.scale = settings["prior_scale"]
+    bnn.prior.scales = settings["prior_scales"]
     bnn.frozen_batch_norms = header.get("frozen_batch_norms", bnn.frozen_batch_norms)
     bnn.noise_names = header.get("noise_names", {})
     for key, parameter in _guide_parameters(bnn).items():
@@ -181,7 +187,7 @@ def restore_posterior(
     return bnn
 
 
-def store_reference(stored: Stored, bnn: BayesianClassifier, include_inputs: bool) -> None:
+def store_reference(stored: Stored, bnn: BayesianModel, include_inputs: bool) -> None:
     if bnn.sampling.batchnorm != "per_draw":
         return
     statistics = draw_statistics(bnn)
@@ -195,7 +201,7 @@ def store_reference(stored: Stored, bnn: BayesianClassifier, include_inputs: boo
         stored.header["reference_fixed"] = bnn.reference.fixed
 
 
-def restore_reference(path: Path, stored: Stored, bnn: BayesianClassifier) -> None:
+def restore_reference(path: Path, stored: Stored, bnn: BayesianModel) -> None:
     bnn.reference.inputs = stored.tensors.get("reference")
     bnn.reference.fixed = stored.header.get("reference_fixed", False)
     if not (settings := stored.header.get("draw_statistics")):
@@ -211,7 +217,7 @@ def restore_reference(path: Path, stored: Stored, bnn: BayesianClassifier) -> No
                 bnn.reference.fix(inputs["inputs"])
 
 
-def write_reference_beside(path: Path, bnn: BayesianClassifier) -> None:
+def write_reference_beside(path: Path, bnn: BayesianModel) -> None:
     """A run keeps these training images in its folder, and out of the file that is handed on."""
     if bnn.reference.inputs is not None:
         tensors = {"inputs": bnn.reference.inputs}

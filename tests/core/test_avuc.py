@@ -175,3 +175,12 @@ def test_added_to_cross_entropy_it_lowers_itself():
 def test_bad_input_names_its_cause(logits, labels, options, message):
     with pytest.raises(ValueError, match=message):
         avuc_loss(logits, labels, **{"threshold": 0.5} | options)
+
+
+def test_errors_is_balanced_times_the_error_rate_and_moves_only_wrong_answers():
+    logits, labels = (2 * torch.randn(60, 4)).requires_grad_(), torch.randint(4, (60,))
+    wrong = logits.argmax(1) != labels
+    losses = [avuc_loss(logits, labels, threshold=0.7, variant=v) for v in ("errors", "balanced")]
+    ours, balanced = (torch.autograd.grad(loss, logits)[0] for loss in losses)
+    torch.testing.assert_close(losses[0], wrong.float().mean() * losses[1])
+    torch.testing.assert_close(ours, wrong.float().mean() * balanced * wrong[:, None])

@@ -257,7 +257,7 @@ def test_merged_adapters_follow_the_draw_and_the_model_file(in_place, training, 
 
 def test_several_labels_an_image_are_refused_without_advice_to_drop_some():
     bnn, x = BayesianClassifier(nn.Linear(4, 3), dataset_size=2), torch.randn(2, 4)
-    with pytest.raises(ValueError, match="Several labels for one example are unsupported$"):
+    with pytest.raises(ValueError, match="pass multi_label=True$"):
         bnn.model(x, [[1, 0, 1], [0, 1, 0]])
     with pytest.raises(ValueError, match="one-hot"):
         bnn.model(x, [[1, 0, 0], [0, 1, 0]])

@@ -67,7 +67,7 @@ def test_any_network_is_reproduced_at_zero_scale_and_trains_as_a_copy(make, inpu
     bnn = BayesianClassifier(net, dataset_size=10, init_scale=1e-8)
     for count in (1, 4):
         logits = predict(bnn, x[:count], num_samples=2, batchnorm="shared").logits
-        torch.testing.assert_close(logits[1], expected[:count].flatten(0, -2), atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits[1], expected[:count], atol=1e-4, rtol=0)
     labels = torch.zeros(expected.shape[:-1], dtype=torch.long)
     AvUCElbo(threshold=0.5).loss_and_grads(bnn.model, bnn.guide, x, labels)
     assert all(parameter.grad.abs().sum() > 0 for parameter in bnn.parameters())

@@ -127,7 +127,7 @@ def test_another_guide_on_our_model_gets_the_monte_carlo_kl():
 
 def test_two_particle_gradients_pass_a_finite_difference_check():
     bnn, data = linear(20), batch()
-    elbo = AvUCElbo(2.0, 0.9, num_particles=2)
+    elbo = AvUCElbo(2.0, 0.9, variant="balanced", num_particles=2)
     seeded(elbo.loss_and_grads, bnn.model, bnn.guide, *data)
     for parameter in bnn.parameters():
         direction, ends = torch.randn_like(parameter), []

@@ -119,8 +119,8 @@ def test_several_candidates_are_listed_and_one_can_be_chosen():
 
 
 def test_a_model_without_labels_lists_what_it_observes():
-    with pytest.raises(ValueError, match=r"no observed Categorical.*'label' \(Normal\)"):
-        term(observing(dist.Normal(0.0, 1.0), torch.zeros(8)))
+    with pytest.raises(ValueError, match=r"no observed Categorical.*'label' \(Poisson\)"):
+        term(observing(dist.Poisson(1.0), torch.zeros(8)))
 
 
 def test_labels_out_of_range_are_named():

@@ -177,11 +177,6 @@ class Wider(dist.Laplace):
         return super().log_prob(value / 2) - np.log(2)
 
 
-class WithLaplace(BayesianClassifier):
-    def priors(self):
-        return {n: dist.Laplace(0 * m.detach(), 1).to_event() for n, m in self.means().items()}
-
-
 def test_a_prior_of_ones_own_never_turns_into_another(tmp_path):
     net = nn.Linear(50, 4)
     save(tmp_path / "m", BayesianClassifier(net, dataset_size=1, prior=Wider(0.0, 1.0)))
@@ -189,10 +184,6 @@ def test_a_prior_of_ones_own_never_turns_into_another(tmp_path):
         load(tmp_path / "m", net=net)
     loaded = load(tmp_path / "m", net=net, prior=Wider(0.0, 1.0))
     assert isinstance(loaded.priors()["bias"].base_dist, Wider)
-    save(tmp_path / "m", bnn := WithLaplace(net, dataset_size=1, moped_delta=0.1))
-    for one in (bnn, load(tmp_path / "m", net=net)):
-        assert not one.priors()["weight"].mean.any()
-        assert to_arviz(bnn=one).prior["weight"].values.std() == pytest.approx(2**0.5, abs=0.08)
 
 
 @pytest.mark.parametrize(

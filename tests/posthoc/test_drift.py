@@ -1,10 +1,12 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bayes_avu import DriftMonitor, Prediction
 from bayes_avu.posthoc.drift import _rank_evidence
+from bayes_avu.upgrade import upgrade
 
 
 class Camera:
@@ -79,6 +81,7 @@ def test_a_state_without_classes_or_batches_goes_on():
     (monitor := DriftMonitor(reference)).update(camera.mixed(127))
     state = monitor.state_dict() | {"recent_groups": [0] * 127}
     del state["batches"]
+    upgrade(Path("monitor.json"), "monitor state", 2, {"monitor": state}, {})
     (monitor := DriftMonitor(reference)).load_state_dict(state)
     assert not monitor.update(camera.mixed(100))
     assert monitor.update(camera.mixed(100, 3))

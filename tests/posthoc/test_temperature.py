@@ -67,3 +67,10 @@ def test_counts_raises_hard_avu():
 def test_validation_data_with_no_errors_is_named(fit):
     with pytest.raises(ValueError, match="contain no errors"):
         fit(Prediction(torch.eye(3), [0, 1, 2]))
+
+
+@pytest.mark.parametrize(("classes", "spread"), [(2, 8.0), (10, 3.0), (10, 12.0)])
+def test_avuts_overstates_a_calibrated_models_errors_by_at_most_a_fifth(classes, spread):
+    data = calibrated(20_000, classes, spread)
+    doubt = 1 - fit_avuts(data).apply(data).confidence.mean().item()
+    assert 0.9 < doubt / (1 - metrics.accuracy(data)) < 1.28

@@ -188,7 +188,7 @@ def test_keys_that_cannot_reach_the_network_are_named():
     x = torch.randn(5, 4)
     with pytest.warns(UserWarning, match="takes no argument 'mask'"):
         predict(Masked(), {"x": x, "mask": x})
-    with pytest.raises(ValueError, match="'pixel_mask' must have one row for each example"):
+    with pytest.raises(ValueError, match="one row for each example.*pixel_mask"):
         predict(Masked(), {"x": x, "pixel_mask": x[0]})
     with pytest.raises(ValueError, match="but not the other keys"):
         predict(Masked(), {"x": x, "pixel_mask": x}, views=["flip"])
@@ -227,8 +227,8 @@ def test_pixels_of_one_image_form_a_group():
     x, y = torch.randn(5, 2, 4), torch.zeros(5, 2).long()
     y[1, 0] = y[3] = -100
     found = predict(nn.Linear(4, 3), list(zip(x.split(3), y.split(3), strict=True)))
-    assert found.groups.tolist() == [0, 0, 1, 2, 2, 4, 4]
-    assert predict(nn.Linear(4, 3), x[:2]).groups.tolist() == [0, 0, 1, 1]
+    assert found.outcomes.groups.tolist() == [0, 0, 1, 2, 2, 4, 4]
+    assert predict(nn.Linear(4, 3), x[:2]).outcomes.groups.tolist() == [0, 0, 1, 1]
     assert predict(nn.Linear(4, 3), x[:, 0]).groups is None
 
 

@@ -13,7 +13,7 @@ from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import SomeRecipe, changed, stored_recipe, validated
 
 RECORD_FILE = "run.json"
-RUN_FORMAT = ("run", 3)
+RUN_FORMAT = ("run", 4)
 _RUN_FILES = (
     RECORD_FILE,
     "splits.json",

@@ -9,11 +9,9 @@ from bayes_avu.core.choices import (
     DEFAULT_CAUTIOUS,
     DEFAULT_DRAWS,
     DEFAULT_GATE,
-    DEFAULT_INIT_SCALE,
     DEFAULT_KL_WEIGHT,
     DEFAULT_MEMORY_MB,
     DEFAULT_MOPED_DELTA,
-    DEFAULT_PRIOR_SCALE,
     DEFAULT_VARIANT,
     DEFAULT_WARMUP_PASSES,
     BatchNormMode,
@@ -128,8 +126,8 @@ class ModelSettings(Section):
 
 
 class PosteriorSettings(Section):
-    prior_scale: Positive = DEFAULT_PRIOR_SCALE
-    init_scale: Positive = DEFAULT_INIT_SCALE
+    prior_scale: Positive | None = None
+    init_scale: Positive | None = None
     moped_delta: Positive = DEFAULT_MOPED_DELTA
     kl_weight: NonNegative = DEFAULT_KL_WEIGHT
     select: list[str] | None = None
@@ -144,7 +142,7 @@ class AvUCSettings(Section):
     uncertainty: Uncertainty = "entropy"
     threshold: NonNegative | None = None
     warmup_epochs: NonNegative | None = None
-    ramp_epochs: NonNegative = 0
+    ramp_epochs: NonNegative | None = None
     refit_epochs: NonNegative = 0
 
 
@@ -230,7 +228,7 @@ class EvaluationSettings(Section):
 class Recipe(Section):
     """`docs/recipes.md` explains each key."""
 
-    format_version: Literal[3] = 3
+    format_version: Literal[4] = 4
     method: Literal[tuple(METHODS)] = "svi-adaptive"  # type: ignore[valid-type]
     seed: int = 0
     data: DataSettings = DataSettings()
@@ -291,7 +289,7 @@ class Recipe(Section):
             "threshold": avuc.threshold if applies else None,
             "variant": avuc.variant,
             "warmup_steps": round(warmup * steps_per_epoch),
-            "ramp_steps": round(avuc.ramp_epochs * steps_per_epoch),
+            "ramp_steps": avuc.ramp_epochs and round(avuc.ramp_epochs * steps_per_epoch),
             "refit_steps": round(avuc.refit_epochs * steps_per_epoch),
         }
 

@@ -17,6 +17,7 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.deploy.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.guide import raw_from_scale, scale_from_raw, seeded_draw
+from bayes_avu.inference.network import NARROW_SCALE
 from bayes_avu.models.architecture import StandardisedLinear, head_of
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
@@ -92,7 +93,7 @@ class Head:
     beta: float | None = None
 
     @classmethod
-    def blank(cls, width: int, num_classes: int, init_scale: float) -> Self:
+    def blank(cls, width: int, num_classes: int, init_scale: float | None) -> Self:
         """Untrained. Call `fit_axes` before any other method."""
         with torch.device("meta"):
             layer = StandardisedLinear(width, num_classes)
@@ -149,11 +150,13 @@ class Head:
             return self.layer.standardise(features)
         return features
 
-    def reset(self, init_scale: float) -> None:
+    def reset(self, init_scale: float | None) -> None:
         """Forget all that it has learned since it took its prior."""
         for name, mean in self._means().items():
             mean[:] = self.prior_means.get(name, 0)
-            start = self.prior_raw_scales.get(name, raw_from_scale(torch.tensor(init_scale)))
+            start = self.prior_raw_scales.get(
+                name, raw_from_scale(torch.tensor(init_scale or NARROW_SCALE))
+            )
             self.raw_scales[name] = start.expand_as(mean).clone()
 
     def take_posterior_as_prior(self) -> None:

@@ -83,8 +83,3 @@ class AnswerLog:
         with self._transaction() as database:
             rows = database.execute(f"SELECT {_COLUMNS} FROM answers ORDER BY number").fetchall()
         return [Answer(*row)._replace(withdrawn=bool(row[4])) for row in rows]
-
-    def standing(self) -> dict[str, Answer]:
-        """By checksum, each image's last answer, unless that was withdrawn."""
-        last = {answer.image: answer for answer in self.lines()}
-        return {image: answer for image, answer in last.items() if not answer.withdrawn}

@@ -243,6 +243,8 @@ def resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
         "training.learning_rate": LEARNING_RATE["pretrained" if whole_network else "scratch"],
         "training.head_factor": PRETRAINED_HEAD_FACTOR if protected else 1.0,
     }
+    if model.frozen:  # Its features have a length of 1, however many they are.
+        defaults |= {"posterior.prior_scale": 1.0, "posterior.init_scale": 0.01}
     if protected:
         defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
     given = recipe.settings()
