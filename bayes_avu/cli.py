@@ -10,7 +10,6 @@ import warnings
 import webbrowser
 from collections.abc import Callable
 from functools import wraps
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from click.core import ParameterSource
 
 import bayes_avu
 from bayes_avu import __version__
-from bayes_avu.core.choices import did_you_mean
+from bayes_avu.core.choices import did_you_mean, require_extra
 from bayes_avu.data.names import existing
 from bayes_avu.errors import DataWarning
 from bayes_avu.workflow.config.options import Option, check_device, options_of
@@ -154,7 +153,7 @@ def train(**options: Any) -> None:
     cifar10-augmix, cifar10-paper and imagenet-paper. For your own photos, start with photos.
     """
     run = bayes_avu.runs.train(**options)
-    say(f"{run.describe()}\nNext: bayes-avu evaluate {run.path}")
+    say("\n".join([run.describe(), *run.describe_misses(), f"Next: bayes-avu evaluate {run.path}"]))
 
 
 @command("run")
@@ -225,6 +224,12 @@ def export(**options: Any) -> None:
     say(bayes_avu.runs.export(**options))
 
 
+@command("run")
+def serve(**options: Any) -> None:
+    """Answer POST /decide over HTTP, and watch the stream for drift."""
+    bayes_avu.runs.serve(announce=say, **options)
+
+
 @command("images")
 @click.option("--out", type=PATH, required=True, help="The job's folder. The same one resumes.")
 @click.option("--run", type=PATH, help="A run whose model and classes to start from.")
@@ -241,15 +246,13 @@ def export(**options: Any) -> None:
 @click.option("--seed", type=int, help="Of the spot checks. By default random.")
 def review(images: Path, port: int = 0, no_browser: bool = False, **options: Any) -> None:
     """Label a folder in the browser, and end with a proven error rate."""
-    for module in ("fastapi", "uvicorn"):
-        if find_spec(module) is None:
-            raise ValueError(f'the page needs {module}: pip install "bayes-avu[review]"')
+    require_extra("review", "fastapi", "uvicorn")
     images = existing(images)
     check_device(options.get("device", "auto"))
-    from bayes_avu.review.server import serve
+    from bayes_avu.review.server import serve as serve_page
 
     with bayes_avu.runs.review(images, **options) as job:
-        with serve(job, port, say) as address:
+        with serve_page(job, port, say) as address:
             try:
                 say(f"Open this address to label {len(job):,} images. Ctrl+C stops.\n{address}")
                 if not no_browser:

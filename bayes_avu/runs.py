@@ -6,13 +6,13 @@ a dict such as `{"training.epochs": 5}`, or a list of `key=value` strings. Bad i
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lazy_loader
 
-from bayes_avu.core.choices import check_choice
+from bayes_avu.core.choices import check_choice, require_extra
 from bayes_avu.data.names import existing, locate
 from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
 from bayes_avu.workflow.config.paths import check_output, check_run, meant_for, ready_to_train
@@ -106,7 +106,7 @@ def train(
         out: The run's folder. If it holds a run, what is not given comes from that run's recipe.
         from_: Finished runs to calibrate anew or to join, in place of training.
         **options: `data`, `model`, `pretrained`, `size`, `method`, `epochs`, `seed`, `max_risk`,
-            `review_budget`, `per_class`, `candidates`, `precision`, `skip_unreadable`.
+            `max_miss`, `review_budget`, `per_class`, `candidates`, `precision`, `skip_unreadable`.
     """
     overrides = _overrides("train", options, set)
     parents = _runs(from_)
@@ -293,7 +293,8 @@ def update(
         images: The folder where a table's paths start, if the run cannot tell.
         all_reviewed: A person checked all the images of some period, or a random choice of them,
             and not only the deferred ones. Only then do they count in the risk bound.
-        **options: `max_risk`, `review_budget`, `per_class`, `candidates`, `skip_unreadable`.
+        **options: `max_risk`, `max_miss`, `review_budget`, `per_class`, `candidates`,
+            `skip_unreadable`.
     """
     overrides = _overrides("update", options, set)
     path = check_run(run)
@@ -390,3 +391,42 @@ def review(
     from bayes_avu.review.job import Job
 
     return Job(request, torch_device)
+
+
+def serve(
+    run: Place,
+    *,
+    port: int = 8000,
+    host: str = "127.0.0.1",
+    token: str | None = None,
+    keep: Place | None = None,
+    state: Place | None = None,
+    reset: bool = False,
+    device: str = "auto",
+    announce: Callable[[str], object] = print,
+) -> None:
+    """Answer `POST /decide` and `GET /status` over HTTP, until it is interrupted.
+
+    Args:
+        port: 0 takes a free one.
+        host: Any address but loopback needs a `token`.
+        token: Clients send it as `Authorization: Bearer TOKEN`. By default `BAYES_AVU_TOKEN`.
+        keep: A folder for the deferred images, and for a random sample of all.
+        state: The drift alarm's, kept across restarts. By default `serve.json` in the run.
+        reset: Forget that state, and so clear the alarm.
+        announce: Is given the address, once the service listens.
+    """
+    path = check_run(run)
+    token = token or os.environ.get("BAYES_AVU_TOKEN")
+    if host not in ("127.0.0.1", "localhost", "::1") and not token:
+        raise ValueError(
+            f"other machines may reach {host}, so give --token, or set BAYES_AVU_TOKEN"
+        )
+    state_file = check_output(state or path / "serve.json", [path], text=False)
+    folder = _folder(keep) if keep else None
+    require_extra("serve", "fastapi", "uvicorn")
+    torch_device = _device(device)
+    from bayes_avu.workflow import service
+
+    with service.opened(path, state_file, folder, reset, torch_device) as stream:
+        service.listen(service.build_app(stream, token), host, port, announce)

@@ -34,6 +34,14 @@ SHIFTS = {
     "glare": lambda x: x + 6 * PLACES,
     "torn rows": lambda x: torch.where(PLACES[:, None] % 4 < 2, x, x.roll(3, 3)),
 }
+# Under these, the plain network answers most images with one class.
+STRONG_SHIFTS = {
+    "uniform noise": lambda x: x + 130 * (torch.rand(x.shape) - 0.5),
+    "grey grain": lambda x: x + 32 * torch.randn(x[:, :1].shape),
+    "white specks": lambda x: x + 255 * (torch.rand(x[:, :1].shape) < 0.12),
+    "box blur": lambda x: torch.nn.functional.avg_pool2d(x, 5, 1, 2, count_include_pad=False),
+    "washed out and grainy": lambda x: x / 4 + 100 + 8 * torch.randn(x.shape),
+}
 CORRUPTED = ("shot_noise", "impulse_noise", "glass_blur", "zoom_blur", "pixelate", "frost")
 standardised = Preprocessing(32, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -75,11 +83,12 @@ def main(data: str, weights: str) -> None:
         gains[kind].append(right)
         return plain.bincount(minlength=10).argsort(descending=True)
 
-    for shift in SHIFTS.values():
-        favoured = try_batch("mixed, other shifts", shift, torch.arange(10))
-        for place in range(3):
-            try_batch("one class", shift, favoured[place])
-        try_batch("two classes", shift, favoured[:2])
+    for kind, shifts in (("other", SHIFTS), ("strong", STRONG_SHIFTS)):
+        for shift in shifts.values():
+            favoured = try_batch(f"mixed, {kind} shifts", shift, torch.arange(10))
+            for place in range(3):
+                try_batch("one class", shift, favoured[place])
+            try_batch("two classes", shift, favoured[:2])
     for name in CORRUPTED:
         for level in (3, 5):
             try_batch("mixed, corrupted", partial(corrupted, name, level), torch.arange(10))
@@ -87,7 +96,8 @@ def main(data: str, weights: str) -> None:
         plain, adapted = 100 * np.array(counts).T / BATCH
         print(
             f"{kind}: {len(plain)} batches, {plain.mean():.1f}% right, "
-            f"adapted {adapted.mean():.1f}%; worst change {(adapted - plain).min():+.0f} points"
+            f"adapted {adapted.mean():.1f}%; "
+            f"changes from {(adapted - plain).min():+.0f} to {(adapted - plain).max():+.0f} points"
         )
 
 

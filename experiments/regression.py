@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from yardstick_tasks import two_layers
 
-from bayes_avu import AvUCElbo, BayesianRegressor, metrics, predict
+from bayes_avu import AvUCElbo, BayesianRegressor, fit_temperature, metrics, predict
 
 
 def fit(net: nn.Module, x: Tensor, y: Tensor, steps: int, **options: bool) -> BayesianRegressor:
@@ -24,25 +24,34 @@ def fit(net: nn.Module, x: Tensor, y: Tensor, steps: int, **options: bool) -> Ba
     schedule = pyro.optim.OneCycleLR({"optimizer": torch.optim.Adam, "optim_args": {}, **cycle})
     svi = pyro.infer.SVI(regressor.model, regressor.guide, schedule, AvUCElbo())
     for _ in range(steps):
-        svi.step(x, y)
+        rows = torch.randperm(len(x))[:256]
+        svi.step(x[rows], y[rows])
         schedule.step()
     return regressor
 
 
-def score_split(x: Tensor, y: Tensor, test_rows: np.ndarray, steps: int) -> dict[str, float]:
-    """In the targets' own units."""
-    train = torch.ones(len(x), dtype=torch.bool)
-    train[test_rows] = False
+def score_split(x: Tensor, y: Tensor, test: np.ndarray, steps: int) -> dict[str, float]:
+    """In the targets' own units. A tenth of the training rows choose the noise, and calibrate."""
+    others = torch.tensor(np.setdiff1d(range(len(x)), test))
+    validation, train = others[torch.randperm(len(others))].tensor_split([len(others) // 10])
     unit = y[train].std()
     x = (x - x[train].mean(0)) / x[train].std(0)
     y = (y - y[train].mean()) / unit
-    regressor = fit(two_layers(x.shape[1], 50, 1), x[train], y[train], steps)
-    answer = predict(regressor, (x[~train], y[~train]), num_samples=100)
+    candidates = []
+    for heteroscedastic in (False, True):
+        net = two_layers(x.shape[1], 50, 1 + heteroscedastic)
+        regressor = fit(net, x[train], y[train], steps, heteroscedastic=heteroscedastic)
+        held_out = predict(regressor, (x[validation], y[validation]), num_samples=100)
+        regressor.calibration = fit_temperature(held_out)
+        candidates.append((metrics.nll(regressor.calibration.apply(held_out)), regressor))
+    _, best = min(candidates, key=lambda candidate: candidate[0])
+    answer = predict(best, (x[test], y[test]), num_samples=100, calibration=best.calibration)
     low, high = answer.interval(0.9)
     return {
         "log-likelihood": -metrics.nll(answer) - unit.log().item(),
         "RMSE": metrics.rmse(answer) * unit.item(),
-        "within the 90% interval": ((low <= y[~train]) & (y[~train] <= high)).float().mean().item(),
+        "within the 90% interval": ((low <= y[test]) & (y[test] <= high)).float().mean().item(),
+        "heteroscedastic": float(best is regressor),
     }
 
 
@@ -77,7 +86,7 @@ def draw_curve(out: Path, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--out", type=Path, default="regression.png")
     options = parser.parse_args()
     pyro.set_rng_seed(0)

@@ -6,6 +6,7 @@ at levels 3 and 5. The last row needs `pip install laplace-torch`.
 """
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
 from functools import partial
@@ -45,7 +46,9 @@ def last_layer_laplace(net: nn.Module, train: Pair) -> Callable[[Pair], Predicti
     """With that library's defaults: Kronecker factors, a probit, and its marginal likelihood."""
     from laplace import Laplace
 
-    laplace = Laplace(net, "classification")
+    laplace = Laplace(
+        copy.deepcopy(net).to(memory_format=torch.contiguous_format), "classification"
+    )
     laplace.fit(DataLoader(TensorDataset(*train), 250))
     laplace.optimize_prior_precision(pred_type="glm")
     return lambda data: Prediction.from_probs(
@@ -57,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10")
     parser.add_argument("--checkpoint", required=True, help="the published ResNet-20")
-    parser.add_argument("--draws", type=int, default=16)
+    parser.add_argument("--draws", type=int, default=8)
     parser.add_argument("--shifted", type=int, default=3200, help="how many images")
     options = parser.parse_args()
     splits = read_images(options.data, PREPROCESSING)
@@ -77,11 +80,10 @@ def main() -> None:
     }
     if find_spec("laplace"):
         methods["laplace-torch"] = partial(last_layer_laplace, net, train)
-    rows = {}
     for name, fit in methods.items():
         start = time.process_time()
         answer = fit()
-        row = rows[name] = {"CPU seconds to fit": time.process_time() - start}
+        row = {"CPU seconds to fit": time.process_time() - start}
         calibration = fit_temperature(answer(validation))
         for place, data in (("", test), ("shift ", shift)):
             result = calibration.apply(answer(data))
@@ -90,7 +92,7 @@ def main() -> None:
             if result.num_draws > 1:
                 share = result.mutual_information.mean() / result.entropy.mean()
                 row[f"{place}mutual information / entropy"] = 100 * share.item()
-    print(pd.DataFrame(rows).round(2).to_string())
+        print(f"{name}\n{pd.Series(row).round(2).to_string()}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor, nn
 
 from bayes_avu._support.tensor_files import read_safetensors
-from bayes_avu.core.choices import check_choice
+from bayes_avu.core.choices import check_choice, require_extra
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models.backbones import HUB_NAME, without_source
 
@@ -53,8 +52,7 @@ def library(name: str) -> Any:
     anyone may have written.
     """
     check_choice("the model's library", name, LIBRARIES)
-    if find_spec(name) is None:
-        raise ValueError(f'this model needs {name}: pip install "bayes-avu[{name}]"')
+    require_extra(name, name)
     return import_module(f"bayes_avu.models.from_{name}")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from importlib.util import find_spec
 from numbers import Real
 from typing import Any, Literal, Self, get_args
 
@@ -99,3 +100,9 @@ class Sampling:
 def check_share(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} is a share between 0 and 1, such as 0.05; got {value!r}")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise ValueError(f'this needs {module}: pip install "bayes-avu[{extra}]"')

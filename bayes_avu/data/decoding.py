@@ -35,7 +35,7 @@ _MOST_THREADS = 8
 # A PIL image reads its file on first use, and several threads may have been given the same one.
 _LOADING = threading.Lock()
 
-Item = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+Item = str | bytes | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
 
 def _from_array(item: np.ndarray | Tensor, value_range: ValueRange | None) -> Picture:
@@ -58,12 +58,14 @@ def _from_array(item: np.ndarray | Tensor, value_range: ValueRange | None) -> Pi
 def _picture(item: Item, value_range: ValueRange | None) -> Picture:
     if isinstance(item, str | os.PathLike):
         return read_file(expanded(item), value_range)
+    if isinstance(item, bytes | bytearray):
+        return read_file(bytes(item), value_range)
     if isinstance(item, Image.Image):
         with _LOADING:
             return read_opened(item, value_range)
     if isinstance(item, np.ndarray | Tensor):
         return _from_array(item, value_range)
-    raise ValueError(f"it is a {type(item).__name__}, not a path, a PIL image or an array")
+    raise ValueError(f"it is a {type(item).__name__}, not a path, bytes, a PIL image or an array")
 
 
 def _name(item: Item, position: int) -> str:

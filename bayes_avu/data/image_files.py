@@ -5,6 +5,7 @@ so those values come from tifffile and imagecodecs. Values of any depth become 8
 for all images, and not by their content.
 """
 
+import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -312,9 +313,9 @@ def _other_frames(image: Image.Image) -> int:
     return sum(entry["Attribute"]["MPType"].startswith("Multi-Frame") for entry in entries)
 
 
-def read_file(path: Path, value_range: ValueRange | None) -> Picture:
-    """Its first frame, whatever its extension says."""
-    with path.open("rb") as file:
+def read_file(source: Path | bytes, value_range: ValueRange | None) -> Picture:
+    """The first frame of a file, or of its content, whatever its extension says."""
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         if not (opening := file.read(12)):
             raise ValueError("it is empty")
         file.seek(0)
@@ -324,7 +325,7 @@ def read_file(path: Path, value_range: ValueRange | None) -> Picture:
             values = imagecodecs.jpegxl_decode(file.read(), index=0)
             _check_size(*values.shape[:2])
             return _from_samples(values, 8 * values.itemsize, value_range)
-        unsigned = _KNOWN_BY_SUFFIX.get(path.suffix.lower())
+        unsigned = _KNOWN_BY_SUFFIX.get(getattr(source, "suffix", "").lower())
         image = Image.open(file, formats=_PILLOW_FORMATS + ((unsigned,) if unsigned else ()))
         unseen = _more(_other_frames(image), "frames")
         return read_opened(image, value_range)._replace(unseen=unseen)

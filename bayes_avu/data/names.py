@@ -82,7 +82,7 @@ def opens_with(file: Path, text: bytes) -> bool:
     if not os.path.isfile(file):
         return False
     with file.open("rb") as content:
-        return text in content.read(100)
+        return text in content.read(200)
 
 
 def is_output(folder: Path) -> bool:

@@ -30,9 +30,11 @@ ADAPTED_WEIGHT = 2
 _STANDARD_ERRORS = 3.0
 # How far the adapted mix may lie from the usual one, as a share of the way to a single class.
 _MOST_IMBALANCE = 1 / 6
-# Adapting can spread one class over all, so a batch that begins as nearly one is left alone too.
-_MOST_PLAIN_IMBALANCE = 3 / 4
-
+# A strong shift makes a network answer a mixed batch with mostly one class, and adapting undoes only
+# part of that. So between these imbalances of the plain answers, the adapted ones may be less even.
+# Above them, the batch may well be of that one class, and adapting would spread it over all.
+_COLLAPSED = (0.75, 0.93)
+_MOST_IMBALANCE_IF_COLLAPSED = 0.36
 Corrections = dict[str, tuple[Tensor, Tensor]]
 """By layer, the gain and the offset for its input."""
 
@@ -49,16 +51,15 @@ def _has_drifted(batch: Outcomes, reference: Outcomes) -> bool:
     return bool((batch.novelty - usual[batch.predicted]).mean() > _STANDARD_ERRORS * error)
 
 
-def _is_mixed(
-    probs: Tensor, usual_mix: Tensor, references: int, imbalance: float = _MOST_IMBALANCE
-) -> bool:
-    """Whether `[example, class]` probabilities have about the `[class]` shares of the reference."""
-    gaps, count = probs.cpu() - usual_mix, len(probs)
+def _imbalance(probs: Tensor, usual_mix: Tensor, references: int) -> float:
+    """How far `[example, class]` probabilities lie from the usual mix: 1 for a single class."""
+    gaps = probs.cpu() - usual_mix
+    count = len(probs)
     # The squared distance between the two mixes, less what chance adds to it on either side.
     distance = (gaps.sum(0).square().sum() - gaps.square().sum()) / (count * (count - 1))
     distance -= (usual_mix * (1 - usual_mix)).sum() / references
     to_one_class = usual_mix.square().sum() + 1 - 2 * usual_mix.max()
-    return bool(distance < imbalance**2 * to_one_class)
+    return (distance / to_one_class).clamp_min(0).sqrt().nan_to_num(1).item()
 
 
 def _correct(corrections: Corrections, name: str, _layer: nn.Module, args: tuple) -> Tensor:
@@ -103,18 +104,29 @@ def predict_adapted(
         return plain, plain
     usual_mix = torch.bincount(reference.predicted, minlength=plain.num_classes) / len(reference)
     votes = nn.functional.one_hot(plain.predicted, plain.num_classes)
-    if not _is_mixed(votes, usual_mix, len(reference), _MOST_PLAIN_IMBALANCE):
+    plain_imbalance = _imbalance(votes, usual_mix, len(reference))
+    # With few classes, a batch of one of them spreads no less evenly than a mixed one.
+    has_many_classes = usual_mix.max() < _MOST_IMBALANCE
+    if plain_imbalance > _COLLAPSED[1 if has_many_classes else 0]:
         return plain, plain
-    source, layers = draws_of(model, **options), moments.order
+    source = draws_of(model, **options)
     x = matched_to(source.mean_network(), x)
-    early = layers[: max(1, round(EARLY_SHARE * len(layers)))]
-    _estimate(net := source.mean_network(), early, moments, usual_mix)
-    mix = net(x).float().softmax(-1).mean(0)
-    corrections = _estimate(net := source.mean_network(), layers, moments, mix)
-    assert model.novelty is not None
-    describer = Describer(model.novelty.taps)
-    if not _is_mixed(describer(net, x).float().softmax(-1), usual_mix, len(reference)):
+
+    def adapt(layers: list[str], mix: Tensor) -> tuple[Tensor, Corrections, Describer]:
+        net = source.mean_network()
+        corrections = _estimate(net, layers, moments, mix)
+        describer = Describer(model.novelty.taps)
+        return describer(net, x).float().softmax(-1), corrections, describer
+
+    layers = moments.order
+    probs, *_ = adapt(layers[: max(1, round(EARLY_SHARE * len(layers)))], usual_mix)
+    probs, corrections, describer = adapt(layers, probs.mean(0))
+    collapsed = plain_imbalance > _COLLAPSED[0]
+    allowed = _MOST_IMBALANCE_IF_COLLAPSED if collapsed else _MOST_IMBALANCE
+    if _imbalance(probs, usual_mix, len(reference)) > allowed:
         return plain, plain
+    if collapsed:  # The estimate of the mix still has some of the collapse in it.
+        _, corrections, describer = adapt(layers, usual_mix)
     adapted = []
     for net in map(source.network, range(source.num_draws)):
         for name in corrections:

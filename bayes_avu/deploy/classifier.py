@@ -93,8 +93,8 @@ class Classifier(FittedModel):
         Any number of threads may call it on one model.
 
         Args:
-            images: Paths, PIL images or uint8 `[height, width, channel?]` arrays, of any size and
-                in any mix; one of them alone; or a folder.
+            images: Paths, files' bytes, PIL images or uint8 `[height, width, channel?]` arrays, of any
+                size and in any mix; one of them alone; or a folder.
             drifted: Whether the rule's cautious thresholds apply. By default `find_drift` judges
                 that. A call with a few images cannot tell, so pass a `DriftMonitor`'s `alarmed`.
             **options: `sequential=True` stops drawing once a decision is settled.
@@ -109,6 +109,15 @@ class Classifier(FittedModel):
         from bayes_avu.deploy.decisions import decide
 
         return decide(self, images, drifted, **options)
+
+    @property
+    def max_miss(self) -> dict[str, float]:
+        """The rule's bounds on misses, by the class's name."""
+        bounds = self.policy.rule.max_miss.items()
+        return {
+            self.class_names[label] if self.class_names else str(label): rate
+            for label, rate in bounds
+        }
 
 
 _CARRIED_OVER = (

@@ -103,7 +103,7 @@ class Decisions(Sequence):
         }
         for cause, cases in causes.items():
             if cases is not None:
-                self.reason[cases.numpy()] = cause
+                self.reason[cases.numpy() & ~self.accept] = cause
 
         self.candidates = np.full(len(verdict), "", object)
         if verdict.candidates is not None:
@@ -178,7 +178,7 @@ def named_items(images: Any) -> Iterator[tuple[str, Item]]:
     one_array = isinstance(images, np.ndarray | Tensor) and (
         images.ndim == 2 or (images.ndim == 3 and min(images.shape[0], images.shape[2]) <= 4)
     )
-    if one_array or isinstance(images, str | bytes | os.PathLike | Image.Image):
+    if one_array or isinstance(images, str | bytes | bytearray | os.PathLike | Image.Image):
         images = [images]
     if not isinstance(images, Iterable):
         raise ValueError(

@@ -3,7 +3,6 @@
 import json
 import os
 from contextlib import ExitStack
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from torch.func import functional_call
 import bayes_avu
 from bayes_avu._support.files import write_bytes
 from bayes_avu._support.torch_internals import DROPOUTS
-from bayes_avu.core.choices import MAKER
+from bayes_avu.core.choices import MAKER, require_extra
 from bayes_avu.core.uncertainty import apply_view
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.sources import open_foreign
@@ -164,8 +163,7 @@ _NOVELTY_TOLERANCE = 0.02
 
 
 def require_onnx() -> None:
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise ValueError(f'exporting needs {missing[0]}: pip install "bayes-avu[onnx]"')
+    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
 
 
 def graph_inputs(model: Classifier, items: Any) -> Tensor:
@@ -193,6 +191,7 @@ def _metadata(model: Classifier) -> dict[str, str]:
         f"{resizing}. Use antialiased {shape.interpolation} interpolation.",
         "value_range": json.dumps(shape.value_range),
         "risk_bound": json.dumps(stated_risk(rule)),
+        "max_miss": json.dumps(model.max_miss),
     }
 
 

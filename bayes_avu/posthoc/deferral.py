@@ -1,8 +1,8 @@
 """Which cases the machine may decide, and which a person must see."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ OUTLIER_NOVELTY = 4.0
 _OUTLIERS, _OUTLIER_SHARE = 5, 0.03
 # Ties may move the share that is deferred by this much without a warning.
 _BUDGET_TOLERANCE = 0.01
+# Photos from other cameras stay well below this novelty. Beyond it, sureness means nothing.
+_UTTERLY_STRANGE = 10.0
 
 
 class UncertifiedWarning(DeferralWarning):
@@ -75,6 +77,10 @@ class DeferralRule:
         class_thresholds: One for each of `per_class`.
         cautious_thresholds: What takes the place of `(*class_thresholds, threshold)` once the
             inputs have drifted. Empty if nothing does.
+        max_miss: By class: with probability `confidence`, at most this share of it is accepted as
+            something else, on data like the fitting data.
+        sure_passes: The gate lets a case through if the cautious threshold would accept it, unless
+            it is utterly strange. No bound covers those cases.
     """
 
     threshold: float
@@ -89,10 +95,15 @@ class DeferralRule:
     per_class: tuple[int, ...] = ()
     class_thresholds: tuple[float, ...] = ()
     cautious_thresholds: tuple[float, ...] = ()
+    max_miss: dict[int, float] = field(default_factory=dict, hash=False)
+    sure_passes: bool = False
 
     def __post_init__(self) -> None:
         for name in ("per_class", "class_thresholds", "cautious_thresholds"):  # Files hold lists.
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        object.__setattr__(
+            self, "max_miss", {int(key): rate for key, rate in self.max_miss.items()}
+        )
 
     @property
     def cautious(self) -> "DeferralRule":
@@ -100,7 +111,10 @@ class DeferralRule:
         if not self.cautious_thresholds:
             return self
         *by_class, other = self.cautious_thresholds
-        return replace(self, threshold=other, class_thresholds=tuple(by_class), risk_bound=None)
+        return replace(self.without_bounds(), threshold=other, class_thresholds=tuple(by_class))
+
+    def without_bounds(self) -> "DeferralRule":
+        return replace(self, risk_bound=None, max_miss={})
 
     def thresholds_for(self, predicted: Tensor) -> Tensor:
         """The threshold of each of `[example]` predicted classes."""
@@ -143,6 +157,10 @@ class DeferralRule:
         outcomes = prediction
         scores = (outcomes.uncertainty(self.uncertainty), outcomes.predicted)
         accept = self.is_sure(*scores) & ~self.unfamiliar(outcomes)
+        if self.sure_passes and outcomes.novelty is not None:
+            accept = accept | (
+                self.cautious.is_sure(*scores) & (outcomes.novelty < _UTTERLY_STRANGE)
+            )
         if drifted is None:
             drifted = outcomes.drifted
         if drifted is None:
@@ -200,7 +218,7 @@ def _chosen_classes(per_class: bool | Iterable[int], num_classes: int) -> set[in
     labels = list(per_class) if isinstance(per_class, Iterable) else [per_class]
     if any(isinstance(label, str) or int(label) not in range(num_classes) for label in labels):
         raise ValueError(
-            f"per_class is True, or class indices from 0 to {num_classes - 1}; got {per_class!r}"
+            f"per_class and max_miss take class indices from 0 to {num_classes - 1}; got {per_class!r}"
         )
     return set(map(int, labels))
 
@@ -216,24 +234,88 @@ def _narrowed(rule: DeferralRule, thresholds: Sequence[float]) -> DeferralRule:
     return replace(rule, threshold=other, class_thresholds=tuple(by_class))
 
 
+def miss_threshold(
+    outcomes: Outcomes, label: int, rate: float, failure_rate: float, uncertainty: str
+) -> float:
+    """The widest threshold under which at most `rate` of a class is taken for something else.
+
+    Misses only grow with the threshold. So if a binomial test allows k of them, the threshold just
+    below the (k + 1)-th surest mistake holds, exactly. The gate is left out: it only stops more.
+    """
+    members = outcomes[require_labels(outcomes.labels) == label]
+    if not len(members):
+        return DEFER_ALL
+    thresholds = []
+    for cases, weight in ((members.one_of_each_group(), 1), (members, _weight(members))):
+        mistakes = np.sort(cases.uncertainty(uncertainty)[~cases.correct].double().numpy())
+        counts = weight * np.arange(len(mistakes) + 1)
+        passing = int((p_value(counts, np.array(weight * len(cases)), rate) <= failure_rate).sum())
+        thresholds.append(float(just_below(mistakes, passing - 1)) if passing else DEFER_ALL)
+    return min(thresholds)
+
+
+def cases_lacking(outcomes: Outcomes, label: int, rate: float, failure_rate: float) -> int:
+    """How many more of a class, or groups with it, any bound on its misses needs."""
+    members = outcomes[require_labels(outcomes.labels) == label]
+    count = (
+        min(len(members.one_of_each_group()), len(members) * _weight(members))
+        if len(members)
+        else 0
+    )
+    return math.ceil(fewest_cases(rate, failure_rate) - count)
+
+
+def _miss_limits(
+    rule: DeferralRule, outcomes: Outcomes, failure_rate: float, class_names: Sequence[str] | None
+) -> list[float]:
+    """The widest value of each of `(*class_thresholds, threshold)` that keeps `max_miss`."""
+    limits = {}
+    for label, rate in rule.max_miss.items():
+        limits[label] = miss_threshold(outcomes, label, rate, failure_rate, rule.uncertainty)
+        if limits[label] == DEFER_ALL:
+            name = class_names[label] if class_names else label
+            more = cases_lacking(outcomes, label, rate, failure_rate)
+            message = (
+                f"there are too few cases of the class {name} to certify that at most {rate:.1%} of "
+                f"it is missed, so the rule accepts nothing as another class. It would take {more:,} "
+                "more of them, chosen at random. Or allow more misses."
+            )
+            warn(UncertifiedWarning(message, set(range(outcomes.num_classes)) - {label}, more))
+    return [
+        min((limit for label, limit in limits.items() if classes != [label]), default=ACCEPT_ALL)
+        for classes in _class_sets(rule, outcomes.num_classes)
+    ]
+
+
 def _for_risk(
-    rule: DeferralRule, outcomes: Outcomes, max_risk: float, class_names: Sequence[str] | None
+    rule: DeferralRule,
+    outcomes: Outcomes,
+    max_risk: float,
+    failure_rate: float,
+    limits: list[float],
+    class_names: Sequence[str] | None,
 ) -> DeferralRule:
-    """`rule`, narrowed until it is certified."""
+    """`rule`, narrowed until it is certified. Each threshold stays within its one of `limits`."""
     require_labels(outcomes.labels)
     class_sets = _class_sets(rule, outcomes.num_classes)
     # Each class with its own bound, and the others together, share the chance of failure.
-    failure_rate = (1 - rule.confidence) / sum(map(bool, class_sets))
+    failure_rate /= sum(map(bool, class_sets))
     independent = outcomes.one_of_each_group()
     weight = _weight(outcomes)
     thresholds, uncertified, factor = [], [], 0.0
-    for classes in class_sets:
+    for classes, limit in zip(class_sets, limits, strict=True):
         certified = certify(*_ranked(independent, rule, classes), max_risk, failure_rate)
         ordered, wrong = _ranked(outcomes, rule, classes)
         accepted = ordered.searchsorted(certified, "right")
         errors = wrong.cumsum()[accepted - 1]
         certified = certified[p_value(weight * errors, weight * accepted, max_risk) <= failure_rate]
-        thresholds.append(float(certified.max(initial=DEFER_ALL)))
+        # A narrower threshold may have a higher risk, so it too must be a certified one.
+        thresholds.append(float(certified[certified <= limit].max(initial=DEFER_ALL)))
+        if len(certified) and thresholds[-1] == DEFER_ALL < limit:
+            warn(
+                "max_miss leaves too few cases to certify max_risk too; ask for max_miss alone",
+                DeferralWarning,
+            )
         if classes and not len(certified):
             uncertified += classes
             factor = max(factor, times_more_needed(wrong, weight, max_risk, failure_rate))
@@ -306,6 +388,7 @@ def fit_deferral(
     prediction: Scored,
     *,
     max_risk: float | None = None,
+    max_miss: Mapping[int, float] | None = None,
     confidence: float = 0.95,
     review_budget: float | None = None,
     uncertainty: DeferralScore = "entropy",
@@ -331,7 +414,9 @@ def fit_deferral(
         max_risk: The highest error rate allowed among accepted cases. If the data cannot certify
             it, a `DeferralWarning` says so and the rule defers everything. That warning has the
             deferred `classes`, and how many `more_labels` would do, as attributes.
-        confidence: The probability, over the draw of this data, that the risk bound holds.
+        max_miss: Such as `{1: 0.02}`: the most of class 1 that may be accepted as something else.
+            It works alone, or with `max_risk`. A warning says if the class has too few cases.
+        confidence: The probability, over the draw of this data, that all the bounds hold.
         review_budget: In place of `max_risk`, the share of cases to defer, such as 0.1. It includes
             those that the gate stops. A warning says if tied uncertainties put it out of reach.
         uncertainty: `entropy`, `mutual_information`, or `min_entropy`: −ln of the predicted class's
@@ -349,10 +434,14 @@ def fit_deferral(
             bound. By default all. The others only help to place the gate and a budget's threshold.
         class_names: For the warnings.
     """
-    if (max_risk is None) == (review_budget is None):
-        raise ValueError("give either max_risk or review_budget")
+    max_miss = dict(max_miss or {})
+    if (max_risk is None and not max_miss) == (review_budget is None):
+        raise ValueError(
+            "give either max_risk or review_budget; max_miss goes alone or with max_risk"
+        )
     rates = {"max_risk": max_risk, "confidence": confidence, "review_budget": review_budget}
     rates |= {"gate": gate or None, "cautious": None if cautious == 1 else cautious}
+    rates |= {f"max_miss[{label!r}]": rate for label, rate in max_miss.items()}
     for name, rate in rates.items():
         if rate is not None:
             check_share(name, rate)
@@ -361,6 +450,9 @@ def fit_deferral(
     classes = _chosen_classes(per_class, outcomes.num_classes)
     if classes and max_risk is None:
         raise ValueError("per_class bounds each class's risk, so it needs max_risk")
+    missed = _chosen_classes(max_miss, outcomes.num_classes)
+    if max_risk is None:
+        classes = missed  # An answer of that class misses none of it, so it needs no limit.
     within = within or DeferralRule(ACCEPT_ALL, uncertainty, 1, None, confidence, 0)
     if within.uncertainty != uncertainty:
         raise ValueError(f"within is a rule on {within.uncertainty}; pass that as uncertainty")
@@ -375,6 +467,7 @@ def fit_deferral(
         examples=len(outcomes),
         max_risk=max_risk,
         review_budget=review_budget,
+        max_miss=max_miss,
         novelty_limit=gate_limit(outcomes, gate) if novelty_limit is None else novelty_limit,
         per_class=tuple(chosen),
         class_thresholds=tuple(
@@ -382,10 +475,14 @@ def fit_deferral(
         ),
     )
     sample = outcomes if certifies is None else outcomes[certifies]
+    failure_rate = (1 - confidence) / (len(max_miss) + (max_risk is not None) or 1)
+    limits = _miss_limits(rule, sample, failure_rate, class_names)
     if max_risk is not None:
-        rule = _for_risk(rule, sample, max_risk, class_names)
+        rule = _for_risk(rule, sample, max_risk, failure_rate, limits, class_names)
     elif review_budget is not None:
         rule = _for_budget(rule, outcomes, review_budget, sample)
+    else:
+        rule = _narrowed(rule, limits)
     rule = replace(rule, coverage=rule.accept(outcomes).double().mean().item())
     if cautious < 1:
         thresholds = tuple(
@@ -400,5 +497,5 @@ def fit_deferral(
             "temperature on one part, prediction[:n], and the rule on the rest, prediction[n:].",
             DeferralWarning,
         )
-        return replace(rule, risk_bound=None)
+        return rule.without_bounds()
     return rule

@@ -116,7 +116,9 @@ def _assess(
     margins = top_two[..., 0] - top_two[..., 1]
     class_settled = margins.mean(0) > tolerance * _variance(margins, views).sqrt()
     settled = side_settled & (class_settled | ~verdict.accept)
-    return verdict, settled if verdict.unfamiliar is None else settled | verdict.unfamiliar
+    if verdict.unfamiliar is not None and not rule.sure_passes:
+        settled |= verdict.unfamiliar
+    return verdict, settled
 
 
 @torch.no_grad()

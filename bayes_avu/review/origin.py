@@ -15,7 +15,7 @@ from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.splits import Splits
 from bayes_avu.deploy.classifier import BayesianClassifier
-from bayes_avu.errors import DataWarning, warn
+from bayes_avu.errors import DataWarning, DriftWarning, warn
 from bayes_avu.models import head_of
 from bayes_avu.review.settings import JOB_FILE, Request, Settings
 from bayes_avu.workflow.config.paths import RECORD_FILE, ready_to_train
@@ -158,6 +158,8 @@ class Origin:
         bounded = parent.recipe.calibration.per_class
         if isinstance(bounded, list):
             changes.setdefault("calibration.per_class", [renamed[name] for name in bounded])
+        missed = parent.recipe.calibration.max_miss
+        changes.setdefault("calibration.max_miss", {renamed[name]: missed[name] for name in missed})
         recipe = changed(parent.recipe, changes)
         return Draft.read(parent, path=self._job, recipe=recipe, class_names=list(renamed.values()))
 
@@ -179,3 +181,10 @@ class Origin:
             learn(draft, images, key, source)
             draft.begin()
             draft.write()
+            facts = draft.run.updates[-1]
+            if not facts["admitted"] and facts["unfamiliar"] > facts["reviewed"] / 2:
+                warn(
+                    "the job's run still takes images like these for drifted: its spot checks "
+                    "certify no useful rule for them. Review more of them, starting from this job",
+                    DriftWarning,
+                )

@@ -30,6 +30,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bayes_avu._support import files
 from bayes_avu.review.job import Job, Label, Progress, Question
+from bayes_avu.workflow.service import listener_on
 
 _CANNOT_TELL = -1
 _KEYS_FORMAT = ("keys", 3)
@@ -303,15 +304,7 @@ def _listen(port: int, last_port: int) -> socket.socket:
     if not port and last_port:
         with suppress(ValueError):
             return _listen(last_port, 0)
-    try:
-        listener = socket.create_server((_HOST, port))
-    except OSError as error:
-        raise ValueError(
-            f"port {port} is in use or reserved; choose another, or leave out --port"
-        ) from error
-    # Otherwise a reply's body can wait 40 ms for the acknowledgement of its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return listener
+    return listener_on(_HOST, port)
 
 
 class _Guard:

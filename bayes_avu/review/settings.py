@@ -4,13 +4,13 @@ import json
 import secrets
 import unicodedata
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from bayes_avu._support import files
-from bayes_avu.core.choices import check_choice, check_share, did_you_mean
+from bayes_avu.core.choices import check_choice, did_you_mean
+from bayes_avu.workflow.config.options import as_share, shares_by_class
 from bayes_avu.workflow.config.paths import RECORD_FILE
 
 JOB_FILE = "job.json"
@@ -42,24 +42,6 @@ def new_class_name(text: object) -> str:
     if name.casefold() == "cannot tell":
         raise ValueError(f"{name!r} is an answer that every job has, and no class")
     return name
-
-
-def _share(name: str, value: Any) -> float:
-    with suppress(TypeError, ValueError):
-        value = float(value)
-    check_share(name, value)
-    return value
-
-
-def _class_bounds(given: Bounds) -> dict[str, float]:
-    if not isinstance(given, Mapping):
-        texts = [given] if isinstance(given, str) else list(given)
-        if lacking := [text for text in texts if "=" not in text]:
-            raise ValueError(f"per_class needs a class and its bound, such as {lacking[0]}=0.01")
-        given = dict(text.rsplit("=", 1) for text in texts)
-    return {
-        class_name(name): _share(f"the bound of {name}", share) for name, share in given.items()
-    }
 
 
 @dataclass(frozen=True)
@@ -111,14 +93,15 @@ class Request:
             raise ValueError(f"the class {max(names, key=names.count)!r} is given twice")
         if choose_by is not None:
             check_choice("choose_by", choose_by, CHOICES)
-        max_error = None if max_error is None else _share("max_error", max_error)
-        bounds = _class_bounds(per_class) if per_class else None
+        max_error = None if max_error is None else as_share("max_error", max_error)
+        bounds = shares_by_class("per_class", per_class) if per_class else {}
+        bounds = {class_name(name): share for name, share in bounds.items()}
         name, changes = asked or (None, {})
         fixed = [key for key in changes if not key.startswith(("calibration.", "training."))]
         if run and (name or fixed):
             raise ValueError(f"--run brings its own model, so leave out {name or fixed[0]}")
         seed = None if seed is None else int(seed)
-        return cls(images, out, names, run, asked, max_error, bounds, choose_by, seed)
+        return cls(images, out, names, run, asked, max_error, bounds or None, choose_by, seed)
 
 
 @dataclass(frozen=True)

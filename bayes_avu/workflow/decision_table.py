@@ -2,6 +2,7 @@
 
 import csv
 import filecmp
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -133,19 +134,13 @@ def _backed_up(table: Path, new: Path, run: Run) -> Path | None:
     return Path(shutil.copy2(table, next(name for name in names if not name.exists())))
 
 
-def _rows(decisions: Decisions, root: Path) -> list[tuple[str, ...]]:
-    files = list(map(Path, decisions.path))
-    columns = decisions.to_dict() | {
-        "path": [file.relative_to(root).as_posix() for file in files],
-        "checksum": list(map(file_checksum, files)),
-        "guess": decisions.label.tolist(),  # So that an edited `label` shows.
-        "answer": [""] * len(files),
+def table_row(row: dict[str, Any], path: str, checksum: str) -> dict[str, str]:
+    """One of `Decisions` as the CSV file has it. `guess` repeats the label, so that an edit shows."""
+    row = row | {"path": path, "checksum": checksum, "guess": row["label"], "answer": ""}
+    return {
+        name: as_text(cell) if isinstance(cell, str) else cell_text(cell)
+        for name, cell in row.items()
     }
-    cells = (
-        [as_text(cell) if isinstance(cell, str) else cell_text(cell) for cell in column]
-        for column in columns.values()
-    )
-    return list(zip(*cells, strict=True))
 
 
 def write_decisions(
@@ -167,7 +162,8 @@ def write_decisions(
     draws, memory = map(overrides.get, ("prediction.draws", "prediction.max_memory_mb"))
     model.sampling = model.sampling.but(num_samples=draws, max_memory_mb=memory)
     files, root = image_files(images), images if images.is_dir() else images.parent
-    written = deferred = drifted = 0
+    written = deferred = drifted = spared = 0
+    gate = run.own.deferral.novelty_limit or math.inf
     encoding = "utf-8-sig" if byte_order_mark else "utf-8"
     with replacing(out) as scratch:
         with (
@@ -177,12 +173,14 @@ def write_decisions(
         ):
             writer = csv.writer(file)
             for decisions in decide_files(model, files, **options):
-                if not written:
-                    writer.writerow([*decisions.columns, "checksum", "guess", "answer"])
-                writer.writerows(_rows(decisions, root))
-                written += len(decisions)
+                for row in decisions:
+                    image = Path(row["path"])
+                    cells = table_row(row, image.relative_to(root).as_posix(), file_checksum(image))
+                    writer.writerows([cells.values()] if written else [cells, cells.values()])
+                    written += 1
                 deferred += int((~decisions.accept).sum())
                 drifted += int(decisions.drifted.sum())
+                spared += int((decisions.accept & (decisions.novelty > gate)).sum())
                 bar.update(len(decisions))
         if not written:
             raise ValueError(f"{images} holds no readable images")
@@ -196,6 +194,10 @@ def write_decisions(
         bound, statement = None, "No bound on the errors applies to images that have drifted."
     elif bound is not None and (draws or options.get("sequential") or precision != "fp32"):
         statement += " Its rule was fitted on other draws than these, so the bound is approximate."
+    if spared and not drifted:
+        statement += (
+            f" No bound covers the {spared:,} that are unfamiliar, but sure enough to pass."
+        )
     return Predicted(out, written, deferred, drifted, bound, statement, backup)
 
 
@@ -222,7 +224,8 @@ def _checked_rows(table: Path, rows: list[Row], all_reviewed: bool) -> list[Row]
             warn(f"{unseen}. Its rows count in no bound", DataWarning)
         for row in rows:
             row["label"] = row["label"] or row["unchecked"]
-            row["chance"] = "1" if shows_review else "0"
+            # Of what `serve` keeps, only its sample was chosen at random.
+            row["chance"] = "1" if shows_review and row.get("sampled", "1") == "1" else "0"
     elif "guess" not in rows[0]:
         # Its edited labels look like guesses, so the person must hear that those are left out.
         return answered_rows(table, rows)

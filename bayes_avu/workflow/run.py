@@ -21,7 +21,8 @@ from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.sources import open_foreign, open_source
 from bayes_avu.deploy.classifier import Classifier
-from bayes_avu.posthoc.deferral import DeferralRule, stated_risk
+from bayes_avu.posthoc.bounds import DEFER_ALL
+from bayes_avu.posthoc.deferral import DeferralRule, cases_lacking, fit_deferral, stated_risk
 from bayes_avu.posthoc.policy import CandidateSets, Policy
 from bayes_avu.posthoc.temperature import Calibration
 from bayes_avu.storage import load
@@ -37,6 +38,8 @@ from bayes_avu.workflow.summary import mean_score, summary_table, update_table
 SPLITS_FORMAT = ("splits", 2)
 EVALUATION_FORMAT = ("evaluation", 2)
 _SPLITS_FILE = "splits.json"
+_MISS_RATES = (0.1, 0.05, 0.02, 0.01)
+_MOST_CLASSES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -378,13 +381,19 @@ class Run(os.PathLike):
         rule = self.own.deferral
         if not rule.coverage:
             return "Its rule defers every case."
-        if self.risk_bound is None:
+        bounds = [
+            f"at most {rate:.1%} of the class {self.class_names[label]} is accepted as something else"
+            for label, rate in rule.max_miss.items()
+        ]
+        if self.risk_bound is not None:
+            bounds.insert(0, f"at most {self.risk_bound:.1%} of the accepted ones are wrong")
+        if not bounds:
             return (
                 "No bound on its errors holds: no cases that were chosen at random fitted its rule."
             )
         sentences = [
-            f"On cases like the validation data, at most {self.risk_bound:.1%} of the accepted "
-            f"ones are wrong, with {rule.confidence:.0%} confidence."
+            f"On cases like the validation data, {', and '.join(bounds)}, with "
+            f"{rule.confidence:.0%} confidence."
         ]
         if self.cross_fitted:
             sentences.append("Cross-fitting makes this bound approximate.")
@@ -392,14 +401,40 @@ class Run(os.PathLike):
             sentences.append("It does not cover the kinds of image that an update made familiar.")
         return " ".join(sentences)
 
+    def describe_misses(self) -> list[str]:
+        """What each bound on misses would cost in work, for the bounded or else the rarest classes."""
+        held = self.read_held_out()
+        rule = self.own.deferral
+        if not held.certifies.any():
+            return []
+        outcomes = self.own.calibration.apply(held.answers[held.certifies]).outcomes
+        rarest = outcomes.labels.bincount().argsort(stable=True)[:_MOST_CLASSES_SHOWN].tolist()
+        lines = []
+        for label in rule.max_miss or rarest:
+            costs = []
+            for rate in _MISS_RATES:
+                lacking = cases_lacking(outcomes, label, rate, 1 - rule.confidence)
+                if lacking > 0:
+                    costs.append(f"{rate:.0%} takes {lacking:,} more labelled cases of it")
+                    break
+                settings: dict = {"uncertainty": rule.uncertainty, "confidence": rule.confidence}
+                trial = fit_deferral(outcomes, max_miss={label: rate}, **settings)
+                costs.append(f"for {rate:.0%}, a person sees {1 - trial.coverage:.0%} of all cases")
+            lines.append(f"--max-miss {self.class_names[label]}=RATE: {'; '.join(costs)}.")
+        return lines
+
     def describe(self) -> str:
         """What `train` and `update` print."""
         if not self.fitted:
             return f"{self.path} is unfinished"
         asked = self.recipe.calibration
         rule = self.own.deferral
-        state = f"is written, but a risk of {asked.max_risk:.1%} is not certified"
-        if self.risk_bound is not None and (asked.review_budget or rule.max_risk):
+        state = "is written, but its bound on misses is not certified"
+        if asked.max_risk:
+            state = f"is written, but a risk of {asked.max_risk:.1%} is not certified"
+        misses_hold = not asked.max_miss or (rule.max_miss and rule.threshold != DEFER_ALL)
+        risk_holds = self.risk_bound is not None and (asked.review_budget or rule.max_risk)
+        if misses_hold and (risk_holds or not asked.max_risk):
             state = "is ready"
         cases = "held-out" if self.cross_fitted else "validation"
         lines = [

@@ -21,10 +21,11 @@ from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.images import Images
 from bayes_avu.errors import DataWarning, warn
 from bayes_avu.posthoc.deferral import gate_limit
+from bayes_avu.posthoc.policy import find_drift
 from bayes_avu.workflow.config.recipe import DEFAULT_MAX_RISK, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.decision_table import inherit_predicted, read_reviewed
-from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.pipeline.finalize import bounded_classes
 from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
 from bayes_avu.workflow.pipeline.held_out import FEWEST_CASES, random_sample
 from bayes_avu.workflow.pipeline.refit import Draft, cases_of, count_outcomes, refit
@@ -132,6 +133,9 @@ def learn(
         limit = model.policy.rule.novelty_limit or gate_limit(model.validation, DEFAULT_GATE)
         if before.novelty is not None and limit is not None:
             unfamiliar[is_new] = before.novelty > limit
+            # A new kind may pass the gate image by image, and show only in a fair sample of it.
+            if find_drift(model.validation, before.outcomes[new.certifies]).any():
+                unfamiliar = is_new
     if old is not None and old.certifies.any():
         before = _padded(earlier.answers[earlier.certifies], old.labels[old.certifies], num_classes)
         compared["earlier held-out cases"] = before, cases.certifies & ~is_new
@@ -183,8 +187,10 @@ def _check_new_classes(images: Images, known: list[str]) -> None:
 
 def _refuse_if_uncertified(parent: Run, draft: Draft) -> None:
     settings = draft.run.recipe.calibration
-    earned = (parent.own.deferral.max_risk, parent.recipe.calibration.per_class)
-    must_hold = parent.risk_bound is not None and earned == (settings.max_risk, settings.per_class)
+    earlier = parent.recipe.calibration
+    earned = (parent.own.deferral.max_risk, earlier.per_class, earlier.max_miss)
+    asked = (settings.max_risk, settings.per_class, settings.max_miss)
+    must_hold = parent.risk_bound is not None and earned == asked
     if must_hold and not draft.run.own.deferral.coverage and not draft.held.vetoes.any():
         raise ValueError(
             f"{_WORSE}: they no longer certify its rule. Nothing is written. Go on with the run, "
@@ -226,7 +232,7 @@ def update(
     images = replace(images, class_names=images.class_names or parent.class_names, chances=chances)
     _check_new_classes(images, parent.class_names)
     settings = draft.run.recipe.calibration
-    class_indices(settings.per_class, images.class_names)
+    bounded_classes(settings, images.class_names)
     checksums = images.checksums()
     fingerprint = replace(images, chances=None).fingerprint()
     key = digest([parent.run_id, fingerprint, checksums, all_reviewed, overrides])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bayes_avu import runs
-from bayes_avu.deploy.adaptation import _is_mixed
+from bayes_avu.deploy.adaptation import _imbalance
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from bayes_avu.deploy.adaptation import _is_mixed
 )
 def test_a_mix_is_judged_against_the_usual_one(usual, shares, wanted):
     probs = torch.eye(len(usual)).repeat_interleave(5 * torch.tensor(shares), 0)
-    assert _is_mixed(probs, torch.tensor(usual) / sum(usual), 1000) == wanted
+    assert (_imbalance(probs, torch.tensor(usual) / sum(usual), 1000) < 1 / 6) == wanted
 
 
 def test_a_batch_of_one_class_loses_nothing_under_strong_shifts(all_runs):

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bayes_avu.core.choices import check_choice, did_you_mean
+from bayes_avu.core.choices import check_choice, check_share, did_you_mean
 from bayes_avu.workflow.config.recipe import METHODS
 
 
@@ -90,6 +91,13 @@ OPTIONS = [
         "calibration.max_risk",
     ),
     Option(
+        "max_miss",
+        "train update",
+        list,
+        "CLASS=RATE: the most of it that may be accepted as something else. Repeatable.",
+        "calibration.max_miss",
+    ),
+    Option(
         "review_budget",
         "train update audit",
         float,
@@ -150,14 +158,19 @@ OPTIONS = [
     Option("all_reviewed", "monitor", bool, "Its rows without an answer were checked too."),
     Option("all_reviewed", "update", bool, "All of a period's images were checked."),
     Option("state", "monitor", Path, "Kept between calls. By default RUN/monitor.json."),
-    Option("reset", "monitor", bool, "Forget earlier calls, and so clear the alarm."),
+    Option("reset", "monitor serve", bool, "Forget earlier calls, and so clear the alarm."),
     Option("int8", "export", bool, "Smaller and faster. Refits novelty and the rule."),
+    Option("port", "serve", int, "By default 8000. 0 takes a free one."),
+    Option("host", "serve", str, "By default loopback. Any other address needs a token."),
+    Option("token", "serve", str, "That clients must send. By default BAYES_AVU_TOKEN."),
+    Option("keep", "serve", Path, "A folder for the deferred images, and a random sample of all."),
+    Option("state", "serve", Path, "The alarm's, kept across restarts. By default RUN/serve.json."),
     # Computing
     Option("precision", "train", str, "fp32 or bf16.", "training.precision"),
     Option("precision", "evaluate predict", str, "fp32 or bf16.", "evaluation.precision"),
     Option(
         "device",
-        "demo train evaluate compare predict monitor update review",
+        "demo train evaluate compare predict monitor update review serve",
         str,
         "auto, cuda, cuda:N, mps or cpu.",
     ),
@@ -192,6 +205,8 @@ def _recipe_value(option: Option, value: Any) -> Any:
         return [name for name in names_in(value) if name != "none"]
     if option.kind is list and isinstance(value, str):
         value = [value]
+    if option.name == "max_miss":
+        return shares_by_class("max_miss", value)
     return True if option.name == "per_class" and value == ["all"] else value
 
 
@@ -207,7 +222,9 @@ def overrides_from(
             raise ValueError(f"{command} has no option {name}{did_you_mean(name, options)}")
         if value is not None:
             overrides[keys[name]] = _recipe_value(options[name], _plain(value))
-    asks_risk = "calibration.max_risk" in overrides or overrides.get("calibration.per_class")
+    asks_risk = any(
+        overrides.get(f"calibration.{key}") for key in ("max_risk", "max_miss", "per_class")
+    )
     whole_recipe = "format_version" in overrides  # As `runs.settings` gives it, with both keys.
     if asks_risk and not whole_recipe:
         # A budget wins over a risk, so asking for a risk clears the recipe's budgets.
@@ -215,9 +232,27 @@ def overrides_from(
         if overrides.setdefault("calibration.review_budget"):
             raise ValueError("give either a maximum risk or a review budget")
     if overrides.get("calibration.review_budget"):
-        overrides["calibration.per_class"] = False
+        overrides |= {"calibration.per_class": False, "calibration.max_miss": {}}
     return overrides
 
 
 def check_device(name: object) -> None:
     check_choice("the device", str(name).partition(":")[0], ("auto", "cuda", "mps", "cpu"))
+
+
+def as_share(name: str, value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        value = float(value)
+    check_share(name, value)
+    return value
+
+
+def shares_by_class(name: str, bounds: Mapping[str, Any] | str | Iterable[str]) -> dict[str, float]:
+    """From a mapping, or from texts such as `good=0.01`."""
+    if not isinstance(bounds, Mapping):
+        texts = [bounds] if isinstance(bounds, str) else list(bounds)
+        for text in texts:
+            if "=" not in str(text):
+                raise ValueError(f"{name} needs a class and its bound, such as {text}=0.01")
+        bounds = dict(text.rsplit("=", 1) for text in texts)
+    return {str(label): as_share(f"the bound of {label}", share) for label, share in bounds.items()}

@@ -189,12 +189,14 @@ class CalibrationSettings(Section):
     objective: Objective = "balanced"
     uncertainty: Uncertainty = "entropy"
     min_entropy: bool = True
-    max_risk: Share = DEFAULT_MAX_RISK
+    max_risk: Share | None = DEFAULT_MAX_RISK
+    max_miss: dict[str, Share] = {}
     review_budget: Share | None = None
     fallback_budget: Share | None = None
     confidence: Share = 0.95
     gate: Annotated[float, Field(ge=0, lt=1)] = DEFAULT_GATE
     cautious: Annotated[float, Field(gt=0, le=1)] = DEFAULT_CAUTIOUS
+    sure_passes: bool = False
     per_class: bool | list[str] = False
     candidates: Share | None = None
 
@@ -211,6 +213,10 @@ class CalibrationSettings(Section):
     def _check_rule(self) -> Self:
         if self.per_class and self.review_budget:
             raise ValueError("per_class bounds a risk, so it cannot go with review_budget")
+        if self.max_miss and self.review_budget:
+            raise ValueError("max_miss is a bound, so it cannot go with review_budget")
+        if self.max_risk is None and (self.per_class or not (self.max_miss or self.review_budget)):
+            raise ValueError("max_risk is needed, for per_class or in want of max_miss")
         return self
 
 

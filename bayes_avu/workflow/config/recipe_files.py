@@ -69,6 +69,9 @@ def validated(
     content = upgraded_recipe(content)
     if content.get("avuc"):  # Whoever sets the term's keys means to train with it.
         content.setdefault("method", "svi-avuc")
+    rule = content.get("calibration")
+    if isinstance(rule, dict) and rule.get("max_miss") and not rule.get("per_class"):
+        content["calibration"] = {"max_risk": None} | rule  # A risk applies if it is asked for too.
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -172,11 +175,14 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def as_toml(recipe: Recipe) -> str:
-    """Its values are numbers, strings and lists of them, which TOML writes as JSON does."""
+    """Its values are numbers, strings, lists and tables, which TOML writes much as JSON does."""
     lines = []
     for name, value in recipe.model_dump(exclude_none=True).items():
         if isinstance(value, dict):
             lines += ["", f"[{name}]"]
         pairs = value.items() if isinstance(value, dict) else [(name, value)]
-        lines += [f"{key} = {json.dumps(item, ensure_ascii=False)}" for key, item in pairs]
+        for key, item in pairs:
+            lines.append(
+                f"{key} = {json.dumps(item, ensure_ascii=False, separators=(', ', ' = '))}"
+            )
     return "\n".join(lines) + "\n"

@@ -26,12 +26,18 @@ from bayes_avu.workflow.store.cases import HeldOut
 _WEAKEST_FALLBACK = 0.5
 
 
-def class_indices(per_class: bool | list[str], class_names: list[str]) -> bool | list[int]:
-    if isinstance(per_class, bool):
-        return per_class
-    for name in per_class:
-        check_choice("each of calibration.per_class", name, class_names)
-    return [class_names.index(name) for name in per_class]
+def bounded_classes(settings: CalibrationSettings, class_names: list[str]) -> dict[str, Any]:
+    """`per_class` and `max_miss` as `fit_deferral` takes them: by index."""
+
+    def index(name: str) -> int:
+        check_choice("a class in per_class or max_miss", name, class_names)
+        return class_names.index(name)
+
+    per_class = settings.per_class
+    return {
+        "per_class": per_class if isinstance(per_class, bool) else list(map(index, per_class)),
+        "max_miss": {index(name): rate for name, rate in settings.max_miss.items()},
+    }
 
 
 def _calibration(
@@ -75,24 +81,25 @@ def _fit_rule(
     )
 
     def unproven(rule: DeferralRule) -> DeferralRule:
-        return replace(
-            rule, risk_bound=None, novelty_limit=held.novelty_limit or rule.novelty_limit
-        )
+        limit = held.novelty_limit or rule.novelty_limit
+        return replace(rule.without_bounds(), novelty_limit=limit)
 
     def for_risk(confidence: float) -> DeferralRule:
-        per_class = class_indices(settings.per_class, class_names)
-        certify = partial(
-            fit, max_risk=settings.max_risk, confidence=confidence, per_class=per_class
-        )
+        classes = bounded_classes(settings, class_names)
+        certify = partial(fit, max_risk=settings.max_risk, confidence=confidence, **classes)
         widest = certify(outcomes[vetoes], within=held.widest) if vetoes.any() else held.widest
         if len(sample):
             return certify(sample, within=widest)
-        if widest is not None and (widest.max_risk or 1) <= settings.max_risk:
+        as_strict = widest is not None and (widest.max_risk or 1) <= (settings.max_risk or 1)
+        if (
+            widest is not None
+            and as_strict
+            and classes["max_miss"].items() <= widest.max_miss.items()
+        ):
             return unproven(widest)
         warn(
-            f"no labelled case was chosen at random, so none can certify a risk of "
-            f"{settings.max_risk:.1%}, and the rule defers every case. Label all of some "
-            "period's images, and update with --all-reviewed.",
+            "no labelled case was chosen at random, so none can certify a bound, and the rule "
+            "defers every case. Label all of some period's images, and update with --all-reviewed.",
             DeferralWarning,
         )
         return DeferralRule(DEFER_ALL, settings.score, 0.0, None, confidence, 0, settings.max_risk)
@@ -103,14 +110,17 @@ def _fit_rule(
             fit, review_budget=budget, confidence=confidence, within=held.widest
         )
         if len(sample):
-            return within_budget(outcomes[pool], certifies=held.certifies[pool])
+            # The bound must hold for a newer kind of case on its own too.
+            samples = (held.certifies, held.certifies & vetoes)
+            rules = [within_budget(outcomes[pool], certifies=s[pool]) for s in samples if s.any()]
+            return max(rules, key=lambda rule: rule.risk_bound)
         if pool.any():
             return unproven(within_budget(outcomes[pool]))
         return unproven(held.widest or within_budget(outcomes))
 
     if settings.review_budget:
         return for_budget(settings.review_budget, settings.confidence)
-    if not settings.fallback_budget:
+    if settings.max_miss or not settings.fallback_budget:
         return for_risk(settings.confidence)
     # The data chooses between two bounds, so they share the chance of failure.
     each = (1 + settings.confidence) / 2
@@ -153,6 +163,8 @@ def fit_method(
         calibration = _calibration(held, posthoc, settings)
         calibrated, sets = calibration.apply(held.answers), None
         rule = _fit_rule(calibrated.outcomes, held, settings, class_names)
+        if settings.sure_passes and rule.cautious_thresholds and not settings.max_miss:
+            rule = replace(rule, sure_passes=True)
         if settings.candidates:
             sample = calibrated[held.certifies] if held.certifies.any() else calibrated
             sets = fit_sets(sample, settings.candidates)

@@ -167,6 +167,18 @@ def count_outcomes(answers: Prediction, fitted: Fitted) -> dict[str, int]:
     }
 
 
+def _exceeds_bounds(answers: Prediction, fitted: Fitted) -> bool:
+    """Whether these cases clearly show more errors, or more misses, than the rule allows."""
+    counts = count_outcomes(answers, fitted)
+    trials = [(counts["errors"], counts["accepted"], fitted.deferral.max_risk or 1)]
+    for label, rate in fitted.deferral.max_miss.items():
+        members = answers.labels == label
+        if members.any():
+            counts = count_outcomes(answers[members], fitted)
+            trials.append((counts["errors"], counts["examples"], rate))
+    return any(exact_interval(errors, total)[0] > bound for errors, total, bound in trials)
+
+
 def _grow(model: BayesianClassifier, head: Head, num_classes: int) -> None:
     head.grow(num_classes)
     if model.class_moments is not None:
@@ -218,7 +230,12 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
         number = max(int(cases.domain.max()) + 1, cases.fixed_domains)
         domain = cases.domain.masked_fill(unfamiliar, number)
         wider_cases = replace(cases, domain=domain, calibrates=cases.calibrates | unfamiliar)
-        wider_novelty, wider = answered(wider_cases, unfamiliar & counts_once)
+        vetoes = unfamiliar & counts_once
+        if (vetoes & cases.certifies).sum() >= held_out.FEWEST_CASES:
+            vetoes &= (
+                cases.certifies
+            )  # These show the new kind fairly. The others are its hard cases.
+        wider_novelty, wider = answered(wider_cases, vetoes)
         least_coverage = _LEAST_COVERAGE_KEPT * draft.fit(held).deferral.coverage
         if not run.recipe.calibration.gate or draft.fit(wider).deferral.coverage > least_coverage:
             cases, novelty, held = wider_cases, wider_novelty, wider
@@ -227,9 +244,7 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
     if old is not None and sample.any():
         # Many old cases must not outvote new ones which show that the rule's risk is exceeded.
         fitted = draft.fit(held)
-        counts = count_outcomes(held.answers[sample], fitted)
-        least_risk, _ = exact_interval(counts["errors"], counts["accepted"])
-        if least_risk > (fitted.deferral.max_risk or 1):
+        if _exceeds_bounds(held.answers[sample], fitted):
             held = replace(held, vetoes=sample | held.vetoes)
 
     model.novelty, draft.cases, draft.held = novelty, cases, held

@@ -240,6 +240,8 @@ def _facts(run: Run, evaluation: dict[str, Any]) -> dict[str, str]:
         facts["Updated on"] = ", then ".join(learned)
     if METHODS[recipe.method].network in ("bayesian", "dropout"):
         facts["Draws"] = str(evaluation["prediction"]["draws"])
+    if misses := run.describe_misses():
+        facts["The cost of a bound on misses"] = " ".join(misses)
     if posterior := run.describe_posterior():
         facts["Posterior"] = posterior
     if shifted:

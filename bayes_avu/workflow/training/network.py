@@ -24,7 +24,7 @@ from bayes_avu.models.pretrained import ResolvedBackbone, resolve_backbone
 from bayes_avu.workflow.config.paths import ready_to_train
 from bayes_avu.workflow.config.recipe import METHODS, Recipe, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed, recipe_differences, stored_recipe
-from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.pipeline.finalize import bounded_classes
 from bayes_avu.workflow.run import Run
 
 _CPU = torch.device("cpu")
@@ -259,7 +259,7 @@ def open_data(recipe: Recipe, begun: Run | None = None) -> tuple[ResolvedRecipe,
     recipe = ready_to_train(recipe)
     known = begun.class_names if begun else ()
     source = open_source(str(recipe.data.path), recipe.data.download_folder, known=known)
-    class_indices(recipe.calibration.per_class, source.class_names)
+    bounded_classes(recipe.calibration, source.class_names)
     if begun and not recipe_differences(begun.recipe, recipe):
         return stored_recipe(recipe.model_dump()), source
     return resolved(recipe, source), source

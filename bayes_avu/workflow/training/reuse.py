@@ -13,7 +13,7 @@ from bayes_avu.workflow.config.paths import check_run
 from bayes_avu.workflow.config.recipe import METHODS, Recipe
 from bayes_avu.workflow.config.recipe_files import changed, recipe_differences
 from bayes_avu.workflow.pipeline import held_out
-from bayes_avu.workflow.pipeline.finalize import class_indices
+from bayes_avu.workflow.pipeline.finalize import bounded_classes
 from bayes_avu.workflow.pipeline.refit import Draft, refit
 from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.cases import HeldOut
@@ -93,7 +93,7 @@ def reuse(
     model = drafts[0].model
     if METHODS[recipe.method].adaptive and model.novelty is None:
         recipe = changed(recipe, {"calibration.gate": DEFAULT_GATE} | overrides)
-    class_indices(recipe.calibration.per_class, parents[0].class_names)
+    bounded_classes(recipe.calibration, parents[0].class_names)
     reused = [str(parent.path) for parent in parents]
     history = [
         row | {"member": row["member"] + member}
