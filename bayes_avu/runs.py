@@ -14,10 +14,10 @@ import lazy_loader
 
 from bayes_avu.core.choices import check_choice, require_extra
 from bayes_avu.data.names import existing, locate
+from bayes_avu.workflow.config.methods import METHODS as METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.config.options import check_device, names_in, overrides_from
 from bayes_avu.workflow.config.paths import check_output, check_run, meant_for, ready_to_train
-from bayes_avu.workflow.config.recipe import METHODS as METHODS
-from bayes_avu.workflow.config.recipe import PAPER_METHODS
 from bayes_avu.workflow.config.recipe_files import (
     check_overrides,
     parse_overrides,

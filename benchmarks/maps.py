@@ -21,9 +21,7 @@ def main() -> None:
     maps = predict(bnn, (x, y), num_samples=options.draws)
     shapes = [each.shape for each in (maps.predicted, maps.entropy, maps.mutual_information)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(
-        f"Maps of {tuple(shapes[0])}: the process peaks at {peak:,.0f} MB, with torch and the images"
-    )
+    print(f"Maps of {tuple(shapes[0])}: the whole process peaks at {peak:,.0f} MB")
     del maps
     for draws, classes in ((8, 2), (8, 20)):
         logits = 4 * torch.randn(1, 16, 250, 250, classes)

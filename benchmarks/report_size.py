@@ -14,7 +14,7 @@ from timing import describe_machine, seconds
 
 from bayes_avu import Prediction, Preprocessing, runs
 from bayes_avu.data.images import Images
-from bayes_avu.workflow.config.recipe import PAPER_METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.run import Run
 from bayes_avu.workflow.store.outcomes import read_outcomes, write_outcomes, write_thumbnails
 

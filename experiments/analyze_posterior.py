@@ -144,7 +144,8 @@ def analyze(path: Path, out: Path, options: argparse.Namespace) -> None:
     out.mkdir(parents=True, exist_ok=True)
     data.to_netcdf(str(out / "posterior.nc"))
     for name, figure in figures.items():
-        figure.savefig(out / f"{name}.png")
+        for suffix in ("png", "pdf"):
+            figure.savefig(out / f"{name}.{suffix}")
     print(f"Wrote posterior.nc and {len(figures)} plots to {out}")
 
 

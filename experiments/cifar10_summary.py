@@ -8,8 +8,6 @@ from study.comparisons import Track, with_interval
 from study.picture import risk_figure
 from study.protocol import RESULTS, read_rows
 
-from bayes_avu import runs
-
 RULE_COLUMNS = {
     "accepted": "Accepted",
     "risk": "Risk",
@@ -25,12 +23,6 @@ STEP_COLUMNS = {
     "shift_accepted": "Shift accepted",
     "shift_risk": "Shift risk",
 }
-SCORE_COLUMNS = {
-    "accepted": "Accepted",
-    "error_auroc": "Error AUROC",
-    "shift_coverage": "Shift coverage",
-    "shift_error_auroc": "Shift error AUROC",
-}
 PART_COLUMNS = {
     "accuracy": "Accuracy",
     "ece": "ECE",
@@ -38,14 +30,7 @@ PART_COLUMNS = {
     "shift_ece": "Shift ECE",
 }
 METHOD_COLUMNS = PART_COLUMNS | {"ood_auroc": "OOD AUROC"}
-GAP_COLUMNS = {
-    "shift_accuracy": "Accuracy",
-    "shift_ece": "ECE",
-    "shift_nll": "NLL",
-    "error_auroc": "Error AUROC",
-    "shift_avu_area": "AvU area",
-    "shift_coverage": "Coverage",
-}
+METHODS = ("vanilla", "temp-scaling", "svi", "svi-ts", "svi-adaptive", "vanilla-adaptive")
 STEPS = {
     "sequence": "A fixed sequence, on entropy",
     "views": "+ views",
@@ -53,34 +38,11 @@ STEPS = {
     "default": "+ the cautious threshold",
     "cautious-entropy": "The same, on entropy",
 }
-SCORES = {
-    "entropy": "Entropy",
-    "confidence": "Min-entropy",
-    "cross-entropy": "Learned by cross-entropy",
-    "avuc": "Learned by AvUC",
-}
 PARTS = {
     "Crops and flips, one temperature": "no-augmix+nll",
     "+ AugMix": "augmix+nll",
     "+ the adaptive temperature": "augmix+adaptive",
     "+ `--adapt`": "augmix+adaptive+adapt",
-}
-# Each comparison's track, row and rival.
-POSTERIOR = {
-    "No temperature": ("pretrained", "svi", "vanilla"),
-    "One temperature": ("pretrained", "svi-ts", "temp-scaling"),
-    "Adaptive": ("pretrained", "svi-adaptive", "vanilla-adaptive"),
-}
-TERM = {
-    "In SVI; no temperature": ("pretrained", "svi-avuc", "svi"),
-    "In SVI; one temperature": ("pretrained", "svi-avuc+nll", "svi-ts"),
-    "In SVI; adaptive": ("pretrained", "svi-avuc+adaptive", "svi-adaptive"),
-    "In a plain network; adaptive": ("pretrained", "vanilla-avuc+adaptive", "vanilla-adaptive"),
-    "Overfitting, `paper`; one temperature": ("overfit", "svi-avuc+nll", "svi-ts"),
-    "Overfitting, `balanced`; one temperature": ("overfit", "svi-avuc-balanced+nll", "svi-ts"),
-    "In the adaptive temperature": ("pretrained", "svi-adaptive", "svi+adaptive-nll"),
-    "Held out, `balanced`": ("pretrained", "svi+held-out-balanced", "svi+held-out"),
-    "Held out, `soft`": ("pretrained", "svi+held-out-soft", "svi+held-out"),
 }
 
 
@@ -96,7 +58,7 @@ def cells(track: Track, method: str, columns: Iterable[str]) -> list[str]:
 
 def method_table(track: Track, columns: dict[str, str]) -> str:
     present = {row["method"] for row in track.rows if row[track.key] == track.name}
-    rows = [[f"`{name}`", *cells(track, name, columns)] for name in runs.METHODS if name in present]
+    rows = [[f"`{name}`", *cells(track, name, columns)] for name in METHODS if name in present]
     return table(["Method", *columns.values()], rows)
 
 
@@ -116,23 +78,11 @@ def parts_table(track: Track) -> str:
     return table(["Added in turn", *PART_COLUMNS.values()], rows)
 
 
-def gap_table(heading: str, pairs: dict[str, tuple[str, str, str]], rows: list) -> str:
-    lines = [
-        [name, *(Track(track, rows).gap(method, rival, column) for column in GAP_COLUMNS)]
-        for name, (track, method, rival) in pairs.items()
-    ]
-    return table([heading, *GAP_COLUMNS.values()], lines)
-
-
-def tables(rows: list, rules: list, scores: list) -> Iterator[str]:
+def tables(rows: list, rules: list) -> Iterator[str]:
     yield method_table(Track("default", rules, "rule"), RULE_COLUMNS)
     yield variants_table("rule", STEPS, rules, STEP_COLUMNS)
-    yield variants_table("score", SCORES, scores, SCORE_COLUMNS)
     yield parts_table(pretrained := Track("pretrained", rows))
     yield method_table(pretrained, METHOD_COLUMNS)
-    yield gap_table("Both sides have", POSTERIOR, rows)
-    yield gap_table("The term; both sides' calibration", TERM, rows)
-    yield method_table(Track("scratch", rows), PART_COLUMNS)
 
 
 def main() -> None:
@@ -140,12 +90,12 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--plots", type=Path, default=Path(__file__).parents[1] / "docs")
     arguments = parser.parse_args()
-    parts = ("", "_ablations", "_deferral", "_scores", "_sets")
-    rows, ablations, rules, scores, sets = (
+    parts = ("", "_ablations", "_deferral", "_sets")
+    rows, ablations, rules, sets = (
         read_rows(arguments.results / f"cifar10{part}.csv") for part in parts
     )
     try:
-        print(*tables(rows + ablations, rules, scores), sep="\n\n")
+        print(*tables(rows + ablations, rules), sep="\n\n")
     except LookupError as error:
         parser.error(str(error))
     risk_figure(sets).savefig(arguments.plots / "promise.png", dpi=130)

@@ -14,9 +14,9 @@ from typing import Any
 import pandas as pd
 import pyro
 import torch
-import yardstick_tasks as tasks
+from study import tasks
+from study.tasks import Task
 from torch import Tensor, nn
-from yardstick_tasks import Task
 
 from bayes_avu import AvUCElbo, fit_avuts, fit_temperature, metrics, predict
 

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pyro
 import torch
+from study.tasks import two_layers
 from torch import Tensor, nn
-from yardstick_tasks import two_layers
 
 from bayes_avu import AvUCElbo, BayesianRegressor, fit_temperature, metrics, predict
 

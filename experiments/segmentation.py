@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import pyro
 import torch
+from study.tasks import Pair, cut, garments
 from torch import Tensor, nn
-from yardstick_tasks import Pair, cut, garments
 
 from bayes_avu import AvUCElbo, BayesianClassifier, fit_avuts, metrics, models, plots, predict
 

@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pyro
 import torch
-from yardstick_tasks import Pair, cut, digit_pairs, two_layers
+from study.tasks import Pair, cut, digit_pairs, two_layers
 
 from bayes_avu import AvUCElbo, BayesianClassifier, fit_avuts, fit_deferral, metrics, plots, predict
 

@@ -1,18 +1,22 @@
-"""Train a Bayesian ResNet with stock pyro.infer.SVI, with and without the AvUC term.
+"""Train a Bayesian ResNet with stock pyro.infer.SVI, beside a plain one at the same budget.
 
-`train` is the loop to copy. With --out, analyze_posterior.py can read the result.
+`train` is the loop to copy. With --out it draws the paper's figures, as PNG and PDF, and
+analyze_posterior.py can read the result.
 """
 
 import argparse
 import json
 import sys
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyro
 import torch
-from torch import Tensor
+from study import paper_figures
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from bayes_avu import (
@@ -21,6 +25,7 @@ from bayes_avu import (
     Preprocessing,
     Sampling,
     fit_avuts,
+    fit_temperature,
     metrics,
     models,
     predict,
@@ -28,42 +33,48 @@ from bayes_avu import (
     save,
 )
 
-BATCH_SIZE = 128
-LEARNING_RATE = 0.01
+BATCH_SIZE = 64
+LEARNING_RATE = 0.003
 SAMPLE = "fashion-mnist-sample"
-SCORES = {"accuracy": metrics.accuracy, "ECE": metrics.ece, "UCE": metrics.uce}
+SCORES = {"accuracy": metrics.accuracy, "NLL": metrics.nll, "ECE": metrics.ece}
 
 Splits = dict[str, tuple[Tensor, Tensor]]
 """For `train`, `val` and `test`: uint8 `[image, 3, size, size]` pixels and `[image]` labels."""
 
 
-def train(
-    net: torch.nn.Module, x: Tensor, y: Tensor, beta: float, epochs: int
-) -> BayesianClassifier:
+def batches(x: Tensor, y: Tensor, epochs: int, title: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same for every method of one seed."""
+    generator = torch.Generator().manual_seed(torch.initial_seed())
+    for _ in tqdm(range(epochs), title, unit="epoch", disable=None):
+        for rows in torch.randperm(len(x), generator=generator).split(BATCH_SIZE):
+            if len(rows) > 1:  # BatchNorm needs two examples.
+                yield x[rows], y[rows]
+
+
+def train(net: nn.Module, x: Tensor, y: Tensor, beta: float, epochs: int) -> BayesianClassifier:
     """`x` is `[example, 3, size, size]`, standardised, and `y` is `[example]`."""
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(BATCH_SIZE)]
-    batches = [rows for rows in batches if len(rows) > 1]  # BatchNorm needs two examples.
-
-    # The default kl_weight of 0.1 tempers the posterior; 1 is the exact ELBO.
     bnn = BayesianClassifier(net, dataset_size=len(x))
-    # The warm-up learns the threshold. The default one would outlast a short run.
-    elbo = AvUCElbo(beta, warmup_steps=len(batches) // 3)
-    one_cycle = {"max_lr": LEARNING_RATE, "total_steps": len(batches)}
-    schedule = pyro.optim.OneCycleLR({"optimizer": torch.optim.Adam, "optim_args": {}, **one_cycle})
-    svi = pyro.infer.SVI(bnn.model, bnn.guide, schedule, elbo)
-
-    applied = False
-    for rows in tqdm(batches, f"β = {beta:g}", unit="step", disable=None):
-        flipped = torch.rand(len(rows), 1, 1, 1) < 0.5
-        svi.step(torch.where(flipped, x[rows].flip(-1), x[rows]), y[rows])
-        schedule.step()
-        applied |= elbo.terms.avuc > 0
-    if beta and not applied:
+    elbo = AvUCElbo(beta)
+    svi = pyro.infer.SVI(bnn.model, bnn.guide, pyro.optim.Adam({"lr": LEARNING_RATE}), elbo)
+    for batch in batches(x, y, epochs, f"β = {beta:g}"):
+        svi.step(*batch)
+    if beta and elbo.threshold is None:
         print("The AvUC term never applied: its warm-up did not end. Add epochs.", file=sys.stderr)
     return bnn
 
 
-def read_splits(data: str, preprocessing: Preprocessing) -> tuple[Splits, list[str]]:
+def train_plain(net: nn.Module, x: Tensor, y: Tensor, epochs: int) -> nn.Module:
+    optimizer = torch.optim.Adam(net.parameters(), LEARNING_RATE, weight_decay=1e-3)
+    for images, labels in batches(x, y, epochs, "plain"):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(images), labels).backward()
+        optimizer.step()
+    return net
+
+
+def read_splits(
+    data: str, preprocessing: Preprocessing, limit: int | None
+) -> tuple[Splits, list[str]]:
     """Also the class names. A split that the data lacks is cut from its training images."""
     given = read_images(data, preprocessing)
     splits = {name: (images.pixels, images.labels) for name, images in given.items()}
@@ -75,7 +86,9 @@ def read_splits(data: str, preprocessing: Preprocessing) -> tuple[Splits, list[s
             splits[name], rest = (pixels[rest[:count]], labels[rest[:count]]), rest[count:]
     if len(rest) < 2:
         raise ValueError(f"{len(labels)} images leave too few to train on; add more")
-    return splits | {"train": (pixels[rest], labels[rest])}, given["train"].class_names
+    return splits | {"train": (pixels[rest[:limit]], labels[rest[:limit]])}, given[
+        "train"
+    ].class_names
 
 
 def start_folder(options: argparse.Namespace, splits: Splits, class_names: list[str]) -> None:
@@ -95,34 +108,47 @@ def start_folder(options: argparse.Namespace, splits: Splits, class_names: list[
 
 
 def compare(options: argparse.Namespace) -> pd.DataFrame:
-    """Scores on the test images: a row for each seed and method, with and without AvUTS."""
+    """Scores on the test images: a row for each seed and method, with and without a temperature."""
     preprocessing = Preprocessing(options.size, mean=(0.5,) * 3, std=(0.25,) * 3)
-    splits, class_names = read_splits(options.data, preprocessing)
+    splits, class_names = read_splits(options.data, preprocessing, options.train_limit)
     inputs = {name: (preprocessing(pixels), labels) for name, (pixels, labels) in splits.items()}
+    shifts = paper_figures.shifted_sets(*splits["test"], preprocessing)
+    foreign = preprocessing(read_images(options.foreign, preprocessing)["train"].pixels[:500])
     architecture = models.Architecture(options.model, len(class_names))
     if options.out:
         start_folder(options, splits, class_names)
 
-    rows, betas = [], {"SVI": 0.0, "SVI-AvUC": options.beta} if options.beta else {"SVI": 0.0}
-    for seed in options.seeds:
-        for method, beta in betas.items():
-            pyro.set_rng_seed(seed)
-            bnn = train(models.build_network(architecture), *inputs["train"], beta, options.epochs)
-            bnn.sampling = Sampling(num_samples=options.draws)
-            validation, test = predict(bnn, inputs["val"]), predict(bnn, inputs["test"])
-            results = {method: (1.0, test)}
-            try:
-                bnn.calibration = avuts = fit_avuts(validation)
-                results[f"{method} + AvUTS"] = avuts.temperature, avuts.apply(test)
-            except ValueError as error:  # It needs both right and wrong answers.
-                print(f"{method}, seed {seed}, has no AvUTS: {error}", file=sys.stderr)
-            for name, (temperature, result) in results.items():
-                scores = {column: score(result) for column, score in SCORES.items()}
-                rows.append({"method": name, "seed": seed, "T": temperature, **scores})
-            if options.out:
-                file = options.out / f"{method.lower()}-{seed}.safetensors"
-                save(file, bnn, class_names=class_names, preprocessing=preprocessing)
-                pd.DataFrame(rows).to_csv(options.out / "results.csv", index=False)
+    rows, answers = [], {}
+    betas = {"plain": None, "SVI": 0.0} | ({"SVI-AvUC": options.beta} if options.beta else {})
+    for seed, (method, beta) in product(options.seeds, betas.items()):
+        pyro.set_rng_seed(seed)
+        net = models.build_network(architecture)
+        if beta is None:
+            model = train_plain(net, *inputs["train"], options.epochs)
+        else:
+            model = train(net, *inputs["train"], beta, options.epochs)
+            model.sampling = Sampling(num_samples=options.draws)
+        sets = [predict(model, data) for data in (inputs["test"], *shifts, foreign)]
+        results = {method: (1.0, sets)}
+        name, fit = ("temperature", fit_temperature) if beta is None else ("AvUTS", fit_avuts)
+        try:
+            model.calibration = fitted = fit(predict(model, inputs["val"]))
+            results[f"{method} + {name}"] = fitted.temperature, list(map(fitted.apply, sets))
+        except ValueError as error:  # It needs both right and wrong answers.
+            print(f"{method}, seed {seed}, has no {name}: {error}", file=sys.stderr)
+        for label, (temperature, (clean, *shifted, _)) in results.items():
+            row = {"method": label, "seed": seed, "T": temperature}
+            for column, score in SCORES.items():
+                row[column] = score(clean)
+                row[f"shift {column}"] = score(clean.concatenate(shifted))
+            rows.append(row)
+            answers.setdefault(label, results[label][1])
+        if options.out and beta is not None:
+            file = options.out / f"{method.lower()}-{seed}.safetensors"
+            save(file, model, class_names=class_names, preprocessing=preprocessing)
+    if options.out:
+        pd.DataFrame(rows).to_csv(options.out / "results.csv", index=False)
+        paper_figures.write(answers, options.out)
     return pd.DataFrame(rows)
 
 
@@ -132,12 +158,14 @@ def main() -> None:
     parser.add_argument("--model", default="resnet8", choices=models.ARCHITECTURES)
     parser.add_argument("--size", type=int, default=32, help="in pixels; 16 with no --data")
     parser.add_argument("--beta", type=float, default=1.0, help="the weight of the AvUC term")
-    parser.add_argument("--epochs", type=int, default=6, help="4 with no --data")
+    parser.add_argument("--epochs", type=int, default=6, help="30 with no --data")
+    parser.add_argument("--train-limit", type=int, help="the most images; 2,000 with no --data")
+    parser.add_argument("--foreign", default="digits", help="images of other classes, as --data")
     parser.add_argument("--draws", type=int, default=8)
     parser.add_argument("--seeds", "--seed", type=int, nargs="+", default=[0])
     parser.add_argument("--out", type=Path, help="a folder for the models, images and scores")
     if parser.parse_args().data == SAMPLE:
-        parser.set_defaults(size=16, epochs=4)
+        parser.set_defaults(size=16, epochs=30, train_limit=2000)
     options = parser.parse_args()
     if min(options.epochs, options.draws, options.size) < 1 or not 0 <= options.beta < np.inf:
         parser.error("--epochs, --draws and --size must be at least 1, and --beta at least 0")
@@ -146,14 +174,10 @@ def main() -> None:
     except (ValueError, OSError) as error:
         raise SystemExit(f"Error: {error}") from error
 
-    print(f"{'':18}{'T':>5}" + "".join(f"{column:>14}" for column in SCORES))
-    for method, rows in results.groupby("method", sort=False):
-        cells = [f"{rows[column].mean():.2%}" for column in SCORES]
-        if len(rows) > 1:
-            cells = [f"{rows[c].mean():.2%}±{100 * rows[c].std():.2f}" for c in SCORES]
-        print(f"{method:18}{rows['T'].mean():5.2f}" + "".join(f"{cell:>14}" for cell in cells))
+    by_method = results.drop(columns="seed").groupby("method", sort=False)
+    print(by_method.mean().round(3).to_string())
     if len(options.seeds) > 1:
-        print("Means ± standard deviations over the seeds.")
+        print(f"\nStandard deviations over the seeds\n{by_method.std().round(3).to_string()}")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ import pandas as pd
 import pyro
 import torch
 import transformers
+from study.tasks import WORDS, topics
 from torch import Tensor, nn
-from yardstick_tasks import WORDS, topics
 
 from bayes_avu import AvUCElbo, BayesianClassifier, fit_avuts, metrics, plots, predict
 

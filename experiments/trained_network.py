@@ -15,9 +15,9 @@ from itertools import product
 
 import pandas as pd
 import torch
+from study.tasks import Pair, cut
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from yardstick_tasks import Pair, cut
 
 from bayes_avu import (
     CORRUPTIONS,

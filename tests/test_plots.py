@@ -5,7 +5,7 @@ from support import calibrated
 
 from bayes_avu import metrics, plots
 from bayes_avu.plots import line_styles
-from bayes_avu.workflow.config.recipe import METHODS
+from bayes_avu.workflow.config.methods import METHODS
 
 
 @pytest.fixture

@@ -206,7 +206,7 @@ class TermState:
     tolerance: float | None = None
 
     def as_tensor(self) -> Tensor:
-        """With −1 for a threshold that is yet to be learned. A regression's tolerance comes last."""
+        """With −1 for a threshold that is yet to be learned, and any tolerance last."""
         threshold = -1 if self.threshold is None else self.threshold
         numbers = [threshold, self.steps, self.active_steps, self.passes, *self.moments]
         numbers += [self.tolerance] if self.tolerance else []

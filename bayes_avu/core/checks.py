@@ -81,7 +81,8 @@ def check_label_range(labels: Tensor, num_classes: int) -> None:
     if low < 0 or high >= num_classes:
         raise ValueError(
             f"labels must lie in 0..{num_classes - 1} for {num_classes} classes; "
-            f"found {low if low < 0 else high}. If that marks a missing label, pass it as ignore_index="
+            f"found {low if low < 0 else high}. If that marks a missing label, pass it "
+            "as ignore_index="
         )
 
 
@@ -134,7 +135,8 @@ def as_labels(value: Any) -> Tensor:
     labels = as_targets(value)
     if labels.is_floating_point() and not bool((labels.frac() == 0).all()):
         raise ValueError(
-            f"{_LABELS}; got {labels.dtype} with fractions or missing values. For numbers, use BayesianRegressor"
+            f"{_LABELS}; got {labels.dtype} with fractions or missing values. For numbers, "
+            "use BayesianRegressor"
         )
     return labels.long()
 

@@ -175,7 +175,7 @@ class LabelFigures:
 
     @property
     def mutual_information(self) -> Tensor:
-        """`entropy` minus the mean of the draws' entropies, within views. Needs two draws a view."""
+        """`entropy` minus the mean of the draws' entropies, within views. Needs two draws."""
         return self._shaped(self.of_every_label.uncertainty("mutual_information"))
 
     def whole(self, max_wrong: float = 0.0) -> Outcomes:
@@ -241,7 +241,8 @@ class Prediction(LabelFigures):
         logits = at_least_float32(_cpu_copy(logits))
         if logits.ndim < 2:
             raise ValueError(
-                f"logits must be [example, class] or [draw, example, ..., class]; got {tuple(logits.shape)}"
+                "logits must be [example, class] or [draw, example, ..., class]; "
+                f"got {tuple(logits.shape)}"
             )
         logits = logits[None] if logits.ndim == 2 else logits
         draws, examples = logits.shape[:2]

@@ -30,7 +30,7 @@ ADAPTED_WEIGHT = 2
 _STANDARD_ERRORS = 3.0
 # How far the adapted mix may lie from the usual one, as a share of the way to a single class.
 _MOST_IMBALANCE = 1 / 6
-# A strong shift makes a network answer a mixed batch with mostly one class, and adapting undoes only
+# A strong shift makes a network answer a mixed batch with mostly one class, and adapting undoes
 # part of that. So between these imbalances of the plain answers, the adapted ones may be less even.
 # Above them, the batch may well be of that one class, and adapting would spread it over all.
 _COLLAPSED = (0.75, 0.93)

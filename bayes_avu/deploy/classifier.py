@@ -93,8 +93,8 @@ class Classifier(FittedModel):
         Any number of threads may call it on one model.
 
         Args:
-            images: Paths, files' bytes, PIL images or uint8 `[height, width, channel?]` arrays, of any
-                size and in any mix; one of them alone; or a folder.
+            images: Paths, files' bytes, PIL images or uint8 `[height, width, channel?]` arrays, of
+                any size and in any mix; one of them alone; or a folder.
             drifted: Whether the rule's cautious thresholds apply. By default `find_drift` judges
                 that. A call with a few images cannot tell, so pass a `DriftMonitor`'s `alarmed`.
             **options: `sequential=True` stops drawing once a decision is settled.

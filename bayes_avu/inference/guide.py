@@ -29,12 +29,11 @@ def scale_from_raw(raw: Tensor) -> Tensor:
     raw = at_least_float32(raw)
     if not raw.is_cpu or raw.numel() < _MANY_WEIGHTS:
         return softplus(raw) + _SCALE_FLOOR
-    capped = raw.clamp_max(_LINEAR_FROM)
-    power = capped.exp()
+    power = raw.clamp_max(_LINEAR_FROM).exp()
     total = 1 + power
     with torch.no_grad():
         rounding = (power - (total - 1)).div_(total).add_(_SCALE_FLOOR)  # What the sum has lost.
-    return total.log() + rounding + (raw - capped)
+    return total.log() + rounding + (raw - _LINEAR_FROM).relu()
 
 
 def raw_from_scale(scale: Tensor) -> Tensor:

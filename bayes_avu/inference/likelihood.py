@@ -29,7 +29,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def targets(self, y: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """The user's `y` as `[example, ...]`, for parameters of this shape, and which of it counts."""
+        """The user's `y` as `[example, ...]`, for parameters of this shape; and what counts."""
 
     def __call__(self, parameters: Tensor, shape: torch.Size, y: Any) -> tuple[Any, Tensor | None]:
         """The distribution of each example's targets together, and the values to observe."""

@@ -24,6 +24,7 @@ from bayes_avu.networks.functional import Inputs, call
 # Fixed, so that a draw's statistics do not depend on the memory allowed.
 _ELEMENTS_PER_PASS = 2**20
 _LEAST_PER_PASS = 16
+_MOST_ELEMENTS_PER_PASS = 2_500_000  # Those 16 at 224 pixels. Larger images go in fewer.
 _ROWS_RENEWED_PER_STEP = 8
 
 
@@ -47,7 +48,9 @@ def prepare_for_estimation(net: nn.Module, names: Collection[str]) -> None:
 
 
 def examples_per_pass(reference: Tensor) -> int:
-    return min(len(reference), max(_LEAST_PER_PASS, _ELEMENTS_PER_PASS // reference[0].numel()))
+    each = reference[0].numel()
+    count = max(_LEAST_PER_PASS, _ELEMENTS_PER_PASS // each)
+    return min(len(reference), count, max(3, _MOST_ELEMENTS_PER_PASS // each))
 
 
 def estimate_statistics(net: nn.Module, names: Collection[str], reference: Tensor) -> dict:

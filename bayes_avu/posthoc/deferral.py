@@ -29,8 +29,8 @@ OUTLIER_NOVELTY = 4.0
 _OUTLIERS, _OUTLIER_SHARE = 5, 0.03
 # Ties may move the share that is deferred by this much without a warning.
 _BUDGET_TOLERANCE = 0.01
-# Photos from other cameras stay well below this novelty. Beyond it, sureness means nothing.
-_UTTERLY_STRANGE = 10.0
+# Photos from other cameras stay below this novelty. Beyond it, sureness means nothing.
+_UTTERLY_STRANGE = 5.0
 
 
 class UncertifiedWarning(DeferralWarning):
@@ -218,7 +218,8 @@ def _chosen_classes(per_class: bool | Iterable[int], num_classes: int) -> set[in
     labels = list(per_class) if isinstance(per_class, Iterable) else [per_class]
     if any(isinstance(label, str) or int(label) not in range(num_classes) for label in labels):
         raise ValueError(
-            f"per_class and max_miss take class indices from 0 to {num_classes - 1}; got {per_class!r}"
+            f"per_class and max_miss take class indices from 0 to {num_classes - 1}; "
+            f"got {per_class!r}"
         )
     return set(map(int, labels))
 
@@ -276,9 +277,9 @@ def _miss_limits(
             name = class_names[label] if class_names else label
             more = cases_lacking(outcomes, label, rate, failure_rate)
             message = (
-                f"there are too few cases of the class {name} to certify that at most {rate:.1%} of "
-                f"it is missed, so the rule accepts nothing as another class. It would take {more:,} "
-                "more of them, chosen at random. Or allow more misses."
+                f"there are too few cases of the class {name} to certify that at most {rate:.1%} "
+                "of it is missed, so the rule accepts nothing as another class. It would take "
+                f"{more:,} more of them, chosen at random. Or allow more misses."
             )
             warn(UncertifiedWarning(message, set(range(outcomes.num_classes)) - {label}, more))
     return [

@@ -268,7 +268,7 @@ def fit_adaptive(
 Bounds = tuple[float, float]
 
 DEFAULT_BOUNDS: Bounds = (0.05, 20.0)
-# Hard counts and hard gates make the paper's objectives jagged; a grid finds the right valley first.
+# Hard counts and hard gates make the paper's objectives jagged; a grid finds the valley first.
 _GRID_POINTS = 41
 # One number needs no more than this many logits, of at least so many pixels.
 _ENOUGH_LOGITS = 2**19

@@ -86,7 +86,7 @@ class Draws(ABC):
 
     def logit_shape(self, x: Inputs) -> torch.Size:
         """`[..., class]`, for one example like those of `x`."""
-        return self._read(x[:1], range(1), None).shape[2:]
+        return self._read(x[:3], range(1), None).shape[2:]
 
     def _network(self, draw: int) -> nn.Module:
         return self.mean_network()

@@ -102,7 +102,8 @@ def _checked(batch: Any) -> tuple[Inputs, Tensor | None]:
         y = checks.as_targets(y)
         if y.shape[:1] != (len(x),):
             raise ValueError(
-                f"labels of shape {tuple(y.shape)} do not fit inputs of shape {tuple(main_input(x).shape)}. "
+                f"labels of shape {tuple(y.shape)} do not fit inputs of shape "
+                f"{tuple(main_input(x).shape)}. "
                 "Each item of a list or a loader must be a batch, and not one example"
             )
     return x, y
@@ -183,8 +184,8 @@ def predict(
         model: A `BayesianClassifier` or `BayesianRegressor`; an ordinary network, a list of them or
             an `Ensemble`; or a Pyro model `model(x, y=None)`.
         data: `[example, ...]` inputs, a pair `(x, y)`, or an iterable of `x` or `(x, y)` batches.
-            A dict as `x` is keyword arguments. A whole batch may be a dict too, with its labels at a
-            key such as `label`.
+            A dict as `x` is keyword arguments. A whole batch may be a dict too, with its labels
+            at a key such as `label`.
         num_samples: The number of draws. Ordinary networks give one each, whatever this says.
         seed: Picks the draws.
         guide: Any Pyro guide, for a Pyro model or in place of a `BayesianClassifier`'s own.

@@ -252,16 +252,17 @@ class DrawBank:
         net = private_copy(snapshot.net)
         free = memory - _bytes(net.parameters()) - _WORKING_COPIES * _bytes(snapshot.means.values())
         each = functional.bytes_per_example(net, probe)
-        least = 1
-        if snapshot.layers and snapshot.reference is not None:
-            least = batchnorm.examples_per_pass(snapshot.reference)
-        if free < least * each:
+        least = each
+        if snapshot.layers and snapshot.reference is not None:  # Such as crops of larger images.
+            per_reference = functional.bytes_per_example(net, snapshot.reference)
+            least = max(each, per_reference * batchnorm.examples_per_pass(snapshot.reference))
+        if free < least:
             raise ValueError(
                 f"max_memory_mb={memory // 2**20} is too little for this network and these inputs; "
-                f"it needs {(memory - free + least * each) // 2**20 + 1}"
+                f"it needs {(memory - free + least) // 2**20 + 1}"
             )
         self._chunk = functional.chunk_size(net, probe, free // 2)
-        return free - max(least, self._chunk) * each
+        return free - max(least, self._chunk * each)
 
     def _choose_path(self, probe: Inputs, fast: bool) -> State:
         """Take the first fast path that works, or else the plain one. Gives a draw in its form."""

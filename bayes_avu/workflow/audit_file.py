@@ -16,7 +16,8 @@ from bayes_avu.core.checks import as_inputs
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.metrics import nll
-from bayes_avu.workflow.config.recipe import CalibrationSettings, Posthoc
+from bayes_avu.workflow.config.methods import Posthoc
+from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation import scores_of
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.report.page import Report, write_report

@@ -135,7 +135,7 @@ def _backed_up(table: Path, new: Path, run: Run) -> Path | None:
 
 
 def table_row(row: dict[str, Any], path: str, checksum: str) -> dict[str, str]:
-    """One of `Decisions` as the CSV file has it. `guess` repeats the label, so that an edit shows."""
+    """As the CSV file has it. `guess` repeats the label, so that an edit shows."""
     row = row | {"path": path, "checksum": checksum, "guess": row["label"], "answer": ""}
     return {
         name: as_text(cell) if isinstance(cell, str) else cell_text(cell)

@@ -22,7 +22,7 @@ from bayes_avu.data.splits import fold_numbers
 from bayes_avu.deploy import onnx_file
 from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.posthoc.novelty import Novelty
-from bayes_avu.workflow.config.recipe import METHODS
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.refit import Draft, refit
 from bayes_avu.workflow.run import Run

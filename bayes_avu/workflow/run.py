@@ -382,7 +382,8 @@ class Run(os.PathLike):
         if not rule.coverage:
             return "Its rule defers every case."
         bounds = [
-            f"at most {rate:.1%} of the class {self.class_names[label]} is accepted as something else"
+            f"at most {rate:.1%} of the class {self.class_names[label]} is accepted as "
+            "something else"
             for label, rate in rule.max_miss.items()
         ]
         if self.risk_bound is not None:
@@ -402,7 +403,7 @@ class Run(os.PathLike):
         return " ".join(sentences)
 
     def describe_misses(self) -> list[str]:
-        """What each bound on misses would cost in work, for the bounded or else the rarest classes."""
+        """What bounds on misses would cost in work, for the bounded or else the rarest classes."""
         held = self.read_held_out()
         rule = self.own.deferral
         if not held.certifies.any():

@@ -131,7 +131,7 @@ def test_data_that_fitted_the_temperature_carries_no_guarantee():
     [
         ({}, "either"),
         ({"max_risk": 0.1, "review_budget": 0.1}, "either"),
-        ({"max_risk": 3}, "fraction"),
+        ({"max_risk": 3}, "share"),
     ],
 )
 def test_bad_settings_are_named(options, message):

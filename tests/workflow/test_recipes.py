@@ -84,7 +84,7 @@ def test_overrides_are_typed_and_win():
         ("method=svi-avu", "'svi-avuc'"),
         ("training.milestones=[3]", "one of factors each"),
         ("avuc.uncertainty=mutual_information", "particles"),
-        ("format_version=4", "upgrade"),
+        ("format_version=5", "upgrade"),
         ("training=3", "is a section"),
         ("epochs", "key=value"),
     ],

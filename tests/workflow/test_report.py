@@ -7,11 +7,11 @@ import torch
 from support import CPU, calibrated
 
 from bayes_avu import Calibration, Prediction, fit_deferral, metrics
-from bayes_avu.workflow.config.recipe import PAPER_METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation import evaluate
 from bayes_avu.workflow.report import results, verdict
 from bayes_avu.workflow.report.page import write_report
-from bayes_avu.workflow.report.results import Check, MethodResults, Origin, gather
+from bayes_avu.workflow.report.results import NO_VERDICT, Check, MethodResults, Origin, gather
 from bayes_avu.workflow.run import Fitted
 
 
@@ -127,5 +127,5 @@ def test_repeated_images_earn_no_verdict_and_an_unearned_bound_is_not_stated():
     grouped = replace(outcomes, groups=torch.arange(200))[torch.arange(200).repeat(5)]
     assert results.check("", grouped).risk == pytest.approx(found["clean"][0].risk)
     results.fitted = replace(fitted, deferral=replace(fitted.deferral, risk_bound=None))
-    assert verdict.checks(results)["clean"][0].verdict == results.NO_VERDICT
+    assert verdict.checks(results)["clean"][0].verdict == NO_VERDICT
     assert "no bound" in verdict.on_bound(results)

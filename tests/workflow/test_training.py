@@ -12,7 +12,7 @@ from bayes_avu._support import runtime
 from bayes_avu.data import images as images_module
 from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
-from bayes_avu.workflow.config.recipe import PAPER_METHODS
+from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.cases import HeldOut

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bayes_avu.core.choices import check_choice, check_share, did_you_mean
-from bayes_avu.workflow.config.recipe import METHODS
+from bayes_avu.workflow.config.methods import METHODS
 
 
 class Option(NamedTuple):

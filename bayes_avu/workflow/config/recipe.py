@@ -1,6 +1,6 @@
-"""The methods, and every setting of a run, with its default and its limits."""
+"""Every setting of a run, with its default and its limits."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -25,63 +25,7 @@ from bayes_avu.core.choices import (
 from bayes_avu.data.names import CORRUPTIONS, DOWNLOAD_FOLDER, LEVELS
 from bayes_avu.errors import warn
 from bayes_avu.models.backbones import BACKBONES
-
-Posthoc = Literal["nll", "avuts", "adaptive"]
-
-
-class Method(NamedTuple):
-    """All that other code knows of a method. Nothing switches on its name.
-
-    Attributes:
-        trained_as: The method whose training it shares, which may be itself.
-        posthoc: The temperature that is fitted after training.
-        network: What makes its draws.
-        avuc: Whether its training loss has the AvUC term.
-    """
-
-    trained_as: str
-    posthoc: Posthoc | None = None
-    network: Literal["plain", "ensemble", "dropout", "bayesian"] = "plain"
-    avuc: bool = False
-
-    @property
-    def bayesian(self) -> bool:
-        return self.network == "bayesian"
-
-    @property
-    def adaptive(self) -> bool:
-        return self.posthoc == "adaptive"
-
-
-METHODS = {
-    "vanilla": Method("vanilla"),
-    "temp-scaling": Method("vanilla", "nll"),
-    "ensemble": Method("ensemble", network="ensemble"),
-    "dropout": Method("dropout", network="dropout"),
-    "svi": Method("svi", network="bayesian"),
-    "svi-ts": Method("svi", "nll", "bayesian"),
-    "svi-avuts": Method("svi", "avuts", "bayesian"),
-    "svi-avuc": Method("svi-avuc", network="bayesian", avuc=True),
-    "vanilla-avuc": Method("vanilla-avuc", avuc=True),
-    "vanilla-avuts": Method("vanilla", "avuts"),
-    "svi-adaptive": Method("svi", "adaptive", "bayesian"),
-    "vanilla-adaptive": Method("vanilla", "adaptive"),
-}
-PAPER_METHODS = {name: method for name, method in METHODS.items() if not method.adaptive}
-
-
-def sharing_training_with(method: str) -> list[str]:
-    """The methods that a run of `method` fits: those that differ from it only by a temperature.
-
-    An adaptive temperature costs passes over perturbed images, so it is fitted only if asked for.
-    """
-    own = METHODS[method]
-    return [
-        name
-        for name, other in METHODS.items()
-        if other.trained_as == own.trained_as and (name == method or not other.adaptive)
-    ]
-
+from bayes_avu.workflow.config.methods import METHODS
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]

@@ -15,7 +15,8 @@ from pydantic import ValidationError
 from bayes_avu.core.choices import did_you_mean
 from bayes_avu.models.backbones import BACKBONES, origin_of, usual_weights
 from bayes_avu.upgrade import upgraded_recipe
-from bayes_avu.workflow.config.recipe import METHODS, Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.methods import METHODS
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 
 SomeRecipe = TypeVar("SomeRecipe", bound=Recipe)
 

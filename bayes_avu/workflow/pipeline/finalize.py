@@ -18,7 +18,8 @@ from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
 from bayes_avu.posthoc.drift import MOST_REFERENCES
 from bayes_avu.posthoc.policy import fit_sets
 from bayes_avu.posthoc.temperature import Calibration, fit_avuts, fit_temperature, fit_threshold
-from bayes_avu.workflow.config.recipe import CalibrationSettings, Posthoc
+from bayes_avu.workflow.config.methods import Posthoc
+from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.run import Fitted
 from bayes_avu.workflow.store.cases import HeldOut
 

@@ -23,7 +23,7 @@ from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.prediction.features import ClassMoments
 from bayes_avu.storage import save
 from bayes_avu.storage.posterior import write_reference_beside
-from bayes_avu.workflow.config.recipe import METHODS, sharing_training_with
+from bayes_avu.workflow.config.methods import METHODS, sharing_training_with
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import Backbone, count_views
 from bayes_avu.workflow.pipeline.finalize import alarm_reference, fit_method, without_labels

@@ -17,7 +17,7 @@ from bayes_avu.core.outcomes import Outcomes, require_labels
 from bayes_avu.metrics import accuracy, assign_bins, normalised_entropy
 from bayes_avu.posthoc.bounds import exact_interval
 from bayes_avu.posthoc.deferral import stated_risk
-from bayes_avu.workflow.config.recipe import METHODS
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.recipe_files import as_toml
 from bayes_avu.workflow.run import Fitted, Run
 from bayes_avu.workflow.store.outcomes import read_thumbnails

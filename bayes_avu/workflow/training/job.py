@@ -20,8 +20,9 @@ from bayes_avu.models.architecture import head_of
 from bayes_avu.networks.batchnorm import reference_size
 from bayes_avu.posthoc.deferral import OUTLIER_NOVELTY
 from bayes_avu.posthoc.novelty import FEWEST_EXAMPLES, Novelty
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import RECORD_FILE
-from bayes_avu.workflow.config.recipe import METHODS, Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.features import Backbone, predict_images, readable_thumbnails
 from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head

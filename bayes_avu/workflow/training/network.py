@@ -21,8 +21,9 @@ from bayes_avu.errors import DataWarning, warn
 from bayes_avu.models.architecture import head_of, select_outputs
 from bayes_avu.models.backbones import BACKBONES, usual_weights
 from bayes_avu.models.pretrained import ResolvedBackbone, resolve_backbone
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import ready_to_train
-from bayes_avu.workflow.config.recipe import METHODS, Recipe, ResolvedRecipe
+from bayes_avu.workflow.config.recipe import Recipe, ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed, recipe_differences, stored_recipe
 from bayes_avu.workflow.pipeline.finalize import bounded_classes
 from bayes_avu.workflow.run import Run

@@ -9,8 +9,9 @@ import torch
 from bayes_avu._support.runtime import rank, wait_for_all_ranks
 from bayes_avu.core.choices import DEFAULT_GATE
 from bayes_avu.deploy.classifier import Ensemble
+from bayes_avu.workflow.config.methods import METHODS
 from bayes_avu.workflow.config.paths import check_run
-from bayes_avu.workflow.config.recipe import METHODS, Recipe
+from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.config.recipe_files import changed, recipe_differences
 from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.finalize import bounded_classes

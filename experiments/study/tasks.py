@@ -146,7 +146,7 @@ def convnet() -> Task:
 
 
 def garments(count: int, seed: int = 0) -> Pair:
-    """`[image, 1, 28, 28]` noisy Fashion-MNIST images. Masks mark clothes as 1, and the rest as 2."""
+    """`[image, 1, 28, 28]` noisy Fashion-MNIST images. Masks have 1 for clothes, 2 for others."""
     pixels, kinds = read_images("fashion-mnist-sample", Preprocessing(28, (0,), (1,)))["train"][:2]
     rows = torch.randperm(len(kinds), generator=torch.Generator().manual_seed(seed))[:count]
     is_accessory = torch.isin(kinds[rows], torch.tensor([5, 7, 8, 9]))
@@ -161,7 +161,7 @@ def segmentation() -> Task:
 
 
 def digit_pairs(count: int) -> list[Pair]:
-    """Two handwritten digits side by side, and which of the ten occur. No digit is in two splits."""
+    """Two handwritten digits side by side, and which of the ten occur. Splits share no digit."""
     digits = load_digits()
     x = torch.tensor(digits.data).float() / 8 - 1
     generator = torch.Generator().manual_seed(0)
