@@ -1,5 +1,5 @@
 site_name: bayes-avu
-site_description: Bayesian image classifiers on Pyro that know when they are wrong
+site_description: Bayesian neural networks on Pyro that know when they are wrong
 theme:
   name: material
   font: false
@@ -7,6 +7,10 @@ theme:
 nav:
   - Tutorials:
       - A Bayesian ResNet in Pyro: index.md
+      - Segmentation: segmentation.md
+      - Several labels: several-labels.md
+      - Regression: regression.md
+      - Text: text.md
       - Your own photos: photos.md
   - Guides:
       - Your own model, prior and guide: own-model.md
@@ -37,6 +41,10 @@ markdown_extensions:
   - tables
   - mkdocs-click
   - pymdownx.superfences
+hooks: [docs/reference.py]
+exclude_docs: |
+  reference.py
+  __pycache__
 plugins:
   - search
   - mkdocstrings:

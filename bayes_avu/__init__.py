@@ -1,4 +1,4 @@
-"""Bayesian image classifiers on Pyro that know when they are wrong."""
+"""Bayesian neural networks on Pyro that know when they are wrong."""
 
 from pathlib import Path
 

@@ -26,6 +26,8 @@ from bayes_avu.workflow.config.recipe_files import (
 )
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     import torch
 
     from bayes_avu.review.job import Job
@@ -68,8 +70,15 @@ def _folder(out: Place) -> Path:
     return path
 
 
+def _running_on(name: str) -> "AbstractContextManager[torch.device]":
+    """It imports torch, so it comes after every check that needs none. So does `_device`."""
+    check_device(name)
+    from bayes_avu._support.runtime import running_on
+
+    return running_on(name)
+
+
 def _device(name: str) -> "torch.device":
-    """It imports torch, so it comes after every check that needs none."""
     check_device(name)
     from bayes_avu._support.runtime import choose_device
 
@@ -117,11 +126,10 @@ def train(
         raise ValueError("--from takes its recipe from that run; change keys with flags or --set")
     if not parents:
         chosen = ready_to_train(meant_for(read_recipe(recipe, overrides), folder))
-    check_device(device)
-    from bayes_avu._support.runtime import running_on
+    running = _running_on(device)
     from bayes_avu.workflow.training import job, reuse
 
-    with running_on(device) as torch_device:
+    with running as torch_device:
         if parents:
             reuse.reuse(parents, overrides, folder, torch_device)
         else:
@@ -143,11 +151,10 @@ def evaluate(run: Place, *, set: Changes = None, device: str = "auto", **options
     if "data.path" in overrides:
         locate(overrides["data.path"])
     _existing(overrides.get("evaluation.corrupted_data"))
-    check_device(device)
-    from bayes_avu._support.runtime import running_on
+    running = _running_on(device)
     from bayes_avu.workflow import evaluation
 
-    with running_on(device) as torch_device:
+    with running as torch_device:
         evaluation.evaluate(path, torch_device, overrides)
     return open(path)
 
@@ -184,11 +191,10 @@ def compare(
     for each in recipes_to_compare(asked, names_in(methods or usual)):
         folder = _folder(out) / each.method
         recipes[folder] = ready_to_train(meant_for(each, folder))
-    check_device(device)
-    from bayes_avu._support.runtime import running_on
+    running = _running_on(device)
     from bayes_avu.workflow.training import job
 
-    with running_on(device) as torch_device:
+    with running as torch_device:
         for folder, each in recipes.items():
             job.train(each, folder, torch_device)
             evaluate(folder, device=device)
@@ -382,11 +388,9 @@ def review(
     overrides = _overrides("review", options, set)
     name = os.fspath(recipe) if recipe else None
     asked = (name, overrides) if name or overrides else None
-    parent = check_run(run) if run else None
-    places = existing(Path(images)), _folder(out)
-    request = Request.checked(
-        *places, classes, parent, asked, max_error, per_class, choose_by, seed
-    )
+    parent = check_run(run).resolve() if run else None
+    places = existing(Path(images)).resolve(), _folder(out).resolve()
+    request = Request(*places, classes, parent, asked, max_error, per_class, choose_by, seed)
     torch_device = _device(device)
     from bayes_avu.review.job import Job
 

@@ -1,4 +1,6 @@
 import re
+import runpy
+from operator import attrgetter
 
 import click
 import matplotlib.pyplot as plt
@@ -40,7 +42,22 @@ def test_the_example_recipe_is_valid(tmp_path):
     assert read_recipe(str(tmp_path / "mine.toml")).training.epochs == 20
 
 
-def test_every_export_exists_and_is_in_the_reference():
-    for name in bayes_avu.__all__:
-        assert getattr(bayes_avu, name)
-        assert re.search(rf"bayes_avu\.{name}\b", PAGES["api"])
+listed = runpy.run_path(str(ROOT / "docs" / "reference.py"))["listed"]
+
+
+def test_the_reference_lists_every_export_and_only_members_that_exist():
+    names = listed(PAGES["api"])
+    assert set(bayes_avu.__all__) <= set(names)
+    for name, members in names.items():
+        owner = attrgetter(name)(bayes_avu)
+        known = {*dir(owner), *getattr(owner, "__annotations__", ())}
+        assert set(members) <= known, name
+
+
+def test_the_page_of_commands_lists_each_ones_options():
+    rows = {usage.split()[0]: set(flags) for usage, flags in listed(PAGES["commands"]).items()}
+    shared = {"--device", "--set", "--skip-unreadable"}
+    assert rows == {
+        name: {p.opts[0] for p in command.params if isinstance(p, click.Option)} - shared
+        for name, command in main.commands.items()
+    }

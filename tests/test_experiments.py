@@ -1,11 +1,10 @@
-import shutil
-
 import arviz as az
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import ROOT, write_folder
 
 from bayes_avu import BayesianClassifier, load, metrics, models, predict, read_images, runs, save
@@ -32,21 +31,24 @@ def test_each_script_has_help_and_is_in_the_readme(script, name, capsys):
     assert f"`{name}" in (ROOT / "experiments" / "README.md").read_text(encoding="utf-8")
 
 
-def test_analyze_posterior_reads_what_svi_avuc_wrote(script, shapes, tmp_path, capsys, no_plots):
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.TemperatureBoundWarning")
+def test_analyze_posterior_reads_what_svi_avuc_wrote(
+    script, shapes, tmp_path, capsys, no_plots, monkeypatch
+):
+    monkeypatch.setattr("bayes_avu.core.avuc.MIN_DEFAULT_WARMUP_STEPS", 1)
     script("svi_avuc.py", "--data", shapes, *QUICK, "--seeds", 0, 1, "--out", tmp_path)
     printed = capsys.readouterr()
     assert "never applied" not in printed.err
     results = pd.read_csv(tmp_path / "results.csv").set_index(["method", "seed"])
-    assert len(results) == 8
+    assert len(results) == 12
     assert results["accuracy"].min() > 0.5
-    # Nine steps end before the default warm-up does.
-    assert results.loc[("SVI", 0), "UCE"] != results.loc[("SVI-AvUC", 0), "UCE"]
-    assert f"{results.loc['SVI', 'ECE'].mean():.2%}±" in printed.out.splitlines()[1]
+    assert results.loc[("SVI", 0), "NLL"] != results.loc[("SVI-AvUC", 0), "NLL"]
+    assert f"{results.loc['SVI', 'ECE'].mean():.3f}" in printed.out
 
     bnn = load(tmp_path / "svi-avuc-1.safetensors")
     pixels, labels, *_ = read_images(tmp_path / "data.npz", bnn.preprocessing)["test"]
     again = bnn.calibration.apply(predict(bnn, (bnn.preprocessing(pixels), labels)))
-    assert metrics.uce(again) == pytest.approx(results.loc[("SVI-AvUC + AvUTS", 1), "UCE"])
+    assert metrics.nll(again) == pytest.approx(results.loc[("SVI-AvUC + AvUTS", 1), "NLL"])
 
     script("analyze_posterior.py", tmp_path, "--draws", 3, "--split", "val", "--max-weights", 99)
     assert len(list(tmp_path.glob("posterior/*/posterior.nc"))) == 4
@@ -57,6 +59,7 @@ def test_analyze_posterior_reads_what_svi_avuc_wrote(script, shapes, tmp_path, c
         script("svi_avuc.py", "--data", shapes, *QUICK, "--beta", 3, "--out", tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::bayes_avu.errors.TemperatureBoundWarning")
 def test_svi_avuc_says_if_the_term_never_applied(script, photos, capsys):
     script("svi_avuc.py", "--data", photos, *QUICK, "--epochs", 1, "--seed", 0)
     assert "warm-up did not end" in capsys.readouterr().err
@@ -108,16 +111,29 @@ def test_analyze_posterior_reads_stored_draws(script, tmp_path, no_plots):
 
 
 @pytest.mark.filterwarnings("ignore::bayes_avu.errors.TemperatureBoundWarning")
-def test_the_papers_protocol_scores_each_temperature(script, all_runs, tmp_path):
-    from paper import rows_of
+def test_the_papers_protocol_scores_a_checkpoint_with_no_training(script, tmp_path):
+    net = models.resnet20().eval()
+    state = {name: tensor.contiguous() for name, tensor in net.state_dict().items()}
+    state["linear.mu_weight"] = state.pop("linear.weight")
+    state["linear.rho_weight"] = torch.full((10, 64), -20.0)
+    save_file(state, tmp_path / "theirs.safetensors")
+    pixels = np.random.default_rng(0).integers(256, size=(50, 32, 32, 3), dtype=np.uint8)
+    labels = np.arange(50) % 10
+    data = tmp_path / "data.npz"
+    from paper import PREPROCESSING
 
-    run = runs.open(shutil.copytree(all_runs["svi-avuc"], tmp_path / "run"))
-    plain, by_nll, *others = rows_of(run, "cpu")
-    assert len(others) == 2
-    assert plain["temperature"] == 1 != by_nll["temperature"]
-    for metric in ("accuracy", "ece"):
-        assert plain[metric] == pytest.approx(100 * run.score(metric), abs=0.01)
-    assert plain["ood_auroc"] == pytest.approx(100 * run.score("entropy_auroc", "ood"), abs=0.01)
+    # Half of the labels become the network's own answers, so that a temperature can be fitted.
+    x = PREPROCESSING(torch.tensor(pixels).permute(0, 3, 1, 2))
+    answers = predict(net, x).predicted.numpy()
+    tested = np.where(np.arange(50) % 2, answers, (answers + 1) % 10)
+    np.savez(data, x_train=pixels, y_train=labels, x_test=pixels, y_test=tested)
+    options = ["--data", data, "--ood", data, "--draws", 2, "--shift-limit", 2, "--out", tmp_path]
+    script("paper.py", "--checkpoint", tmp_path / "theirs.safetensors", *options)
+
+    rows = pd.read_csv(tmp_path / "paper.csv").set_index("fit")
+    assert list(rows.index) == ["none", "NLL", "paper's AvUTS", "our AvUTS"]
+    scored = torch.randperm(50, generator=torch.Generator().manual_seed(0))[10:]
+    assert rows.accuracy["none"] == pytest.approx(100 * (scored % 2).double().mean().item())
 
 
 def test_the_papers_schedule_scales_with_the_epochs(script):

@@ -100,7 +100,7 @@ def test_the_study_page_holds_the_tables_of_the_committed_results(script, tmp_pa
     script("cifar10_summary.py", "--plots", tmp_path)
     page = (ROOT / "docs" / "study.md").read_text(encoding="utf-8")
     tables = capsys.readouterr().out.strip().split("\n\n")
-    assert len(tables) == 8
+    assert len(tables) == 4
     assert all(table in page for table in tables)
     assert (tmp_path / "promise.png").exists()
 

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -159,3 +160,8 @@ def as_text(cell: str) -> str:
 def from_text(cell: str) -> str:
     """Undo `as_text`. An apostrophe that it would not have put there belongs to the text."""
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
+
+
+def free_name(path: Path, mark: str) -> Path:
+    names = (path.with_stem(f"{path.stem}{mark}{number}") for number in count(1))
+    return next(name for name in names if not name.exists())

@@ -85,10 +85,6 @@ def score_errors(errors: Tensor, deviation: Tensor, tolerance: float) -> BatchSc
     return BatchScores(1 - doubt, math.log(2) * doubt, accurate, inaccurate, num_classes=2)
 
 
-def _is_threshold(threshold: float | Tensor | None) -> bool:
-    return isinstance(threshold, Tensor) or (threshold is not None and threshold >= 0)
-
-
 def _soft_gate(scores: BatchScores, threshold: float | Tensor) -> Tensor:
     """How far each example counts as uncertain, in (0, 1)."""
     uncertainty, most = scores.uncertainty, math.log(scores.num_classes)
@@ -124,7 +120,7 @@ def avuc_from_scores(
     scores: BatchScores, threshold: float | Tensor | None, variant: str, across_ranks: bool = False
 ) -> Tensor:
     """The scalar loss. With `across_ranks`, that of all ranks' batches joined."""
-    checks.check_choice("variant", variant, get_args(Variant))
+    check_choice("variant", variant, get_args(Variant))
     if variant == "errors":
         # The likelihood already makes right answers sure, and more of that is overconfidence.
         uncertainty = scores.uncertainty
@@ -133,7 +129,7 @@ def avuc_from_scores(
         )
     if variant == "area":
         uncertain = scores.uncertainty > _area_thresholds(scores, across_ranks)
-    elif threshold is None or not _is_threshold(threshold):
+    elif threshold is None or not (isinstance(threshold, Tensor) or threshold >= 0):
         raise ValueError(f"variant {variant!r} needs a threshold ≥ 0 in nats; got {threshold}")
     elif variant in _SOFT_VARIANTS:
         uncertain = _soft_gate(scores, threshold)
@@ -219,38 +215,25 @@ class TermState:
         return cls(learned, int(steps), int(active_steps), passes, rest[:4], *rest[4:])
 
 
+@dataclass
 class AvUCTerm:
     """β × AvUC for one training run. `AvUCElbo` documents the arguments."""
 
-    def __init__(
-        self,
-        beta: float,
-        threshold: float | None,
-        variant: Variant,
-        warmup_steps: int | None = None,
-        ramp_steps: int | None = None,
-        refit_steps: int = 0,
-        tolerance: float | None = None,
-    ) -> None:
-        check_choice("variant", variant, get_args(Variant))
-        numbers = {
-            "beta": beta,
-            "threshold": threshold,
-            "warmup_steps": warmup_steps,
-            "ramp_steps": ramp_steps,
-            "refit_steps": refit_steps,
-            "tolerance": tolerance,
-        }
-        for name, number in numbers.items():
-            if number is not None and not 0 <= number < math.inf:
+    beta: float
+    threshold: float | None
+    variant: Variant
+    warmup_steps: int | None = None
+    ramp_steps: int | None = None
+    refit_steps: int = 0
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("variant", self.variant, get_args(Variant))
+        for name, number in vars(self).items():
+            if name != "variant" and number is not None and not 0 <= number < math.inf:
                 raise ValueError(f"{name} must be finite and at least 0; got {number}")
-        self.beta = beta
-        self.variant = variant
-        self.warmup_steps = warmup_steps
-        self.ramp_steps = ramp_steps
-        self.refit_steps = refit_steps
-        self.learns_tolerance = not tolerance
-        self.state = TermState(None if threshold is None else float(threshold), tolerance=tolerance)
+        threshold = None if self.threshold is None else float(self.threshold)
+        self.state = TermState(threshold, tolerance=self.tolerance)
 
     @property
     def weight(self) -> float:
@@ -262,10 +245,10 @@ class AvUCTerm:
             ramp = _RAMP_PER_WARMUP * warmup if self.variant == "errors" else 0
         return self.beta * min(1.0, (state.active_steps + 1) / (ramp + 1))
 
-    def tolerance(self, errors: Tensor, training: bool) -> float:
+    def tolerance_for(self, errors: Tensor, training: bool) -> float:
         """For a regression. Until the term applies, it follows the batches' root mean square."""
         state = self.state
-        if state.tolerance and not (training and self.learns_tolerance and not self._is_active()):
+        if state.tolerance and (self.tolerance or not training or self._is_active()):
             return state.tolerance
         moments = torch.stack([errors.square().nansum(), errors.isfinite().sum()])
         squares, count = (sum_across_ranks(moments) if training else moments).tolist()

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from bayes_avu._support.torch_internals import is_transformed
-from bayes_avu.core.choices import check_choice as check_choice
-from bayes_avu.core.choices import check_count as check_count
 from bayes_avu.errors import NonFiniteError, warn
 
 

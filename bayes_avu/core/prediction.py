@@ -3,9 +3,9 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -194,7 +194,7 @@ class LabelFigures:
         return replace(Outcomes.of_answers(confidence, entropy, right), groups=self.groups)
 
 
-@dataclass(init=False, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class Prediction(LabelFigures):
     """Class logits for each draw and example, with optional labels. Immutable, on the CPU.
 
@@ -214,31 +214,20 @@ class Prediction(LabelFigures):
     """
 
     logits: Tensor
-    labels: Tensor | None
-    novelty: Tensor | None
-    layer_novelty: Tensor | None
-    groups: Tensor | None
-    origin: DrawOrigin | None
-    fitted_temperature: bool
-    temperature: float
-    views: int
-    multi_label: bool
+    labels: Any = None
+    _: KW_ONLY
+    novelty: Any = None
+    layer_novelty: Any = None
+    groups: Any = None
+    origin: DrawOrigin | None = None
+    fitted_temperature: bool = False
+    temperature: float = 1.0
+    views: int = 1
+    multi_label: bool = False
 
-    def __init__(
-        self,
-        logits: Any,
-        labels: Any = None,
-        *,
-        novelty: Any = None,
-        layer_novelty: Any = None,
-        groups: Any = None,
-        origin: DrawOrigin | None = None,
-        fitted_temperature: bool = False,
-        temperature: float = 1.0,
-        views: int = 1,
-        multi_label: bool = False,
-    ) -> None:
-        logits = at_least_float32(_cpu_copy(logits))
+    def __post_init__(self) -> None:
+        logits = at_least_float32(_cpu_copy(self.logits))
+        labels, novelty, views = self.labels, self.novelty, self.views
         if logits.ndim < 2:
             raise ValueError(
                 "logits must be [example, class] or [draw, example, ..., class]; "
@@ -255,7 +244,7 @@ class Prediction(LabelFigures):
             labels = checks.fitted_to(_cpu_copy(as_labels(labels)), logits.shape[1:])
             known = labels if labels.ndim == 1 else labels * (labels != IGNORED)
             checks.check_label_range(known, logits.shape[-1])
-        layer_novelty = _checked_novelty("layer_novelty", layer_novelty, examples, 2)
+        layer_novelty = _checked_novelty("layer_novelty", self.layer_novelty, examples, 2)
         if novelty is None and layer_novelty is not None:
             novelty = layer_novelty.mean(1)
         vars(self).update(
@@ -263,12 +252,9 @@ class Prediction(LabelFigures):
             labels=labels,
             novelty=_checked_novelty("novelty", novelty, examples, 1),
             layer_novelty=layer_novelty,
-            groups=_checked_groups(groups, examples),
-            origin=origin,
-            fitted_temperature=fitted_temperature,
-            temperature=temperature,
+            groups=_checked_groups(self.groups, examples),
             views=int(views),
-            multi_label=multi_label,
+            _is_made=True,
         )
 
     @classmethod
@@ -331,8 +317,10 @@ class Prediction(LabelFigures):
             self, logits=logits, fitted_temperature=fitted_temperature, temperature=total
         )
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError("a Prediction is immutable; make a new one")
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_is_made" in vars(self):
+            raise AttributeError("a Prediction is immutable; make a new one")
+        super().__setattr__(name, value)
 
     def __getitem__(self, examples: slice | Tensor | list[int]) -> "Prediction":
         """The chosen examples, with all their draws."""

@@ -39,6 +39,13 @@ class Canvas(NamedTuple):
         return draw((count, planes or channels, *size), generator=self.generator)
 
 
+def _check_batch(images: Tensor) -> None:
+    if images.ndim != 4 or images.shape[1] not in (1, 3) or images.numel() == 0:
+        raise ValueError(
+            f"images must be [image, 1 or 3 channels, height, width]; got {tuple(images.shape)}"
+        )
+
+
 def mirrored(index: Tensor, length: int) -> Tensor:
     """Fold indices of any range back into an axis, as if it were mirrored at its ends."""
     index = index % (2 * length)
@@ -289,10 +296,7 @@ def corrupt(images: Tensor, name: str, level: int, *, seed: int = 0) -> Tensor:
     check_choice("the corruption", name, CORRUPTIONS)
     if level not in LEVELS:
         raise ValueError(f"the level must be 1 to 5; got {level}")
-    if images.ndim != 4 or images.shape[1] not in (1, 3) or images.numel() == 0:
-        raise ValueError(
-            f"images must be [image, 1 or 3 channels, height, width]; got {tuple(images.shape)}"
-        )
+    _check_batch(images)
     eight_bit = images.dtype == torch.uint8
     pixels = images.cpu().float().contiguous() / (255 if eight_bit else 1)
     if not 0 <= pixels.min() <= pixels.max() <= 1:
@@ -326,10 +330,7 @@ def perturb(images: Tensor, *, seed: int = 0) -> Tensor:
     Returns:
         Images of the same shape, type and device.
     """
-    if images.ndim != 4 or images.numel() == 0:
-        raise ValueError(
-            f"images must be [image, 1 or 3 channels, height, width]; got {tuple(images.shape)}"
-        )
+    _check_batch(images)
     kinds = list(itertools.product(PERTURBATIONS, LEVELS))
     generator = seeded_generator(seed, "perturb")
     order, dealt = (

@@ -1,7 +1,5 @@
 """From images to decisions. `model.decide` and the command line both come through here."""
 
-import html
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -41,12 +39,6 @@ COLUMNS = (
     "candidates",
 )
 _SHOWN_ROWS = 20
-
-
-def cell_text(value: Any, digits: int = 6) -> str:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.{digits}f}"
-    return str(value)
 
 
 class Decisions(Sequence):
@@ -141,9 +133,9 @@ class Decisions(Sequence):
         return f"Decisions({len(self):,} images, {int(self.accept.sum()):,} accepted)"
 
     def _repr_html_(self) -> str:
-        rows = [self.columns, *(row.values() for row in self[:_SHOWN_ROWS])]
-        cells = ("".join(f"<td>{html.escape(cell_text(c, 3))}</td>" for c in row) for row in rows)
-        return f"<p>{self!r}</p><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+        from pandas import DataFrame  # Only a notebook needs it.
+
+        return f"<p>{self!r}</p>{DataFrame(self[:_SHOWN_ROWS]).round(3).to_html(index=False)}"
 
 
 def deciding_parts(model: Classifier) -> tuple[Preprocessing, DeferralRule]:

@@ -307,7 +307,7 @@ class AvUCElbo(ParticleElbo):
             means, noises = logits.unbind(-1)
             errors = means.mean(0).detach() - first.labels
             deviation = (means.var(0, correction=0) + noises.square().mean(0)).sqrt()
-            scores = score_errors(errors, deviation, self._term.tolerance(errors, training))
+            scores = score_errors(errors, deviation, self._term.tolerance_for(errors, training))
         else:
             scores = score_batch(logits, first.labels, self.uncertainty, IGNORED)
         term = first.weight * self._term.weight * self._term.loss(scores, across_ranks=training)

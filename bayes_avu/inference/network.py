@@ -19,7 +19,7 @@ from bayes_avu._support.seeding import checksum, seeded_generator
 from bayes_avu._support.torch_internals import DROPOUTS, batch_norm_layers, is_transformed
 from bayes_avu.core import checks
 from bayes_avu.core.checks import as_inputs
-from bayes_avu.core.choices import DEFAULT_KL_WEIGHT, Sampling
+from bayes_avu.core.choices import DEFAULT_KL_WEIGHT, Sampling, check_choice, check_count
 from bayes_avu.core.prediction import Samples
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.errors import PosteriorWarning, warn
@@ -183,8 +183,8 @@ class BayesianNetwork(nn.Module):
             likelihood: How the outputs explain the targets. By default, as the logits of classes.
         """
         super().__init__()
-        checks.check_count("dataset_size", dataset_size)
-        checks.check_choice("noise", noise, get_args(Noise))
+        check_count("dataset_size", dataset_size)
+        check_choice("noise", noise, get_args(Noise))
         sizes: dict = {
             "prior_scale": prior_scale,
             "moped_delta": moped_delta,
@@ -532,7 +532,7 @@ class BayesianNetwork(nn.Module):
     def _noise(self, x: Inputs, draw: State) -> AbstractContextManager:
         if self.noise == "shared" or not self.training or torch.compiler.is_compiling():
             return nullcontext()
-        checks.check_choice("noise", self.noise, get_args(Noise))
+        check_choice("noise", self.noise, get_args(Noise))
         parts = zip(self.means().items(), self.raw_scales, strict=True)
         drawn = {name: Drawn(draw[name], mean, raw) for (name, mean), raw in parts}
         return PerExampleNoise(self.noise, self.net, drawn, x, self.generator)

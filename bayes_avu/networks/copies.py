@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bayes_avu._support import torch_internals
 from bayes_avu._support.torch_internals import Watching, written_by
@@ -24,18 +23,15 @@ Module = TypeVar("Module", bound=nn.Module)
 State = Mapping[str, Tensor]
 
 
-class _DetachKeptTensors(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+def _detaching(operation: Callable, args: tuple, kwargs: dict) -> Any:
+    if operation is Tensor.__deepcopy__ and not args[0].is_leaf:
+        return args[0].detach().clone()
+    return operation(*args, **kwargs)
 
 
 def copy_network(net: Module) -> Module:
     """`copy.deepcopy`, which by itself refuses a kept activation or a derived weight."""
-    with _DetachKeptTensors():
+    with Watching(_detaching):
         return copy.deepcopy(net)
 
 

@@ -289,7 +289,7 @@ def _for_fitting(prediction: Any) -> Any:
     return flat[torch.randperm(len(flat), generator=seeded_generator("pixels"))[:room]]
 
 
-def _search(cost: Callable[[float], float], bounds: Bounds, points: int = 2) -> float:
+def search(cost: Callable[[float], float], bounds: Bounds, points: int = 2) -> float:
     """The temperature of the least `cost`, near the best of so many `points`."""
     if not 0 < bounds[0] < bounds[1] < math.inf:
         raise ValueError(f"bounds must be (low, high) with 0 < low < high; got {bounds}")
@@ -338,7 +338,7 @@ def _likelihood_temperature(data: Any, bounds: Bounds) -> float:
     # A label given probability 0 costs the same at every temperature, and would drown the rest.
     possible = data.outcomes.log_likelihood > -1e29
     data = data if possible.all() else data[possible]
-    return _search(lambda temperature: metrics.nll(data.scaled(temperature)), bounds, points=5)
+    return search(lambda temperature: metrics.nll(data.scaled(temperature)), bounds, points=5)
 
 
 def _highest_temperature(data: Any, anchor: float, bound: float) -> float:
@@ -427,9 +427,9 @@ def fit_avuts(
         return _avu_cost(data.scaled(temperature), objective, threshold, uncertainty)
 
     if objective != "balanced":
-        temperature = _search(cost, bounds, _GRID_POINTS)
+        temperature = search(cost, bounds, _GRID_POINTS)
         return _finish(prediction, data, temperature, bounds, objective, uncertainty)
     highest = _highest_temperature(data, anchor, bounds[1])
-    temperature = _search(cost, (anchor, highest)) if highest > anchor else anchor
+    temperature = search(cost, (anchor, highest)) if highest > anchor else anchor
     chosen_by = "balanced" if temperature > anchor * 1.001 else "nll"
     return _finish(prediction, data, temperature, bounds, chosen_by, uncertainty)

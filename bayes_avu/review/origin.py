@@ -15,7 +15,7 @@ from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.data.images import Images, Source
 from bayes_avu.data.splits import Splits
 from bayes_avu.deploy.classifier import BayesianClassifier
-from bayes_avu.errors import DataWarning, DriftWarning, warn
+from bayes_avu.errors import DriftWarning, warn
 from bayes_avu.models import head_of
 from bayes_avu.review.settings import JOB_FILE, Request, Settings
 from bayes_avu.workflow.config.paths import RECORD_FILE, ready_to_train
@@ -115,12 +115,7 @@ class Origin:
         else:
             model = new_model(self.recipe, ["", ""], 1, device)
             model.preprocessing = preprocessing_of(self.recipe)
-            if not self.recipe.model.has_weights:
-                message = (
-                    f"{self.recipe.model.name} is frozen with random weights; give --pretrained"
-                )
-                warn(message, DataWarning)
-        self._model = model.to(device)
+            self._model = model.to(device)
         self.backbone = Backbone(self._model, stored=True)
         self.width = head_of(model.mean_network()).in_features
 

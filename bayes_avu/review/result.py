@@ -12,7 +12,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -160,11 +159,6 @@ def statement_of(state: State) -> Statement:
     )
 
 
-def _free_name(path: Path, mark: str) -> Path:
-    names = (path.with_stem(f"{path.stem}{mark}{number}") for number in count(1))
-    return next(name for name in names if not name.exists())
-
-
 def _folder_names(classes: list[str]) -> list[str]:
     """Safe on every system, and distinct on those that ignore case."""
     names = {GUESSES_FOLDER: GUESSES_FOLDER}
@@ -240,7 +234,7 @@ class Result:
                     if file.read() == content:
                         continue
             if name in edited:
-                kept.append(path.rename(_free_name(path, "-edited-")).name)
+                kept.append(path.rename(files.free_name(path, "-edited-")).name)
             files.write_bytes(path, content)
         record = asdict(self.statement) | {
             "problems": list(map(asdict, self._problems)),
@@ -294,7 +288,7 @@ class Result:
                     continue
                 target = self._folder / place
                 if target.exists():
-                    target = _free_name(target, "-")
+                    target = files.free_name(target, "-")
                 if is_ours:
                     os.renames(self._folder / actual, target)
                     del contents[actual]

@@ -3,7 +3,6 @@
 import json
 import secrets
 import unicodedata
-from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +22,6 @@ _LONGEST_NAME = 200
 
 # A recipe's name, and the changes to its keys.
 Asked = tuple[str | None, dict[str, Any]]
-Bounds = Mapping[str, float] | str | Iterable[str]
 
 
 def class_name(given: object) -> str:
@@ -44,34 +42,22 @@ def new_class_name(text: object) -> str:
     return name
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """The arguments of `runs.review`. `None` is what the job has, or else the default."""
 
     images: Path
     out: Path
-    classes: list[str]
+    classes: Any
     run: Path | None
     asked: Asked | None
     max_error: float | None
-    per_class: dict[str, float] | None
+    per_class: Any
     choose_by: str | None
     seed: int | None
 
-    @classmethod
-    def checked(
-        cls,
-        images: Path,
-        out: Path,
-        classes: str | Iterable[object] | None,
-        run: Path | None,
-        asked: Asked | None,
-        max_error: float | None,
-        per_class: Bounds | None,
-        choose_by: str | None,
-        seed: int | None,
-    ) -> Self:
-        images, out, run = images.resolve(), out.resolve(), run and run.resolve()
+    def __post_init__(self) -> None:
+        images, out, run, classes = self.images, self.out, self.run, self.classes
         if not images.is_dir():
             raise ValueError(f"{images} is a file; review takes a folder of images")
         if images.is_relative_to(out):
@@ -91,17 +77,18 @@ class Request:
         names = [] if given is None else list(map(class_name, given))
         if len(set(names)) < len(names):
             raise ValueError(f"the class {max(names, key=names.count)!r} is given twice")
-        if choose_by is not None:
-            check_choice("choose_by", choose_by, CHOICES)
-        max_error = None if max_error is None else as_share("max_error", max_error)
-        bounds = shares_by_class("per_class", per_class) if per_class else {}
-        bounds = {class_name(name): share for name, share in bounds.items()}
-        name, changes = asked or (None, {})
+        self.classes = names
+        if self.choose_by is not None:
+            check_choice("choose_by", self.choose_by, CHOICES)
+        if self.max_error is not None:
+            self.max_error = as_share("max_error", self.max_error)
+        bounds = shares_by_class("per_class", self.per_class or {})
+        self.per_class = {class_name(name): share for name, share in bounds.items()} or None
+        name, changes = self.asked or (None, {})
         fixed = [key for key in changes if not key.startswith(("calibration.", "training."))]
         if run and (name or fixed):
             raise ValueError(f"--run brings its own model, so leave out {name or fixed[0]}")
-        seed = None if seed is None else int(seed)
-        return cls(images, out, names, run, asked, max_error, bounds or None, choose_by, seed)
+        self.seed = None if self.seed is None else int(self.seed)
 
 
 @dataclass(frozen=True)

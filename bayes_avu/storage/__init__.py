@@ -1,7 +1,7 @@
 """The model file: one safetensors file, with no pickle, that holds all that deciding needs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,8 @@ def save(
         "run": model.run_id,
     }
     stored = Stored({}, header)
-    _store_fits(stored, model, calibration=calibration, deferral=deferral, novelty=novelty)
+    policy = Policy(calibration or model.calibration, deferral or model.deferral, model.candidates)
+    _store_fits(stored, model, policy, novelty or model.novelty)
     if isinstance(model, BayesianModel):
         _store_unmerged(stored, [model.net])
         model.warn_if_only_another_guide_was_trained()
@@ -149,11 +150,11 @@ def load(path: str | Path, *, net: nn.Module | None = None, prior: Prior | None 
     return model
 
 
-def _store_fits(stored: Stored, model: FittedModel, **given: Any) -> None:
-    """Each of `given` that is not `None` takes the place of the model's attribute."""
-    policy = replace(model.policy, **{n: given[n] for n in ("calibration", "deferral") if given[n]})
+def _store_fits(
+    stored: Stored, model: FittedModel, policy: Policy, novelty: Novelty | None
+) -> None:
     stored.header.update(policy.to_dict())
-    if (novelty := given.get("novelty") or model.novelty) is not None:
+    if novelty is not None:
         stored.header["novelty"] = novelty.taps
         stored.put("novelty", novelty.tensors())
     if model.validation is not None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 
 from bayes_avu._support.runtime import current_versions
 from bayes_avu._support.seeding import seeded_generator
@@ -16,6 +15,7 @@ from bayes_avu.core.checks import as_inputs
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.metrics import nll
+from bayes_avu.posthoc.temperature import DEFAULT_BOUNDS, search
 from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation import scores_of
@@ -160,13 +160,7 @@ def _splits(
 
 
 def _least_nll(prediction: Prediction) -> float:
-    """At the best temperature."""
-    fit = minimize_scalar(
-        lambda log: nll(prediction.with_logits(prediction.logits / math.exp(log))),
-        bounds=(-3, 3),
-        options={"xatol": 0.02},
-    )
-    return fit.fun
+    return nll(prediction.scaled(search(lambda t: nll(prediction.scaled(t)), DEFAULT_BOUNDS)))
 
 
 def _has_zeros(arrays: dict[str, np.ndarray]) -> bool:

@@ -7,14 +7,13 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from bayes_avu._support.files import as_text, read_json, replacing, write_json
+from bayes_avu._support.files import as_text, free_name, read_json, replacing, write_json
 from bayes_avu._support.runtime import autocast, progress_bar
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import Images
@@ -23,7 +22,7 @@ from bayes_avu.data.names import file_checksum
 from bayes_avu.data.sources import is_table, open_labelled
 from bayes_avu.data.tables import answered_rows, listed_images, read_rows
 from bayes_avu.deploy.classifier import BayesianClassifier, Classifier
-from bayes_avu.deploy.decisions import Decisions, cell_text, decide_in_batches, decisions_from
+from bayes_avu.deploy.decisions import Decisions, decide_in_batches, decisions_from
 from bayes_avu.errors import DataWarning, UnreadableImageError, warn
 from bayes_avu.posthoc.policy import even_batches
 from bayes_avu.workflow.config.recipe_files import changed
@@ -130,17 +129,19 @@ def _backed_up(table: Path, new: Path, run: Run) -> Path | None:
         return None
     if file_checksum(table) in _remembered(run)["tables"]:
         return None
-    names = (table.with_name(f"{table.stem}.{number}{table.suffix}") for number in count(1))
-    return Path(shutil.copy2(table, next(name for name in names if not name.exists())))
+    return Path(shutil.copy2(table, free_name(table, ".")))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.6f}"
+    return as_text(str(value))
 
 
 def table_row(row: dict[str, Any], path: str, checksum: str) -> dict[str, str]:
     """As the CSV file has it. `guess` repeats the label, so that an edit shows."""
     row = row | {"path": path, "checksum": checksum, "guess": row["label"], "answer": ""}
-    return {
-        name: as_text(cell) if isinstance(cell, str) else cell_text(cell)
-        for name, cell in row.items()
-    }
+    return {name: _cell(value) for name, value in row.items()}
 
 
 def write_decisions(

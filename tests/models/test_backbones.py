@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -156,6 +157,18 @@ def test_a_missing_extra_and_a_proxys_error_are_named(folders, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(ValueError, match="cannot get 'a/b'.*407 Proxy Authentication"):
+        resolve_backbone("a/b")
+
+
+def test_a_mirrors_plain_404_means_that_the_model_lacks_the_file(monkeypatch, tmp_path):
+    def not_found(*_, **__):
+        cause = OSError("404")
+        cause.response = SimpleNamespace(status_code=404)
+        raise LocalEntryNotFoundError("not cached") from cause
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
+    with pytest.raises(ValueError, match="has no config.json"):
         resolve_backbone("a/b")
 
 

@@ -293,3 +293,19 @@ def test_a_format_3_review_goes_on_with_its_answers_and_coins(third):
     with runs.review("new", out="job") as job:
         assert (job.progress().stage, job.progress().answered) == ("checking", third["answered"])
         assert [path.name for path in job.next(40)] == third["checks"]
+
+
+@pytest.mark.parametrize("task", ["regression", "segmentation", "labels"])
+def test_a_format_4_model_of_each_task_answers_as_it_did(task, tmp_path):
+    expected = json.loads((unpacked(4, tmp_path) / "expected.json").read_text())[task]
+    net = nn.Conv2d(1, 3, 1) if task == "segmentation" else nn.Linear(4, 2)
+    model = load(tmp_path / f"{task}.safetensors", net=net)
+    result = predict(model, torch.tensor(expected["x"]), calibration=model.calibration)
+    np.testing.assert_allclose(getattr(result, expected["figure"]), expected["values"], atol=1e-5)
+    assert model.kl().item() == pytest.approx(expected["kl"])
+
+
+def test_a_format_4_recipe_keeps_its_settings(tmp_path):
+    settings = runs.settings(unpacked(4, tmp_path) / "recipe.toml")
+    assert settings["calibration.max_miss"] == {"defect": 0.02}
+    assert (settings["avuc.variant"], settings["posterior.prior_scale"]) == ("errors", None)

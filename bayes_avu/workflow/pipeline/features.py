@@ -1,6 +1,6 @@
 """From images to features. Those of a frozen backbone are computed once, and stored."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -57,25 +57,30 @@ def predict_pixels(model: Classifier, pixels: Tensor, recipe: Recipe, **options:
     return predict(model, model.preprocessing(pixels), **asdict(recipe.sampling()) | options)
 
 
+def pixel_batches(
+    sets: list[Images], preprocessing: Preprocessing, title: str = "", perturbed: bool = False
+) -> Iterator[Tensor]:
+    """uint8 `[image, channel, size, size]`, set after set. Each is `perturbed` in its own way."""
+    with progress_bar(title, sum(map(len, sets)), "image", shown=bool(title)) as bar:
+        for copy, images in enumerate(sets):
+            for index, batch in enumerate(images.batches(IMAGES_PER_BATCH)):
+                pixels = batch.cropped(preprocessing)
+                yield perturb(pixels, seed=copy * len(images) + index) if perturbed else pixels
+                bar.update(len(batch))
+
+
 def predict_images(
-    model: Classifier,
+    model: Any,
     sets: list[Images],
     recipe: Recipe,
-    on_batch: Callable[[int], object] = lambda _: None,
+    title: str = "",
     perturbed: bool = False,
     **options: Any,
 ) -> Prediction:
-    """One prediction for several labelled sets in turn. Each set is `perturbed` in its own way."""
-    assert model.preprocessing is not None
-    parts = []
-    for copy, images in enumerate(sets):
-        for index, batch in enumerate(images.batches(IMAGES_PER_BATCH)):
-            pixels = batch.cropped(model.preprocessing)
-            if perturbed:
-                pixels = perturb(pixels, seed=copy * len(images) + index)
-            parts.append(predict_pixels(model, pixels, recipe, **options).with_labels(batch.labels))
-            on_batch(len(batch))
-    return Prediction.concatenate(parts)
+    """One prediction for several labelled sets in turn."""
+    batches = pixel_batches(sets, model.preprocessing, title, perturbed)
+    parts = [predict_pixels(model, pixels, recipe, **options) for pixels in batches]
+    return Prediction.concatenate(parts).with_labels(np.concatenate([s.labels for s in sets]))
 
 
 def has_frozen_backbone(model: Classifier) -> bool:
@@ -216,12 +221,8 @@ class Backbone:
 
     def perturbed(self, images: Images, features: Features) -> Features:
         """`features`, of these images, once each is perturbed."""
-        parts = []
-        with progress_bar("Perturbing", len(images), "image") as bar:
-            for index, batch in enumerate(images.batches(64)):
-                pixels = perturb(batch.cropped(self.preprocessing), seed=index)
-                parts.append(self.extractor(self.preprocessing(pixels)))
-                bar.update(len(batch))
+        batches = pixel_batches([images], self.preprocessing, "Perturbing", perturbed=True)
+        parts = [self.extractor(self.preprocessing(pixels)) for pixels in batches]
         inputs, descriptors = (
             torch.cat([p[k] for p in parts]) for k in ("head_inputs", "descriptors")
         )
@@ -238,15 +239,11 @@ class Backbone:
         source = draws_of(self.model)
         distinct = count_views(self.model) if frozen else source.num_draws
         inputs = torch.empty(distinct, *features.head_inputs.shape[1:])
-        with progress_bar("Drawing features", len(images) * distinct, "image") as bar:
-            for draw in range(distinct):
-                net = source.network(draw)
-                net.set_submodule(self.extractor.head, nn.Identity())
-                for number, batch in enumerate(images.batches(IMAGES_PER_BATCH)):
-                    x = matched_to(net, self.preprocessing(batch.cropped(self.preprocessing)))
-                    start = number * IMAGES_PER_BATCH
-                    inputs[draw, start : start + len(x)] = run_in_chunks(
-                        net, x, self.extractor.chunk
-                    )
-                    bar.update(len(x))
+        for draw in range(distinct):
+            net = source.network(draw)
+            net.set_submodule(self.extractor.head, nn.Identity())
+            title = f"Features of draw {draw + 1} of {distinct}"
+            batches = map(self.preprocessing, pixel_batches([images], self.preprocessing, title))
+            parts = [run_in_chunks(net, matched_to(net, x), self.extractor.chunk) for x in batches]
+            inputs[draw] = torch.cat(parts)
         return replace(features, head_inputs=inputs)

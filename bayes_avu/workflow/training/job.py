@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayes_avu._support.runtime import progress_bar, rank, wait_for_all_ranks, world_size
+from bayes_avu._support.runtime import rank, wait_for_all_ranks, world_size
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.copies import copy_groups
@@ -153,9 +153,6 @@ def typical_scale(model: Classifier) -> float | None:
 
 
 def _warn_of_weak_data(images: Images, run: Run) -> None:
-    if not run.recipe.model.has_weights:
-        message = f"{run.recipe.model.name} is frozen with random weights; give --pretrained"
-        warn(message, DataWarning)
     counts = torch.tensor(images.labels).bincount(minlength=len(run.class_names))
     if lone := [name for name, count in zip(run.class_names, counts, strict=True) if count < 2]:
         message = f"these classes have too few training images to check: {', '.join(lone)}"
@@ -218,8 +215,7 @@ def answer_validation(draft: Draft, calibration: Images, deferral: Images, sourc
         answers = answers_from(model, features, images.labels)
         thumbnails = features.thumbnails
     else:
-        with progress_bar("Calibrating", len(images), "image") as bar:
-            answers = predict_images(model, [images], recipe, bar.update)
+        answers = predict_images(model, [images], recipe, "Calibrating")
         _, thumbnails = readable_thumbnails(images, model.preprocessing)
     copies = copy_groups(thumbnails, labels=images.labels)
     if images.groups is not None:
@@ -232,8 +228,7 @@ def answer_validation(draft: Draft, calibration: Images, deferral: Images, sourc
     perturbed = None
     if METHODS[recipe.method].adaptive:
         sets = held_out.perturbed_copies(calibration)
-        with progress_bar("Perturbing", sum(map(len, sets)), "image") as bar:
-            perturbed = predict_images(model, sets, recipe, bar.update, perturbed=True)
+        perturbed = predict_images(model, sets, recipe, "Perturbing", perturbed=True)
     draft.held = HeldOut(answers, calibrates, certifies, torch.zeros_like(certifies), perturbed)
     draft.cases = None
     if features is not None:

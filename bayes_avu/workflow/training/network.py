@@ -82,8 +82,7 @@ def _confusion(
     counts = np.zeros((head_of(net).out_features,) * 2)
     sample = images.sample(min(_IMAGES_PER_CLASS * len(counts), _MOST_IMAGES))
     net.to(device).eval()
-    for start in range(0, len(sample), _IMAGES_AT_ONCE):
-        batch = sample[start : start + _IMAGES_AT_ONCE]
+    for batch in sample.batches(_IMAGES_AT_ONCE):
         logits = net(preprocessing(batch.pixels(**preprocessing.decoding).to(device)))
         pairs = np.asarray(batch.labels) * len(counts) + logits.argmax(1).cpu().numpy()
         counts += np.bincount(pairs, minlength=counts.size).reshape(counts.shape)
@@ -186,6 +185,8 @@ def new_model(
     settings = recipe.posterior.model_dump(exclude={"particles"})
     if frozen or not backbone.pretrained:
         settings |= {"moped_delta": None, "moped_select": None}
+    if frozen and not recipe.model.has_weights:
+        _warn_of_head(f"{recipe.model.name} is frozen with random weights; give --pretrained")
     if frozen:
         head_of(nets[0].requires_grad_(False)).requires_grad_()
     bnn = BayesianClassifier(nets[0], dataset_size=dataset_size, **settings)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from bayes_avu import metrics
 from bayes_avu._support.runtime import (
@@ -28,7 +27,7 @@ from bayes_avu._support.runtime import (
 )
 from bayes_avu._support.seeding import seeded_generator, seeded_globally
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
-from bayes_avu._support.torch_internals import batch_norm_layers
+from bayes_avu._support.torch_internals import Watching, batch_norm_layers
 from bayes_avu.core.avuc import AvUCTerm, score_batch
 from bayes_avu.core.checks import can_read_freely, check_logit_values
 from bayes_avu.core.preprocessing import Preprocessing
@@ -59,6 +58,7 @@ def _joined_batch_norm(
     bias: Tensor | None,
     momentum: float,
     eps: float,
+    training: bool,
 ) -> Tensor:
     axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     # Squares are summed about the running mean, so that little cancels in the variance.
@@ -82,20 +82,11 @@ def _joined_batch_norm(
     return torch.addcmul(offset.view(shape), offsets, gain.view(shape)).to(x.dtype)
 
 
-class JoinedBatchNorm(TorchFunctionMode):
-    """Within it, BatchNorm layers in training mode take their statistics across ranks.
-
-    torch's own `SyncBatchNorm` runs on CUDA alone.
-    """
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        if func is torch.nn.functional.batch_norm and kwargs["training"]:
-            del kwargs["training"]
-            return _joined_batch_norm(*args, **kwargs)
-        return func(*args, **kwargs)
+def joining_batch_norms(operation: Callable, args: tuple, kwargs: dict) -> Any:
+    """BatchNorm takes its statistics across ranks. torch's `SyncBatchNorm` runs on CUDA alone."""
+    if operation is torch.nn.functional.batch_norm and kwargs["training"]:
+        return _joined_batch_norm(*args, **kwargs)
+    return operation(*args, **kwargs)
 
 
 def disagreement(logits: Tensor) -> Tensor:
@@ -130,7 +121,7 @@ class Objective(nn.Module):
         self.consistency = recipe.augmentation.augmix * recipe.augmentation.consistency
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        with JoinedBatchNorm() if world_size() > 1 else nullcontext():
+        with Watching(joining_batch_norms) if world_size() > 1 else nullcontext():
             loss, logits = self._elbo(x, y) if self.bayesian else self._cross_entropy(x, y)
         if self.consistency:
             extra = self.consistency * disagreement(torch.stack(logits))
