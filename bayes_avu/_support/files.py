@@ -93,18 +93,20 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def write_table(
+def write_rows(
     path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence[str], bom: bool = False
 ) -> None:
-    """A CSV file in UTF-8. Excel reads it as that only with `bom`."""
+    """A CSV file in UTF-8, written in place. Excel reads it as that only with `bom`."""
     encoding = "utf-8-sig" if bom else "utf-8"
-    with (
-        replacing(path) as scratch,
-        scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
-    ):
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows(rows)
+
+
+def write_table(path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> None:
+    with replacing(path) as scratch:
+        write_rows(scratch, rows, columns)
 
 
 def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:

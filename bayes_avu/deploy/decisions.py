@@ -193,13 +193,9 @@ def judge_drift(model: Classifier, decisions: Decisions, drifted: bool | None = 
     return Decisions(model.policy.with_drift(verdict, rows), decisions.path, model.class_names)
 
 
-def decisions_from(
-    model: Classifier, paths: Sequence[str], prediction: Prediction, drifted: bool | None = None
-) -> Decisions:
-    """The model's decisions on its own uncalibrated prediction."""
-    return judge_drift(
-        model, Decisions(_verdict(model.policy, prediction), paths, model.class_names), drifted
-    )
+def decisions_from(model: Classifier, paths: Sequence[str], prediction: Prediction) -> Decisions:
+    """The model's decisions on its own uncalibrated prediction, before drift is judged."""
+    return Decisions(_verdict(model.policy, prediction), paths, model.class_names)
 
 
 def _adapted(model: Classifier, x: Tensor, options: dict) -> Verdict:
@@ -216,12 +212,11 @@ def decide_in_batches(
     *,
     sequential: bool = False,
     adapt: bool = False,
-    drifted: bool | None = None,
     skip_unreadable: bool = False,
     num_samples: int | None = None,
     max_memory_mb: int | None = None,
 ) -> Iterator[Decisions]:
-    """As `Classifier.decide`, but with only one batch in memory at a time."""
+    """As `Classifier.decide`, a batch at a time, and before drift is judged."""
     (preprocessing, _), position = deciding_parts(model), 0
     options: dict[str, Any] = {"num_samples": num_samples, "max_memory_mb": max_memory_mb}
     if adapt and sequential:
@@ -248,14 +243,14 @@ def decide_in_batches(
             verdict = _adapted(model, x, options)
         else:
             verdict = _verdict(model.policy, predict(model, x, **options))
-        yield judge_drift(model, Decisions(verdict, paths, model.class_names), drifted)
+        yield Decisions(verdict, paths, model.class_names)
 
 
 def decide(model: Classifier, images: Any, drifted: bool | None, **options: Any) -> Decisions:
     """`Classifier.decide`."""
     if not isinstance(drifted, bool | np.bool_ | None):
         raise ValueError(f"drifted is True or False, such as monitor.alarmed; got {drifted!r}")
-    parts = list(decide_in_batches(model, images, drifted=False, **options))
+    parts = list(decide_in_batches(model, images, **options))
     if parts:
         return judge_drift(model, Decisions.concatenate(parts), drifted)
     if isinstance(images, str | os.PathLike):

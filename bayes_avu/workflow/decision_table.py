@@ -1,6 +1,5 @@
 """`predict`'s CSV file, with a column for a person's answer, and what comes back from review."""
 
-import csv
 import filecmp
 import math
 import shutil
@@ -13,7 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bayes_avu._support.files import as_text, free_name, read_json, replacing, write_json
+from bayes_avu._support.files import (
+    as_text,
+    free_name,
+    read_json,
+    replacing,
+    write_json,
+    write_rows,
+)
 from bayes_avu._support.runtime import autocast, progress_bar
 from bayes_avu.data.folders import walk_images
 from bayes_avu.data.images import Images
@@ -22,7 +28,7 @@ from bayes_avu.data.names import file_checksum
 from bayes_avu.data.sources import is_table, open_labelled
 from bayes_avu.data.tables import answered_rows, listed_images, read_rows
 from bayes_avu.deploy.classifier import BayesianClassifier, Classifier
-from bayes_avu.deploy.decisions import Decisions, decide_in_batches, decisions_from
+from bayes_avu.deploy.decisions import Decisions, decide_in_batches, decisions_from, judge_drift
 from bayes_avu.errors import DataWarning, UnreadableImageError, warn
 from bayes_avu.posthoc.policy import even_batches
 from bayes_avu.workflow.config.recipe_files import changed
@@ -96,7 +102,7 @@ def decide_files(
                 continue
             raise
         names, answers = list(map(str, read.items)), answers_from(model, features)
-        yield decisions_from(model, names, answers, drifted=options.get("drifted"))
+        yield decisions_from(model, names, answers)
 
 
 def _remembered(run: Run) -> dict[str, list[str]]:
@@ -163,34 +169,31 @@ def write_decisions(
     draws, memory = map(overrides.get, ("prediction.draws", "prediction.max_memory_mb"))
     model.sampling = model.sampling.but(num_samples=draws, max_memory_mb=memory)
     files, root = image_files(images), images if images.is_dir() else images.parent
-    written = deferred = drifted = spared = 0
-    gate = run.own.deferral.novelty_limit or math.inf
-    encoding = "utf-8-sig" if byte_order_mark else "utf-8"
+    parts = []
+    with progress_bar("Predicting", len(files), "image") as bar, autocast(device, precision):
+        for part in decide_files(model, files, **options):
+            parts.append(part)
+            bar.update(len(part))
+    if not parts:
+        raise ValueError(f"{images} holds no readable images")
+    # Over all the images together, as `monitor` judges it.
+    decisions = judge_drift(model, Decisions.concatenate(parts))
+    rows = (
+        table_row(row, image.relative_to(root).as_posix(), file_checksum(image))
+        for row, image in zip(decisions, map(Path, decisions.path), strict=True)
+    )
     with replacing(out) as scratch:
-        with (
-            scratch.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
-            progress_bar("Predicting", len(files), "image") as bar,
-            autocast(device, precision),
-        ):
-            writer = csv.writer(file)
-            for decisions in decide_files(model, files, **options):
-                for row in decisions:
-                    image = Path(row["path"])
-                    cells = table_row(row, image.relative_to(root).as_posix(), file_checksum(image))
-                    writer.writerows([cells.values()] if written else [cells, cells.values()])
-                    written += 1
-                deferred += int((~decisions.accept).sum())
-                drifted += int(decisions.drifted.sum())
-                spared += int((decisions.accept & (decisions.novelty > gate)).sum())
-                bar.update(len(decisions))
-        if not written:
-            raise ValueError(f"{images} holds no readable images")
+        columns = [*decisions.columns, "checksum", "guess", "answer"]
+        write_rows(scratch, rows, columns, byte_order_mark)
         backup = _backed_up(out, scratch, run)
         # Of what was written, and not of `out`, which a person may save again at any moment.
         checksum = file_checksum(scratch) if scratch.is_file() else ""
     _remember(run, folders=str(root.resolve()), tables=checksum)
 
     bound, statement = run.risk_bound, run.describe_bound()
+    drifted = int(decisions.drifted.sum())
+    gate = run.own.deferral.novelty_limit or math.inf
+    spared = (decisions.accept & (decisions.novelty > gate)).sum()
     if drifted:
         bound, statement = None, "No bound on the errors applies to images that have drifted."
     elif bound is not None and (draws or options.get("sequential") or precision != "fp32"):
@@ -199,7 +202,9 @@ def write_decisions(
         statement += (
             f" No bound covers the {spared:,} that are unfamiliar, but sure enough to pass."
         )
-    return Predicted(out, written, deferred, drifted, bound, statement, backup)
+    return Predicted(
+        out, len(decisions), int((~decisions.accept).sum()), drifted, bound, statement, backup
+    )
 
 
 class Reviewed(NamedTuple):

@@ -209,7 +209,7 @@ def _reviewed_risk(run: Run, model: Classifier, reviewed: Reviewed, state: _Stat
             state.groups.setdefault(group, checksum)
         cases = cases[np.isin(checksums, list(state.groups.values()))]
     if len(cases):
-        decided = Decisions.concatenate(list(decide_files(model, list(cases.items), drifted=False)))
+        decided = Decisions.concatenate(list(decide_files(model, list(cases.items))))
         accepted = decided.accept
         if "answer" in cases.columns:
             accepted &= np.char.lower(np.array(cases.columns.get("decision", ""), str)) != "defer"
@@ -290,7 +290,7 @@ def monitor(
         new = _new_images(paths, state)
         parts, strangest = [], []
         with progress_bar("Monitoring", len(new), "image") as bar:
-            for part in decide_files(model, list(new), skip_unreadable, drifted=False):
+            for part in decide_files(model, list(new), skip_unreadable):
                 parts.append(part)
                 bar.update(len(part))
         if parts:

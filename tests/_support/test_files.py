@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from bayes_avu._support.files import locked, replacing, write_bytes, write_table
+from bayes_avu._support.files import locked, replacing, write_bytes, write_rows
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -60,5 +60,5 @@ def test_a_lock_excludes_until_any_thread_frees_it(tmp_path):
 
 @pytest.mark.parametrize(("bom", "start"), [(False, b""), (True, b"\xef\xbb\xbf")])
 def test_a_table_can_be_marked_for_excel(tmp_path, bom, start):
-    write_table(tmp_path / "a.csv", [{"label": "é"}], ["label"], bom=bom)
+    write_rows(tmp_path / "a.csv", [{"label": "é"}], ["label"], bom=bom)
     assert (tmp_path / "a.csv").read_bytes() == start + "label\r\né\r\n".encode()
