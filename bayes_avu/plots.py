@@ -329,7 +329,7 @@ def segmentation(prediction: LabelFigures, images: Tensor, *, count: int = 4) ->
     for column, (title, (maps, style)) in zip(axes.T, columns.items(), strict=True):
         column[0].set_title(title)
         for ax, one in zip(column, maps, strict=True):
-            shown = ax.imshow(one, **style)
+            shown = ax.imshow(np.asanyarray(one), **style)
             ax.set(xticks=[], yticks=[])
     figure.colorbar(shown, ax=axes[:, -1], label="nats", aspect=40)
     return figure

@@ -50,7 +50,8 @@ def test_the_reference_lists_every_export_and_only_members_that_exist():
     assert set(bayes_avu.__all__) <= set(names)
     for name, members in names.items():
         owner = attrgetter(name)(bayes_avu)
-        known = {*dir(owner), *getattr(owner, "__annotations__", ())}
+        known = {*dir(owner), *getattr(owner, "__dataclass_fields__", ())}
+        known |= {*getattr(owner, "__annotations__", ())}
         assert set(members) <= known, name
 
 

@@ -19,7 +19,7 @@ def exported(folder):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

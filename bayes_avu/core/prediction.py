@@ -293,7 +293,7 @@ class Prediction(LabelFigures):
             **join_columns(columns),
         )
 
-    def _columns(self) -> dict[str, Tensor]:
+    def _columns(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in _BY_EXAMPLE if vars(self)[name] is not None}
 
     def with_labels(self, labels: Any) -> "Prediction":

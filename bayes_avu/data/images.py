@@ -76,7 +76,7 @@ class Images:
         return len(self.items)
 
     def __getitem__(self, indices: Sequence[int] | np.ndarray | slice) -> "Images":
-        arrays = {k: v[indices] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays: dict = {k: v[indices] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         columns = {name: cells[indices] for name, cells in self.columns.items()}
         return replace(self, columns=columns, **arrays)
 
@@ -97,7 +97,9 @@ class Images:
             chances = np.concatenate(
                 [np.ones(len(part)) if part.chances is None else part.chances for part in parts]
             )
-        return cls(*map(joined, ("items", "names", "labels", "groups")), chances=chances)
+        return cls(
+            joined("items"), joined("names"), joined("labels"), joined("groups"), chances=chances
+        )
 
     def labelled(
         self,
@@ -238,7 +240,7 @@ class Source:
                 f"found {some(class_names) or 'none'}{advice}"
             )
         images = listed.labelled(
-            [classes.get(label, label) for label in labels], class_names, where
+            [classes.get(label) or label for label in labels], class_names, where
         )
         return cls({s: images[splits == s] for s in SPLIT_NAMES if s in splits}, class_names)
 

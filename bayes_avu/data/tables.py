@@ -134,7 +134,7 @@ def read_cells(table: Path) -> dict[int, Row]:
 
 def _is_edited(row: Row) -> bool:
     """Whether `label` differs from the guess that was written, by more than its spelling."""
-    guess = row.get("guess")
+    guess = row.get("guess", "")
     return bool(guess) and match_class(row["label"], [guess]) is None
 
 

@@ -238,7 +238,8 @@ class BayesianClassifier(BayesianModel, Classifier):
                 raise ValueError(f"class_weight must be finite and at least 0; got {class_weight}")
             class_weight = weights.tolist()
         likelihood = CategoricalLikelihood(class_axis, ignore_index, multi_label, class_weight)
-        super().__init__(net, dataset_size=dataset_size, **{"likelihood": likelihood} | options)
+        options.setdefault("likelihood", likelihood)
+        super().__init__(net, dataset_size=dataset_size, **options)
 
 
 def _append_noise(net: Any, _inputs: object, output: Any) -> Tensor:

@@ -96,6 +96,8 @@ def fit_posterior(
     sample, count = _sample(train_data, _FISHER_EXAMPLES)
     held_out, _ = _sample(validation, _VALIDATION_EXAMPLES)
     size = dataset_size or count
+    if not any(weight.requires_grad for weight in net.parameters()):  # It was frozen for serving.
+        net = copy_network(net).requires_grad_()
     bnn = BayesianClassifier(net, dataset_size=size, moped_delta=DEFAULT_MOPED_DELTA, **options)
     _keeping_statistics(bnn, antithetic=True)
     widths = [
@@ -133,7 +135,8 @@ def from_bayesian_torch(
         dataset_size: The number of training examples.
         **options: For `BayesianClassifier`, such as `noise="flipout"` for further training.
     """
-    means, raw_scales = {}, {}
+    means: dict[str, Tensor] = {}
+    raw_scales: dict[str, Tensor] = {}
     for key, tensor in state_dict.get("state_dict", state_dict).items():
         key = key.removeprefix("module.")
         match = _THEIR_NAME.fullmatch(key)
@@ -151,8 +154,8 @@ def from_bayesian_torch(
         net.load_state_dict(means)
     except RuntimeError as error:
         raise ValueError(f"net is not the plain twin of the saved network. {error}") from error
-    options = {"prior_scale": 1.0, "select": list(raw_scales)} | options
-    bnn = BayesianClassifier(net, dataset_size=dataset_size, **options)
+    options.setdefault("prior_scale", 1.0)
+    bnn = BayesianClassifier(net, dataset_size=dataset_size, select=list(raw_scales), **options)
     for name, raw in zip(bnn.bayesian_names, bnn.raw_scales, strict=True):
         raw.copy_(raw_scales[name])
     return _keeping_statistics(bnn)

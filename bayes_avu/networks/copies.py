@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from bayes_avu._support import torch_internals
 from bayes_avu._support.torch_internals import Watching, written_by
 
-Module = TypeVar("Module", bound=nn.Module)
+Module = TypeVar("Module")
 State = Mapping[str, Tensor]
 
 

@@ -100,7 +100,7 @@ def find_drift(reference: Scored | None, prediction: Scored) -> Tensor:
     """
     outcomes = prediction.outcomes
     drifted = torch.zeros_like(outcomes.predicted, dtype=torch.bool)
-    if reference is None or reference.novelty is None or outcomes.novelty is None:
+    if reference is None or reference.outcomes.novelty is None or outcomes.novelty is None:
         return drifted
     if not DriftMonitor(reference).update(outcomes):
         return drifted

@@ -311,7 +311,9 @@ class PyroDraws(Draws):
     def origin(self) -> DrawOrigin | None:
         """`None` until every draw has been made."""
         samples = self._samples or self._recorder.samples
-        return samples and DrawOrigin(
+        if samples is None:
+            return None
+        return DrawOrigin(
             self._sampling.seed,
             checksum(samples.tensors.values()),
             samples=samples,

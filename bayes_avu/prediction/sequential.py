@@ -13,6 +13,7 @@ from bayes_avu.core.checks import check_logit_values
 from bayes_avu.core.choices import DeferralScore, check_choice
 from bayes_avu.core.outcomes import check_score
 from bayes_avu.core.uncertainty import pool_views
+from bayes_avu.networks.functional import Inputs
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.novelty import Novelty
 from bayes_avu.posthoc.policy import Policy, Verdict
@@ -124,7 +125,7 @@ def _assess(
 @torch.no_grad()
 def decide_sequentially(
     source: Draws,
-    x: Tensor,
+    x: Inputs,
     policy: Policy,
     novelty: Novelty | None,
     standard_errors: float | None = None,

@@ -108,7 +108,7 @@ class Snapshot:
         self._tensors = _tensors(net, guide, reference)
         unmerged = copies.in_training_mode(net)
         weights = dict(unmerged.named_parameters())
-        self.means = {name: weights[name] for name in bnn.bayesian_names}
+        self.means: State = {name: weights[name] for name in bnn.bayesian_names}
         if other is not None:
             self.means = self._like_means(other.means)
         self.net = private_copy(unmerged, self.means)
@@ -121,7 +121,7 @@ class Snapshot:
         self.stored = _stored_statistics(bnn) if self._unfrozen and other is None else None
         self._statistics: dict[int, State] = {}
         self.layers: list[str] = []
-        self.distinct_draws = None
+        self.distinct_draws: int | None = None
         if self.stored is not None:
             self._use(self.stored)
         elif self.reference is not None:

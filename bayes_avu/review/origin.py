@@ -115,7 +115,7 @@ class Origin:
         else:
             model = new_model(self.recipe, ["", ""], 1, device)
             model.preprocessing = preprocessing_of(self.recipe)
-            self._model = model.to(device)
+        self._model = model.to(device)
         self.backbone = Backbone(self._model, stored=True)
         self.width = head_of(model.mean_network()).in_features
 

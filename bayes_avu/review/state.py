@@ -109,7 +109,7 @@ class State:
         renames = [(min(line, self.lines), *rest) for line, *rest in settings.renames]
         self.settings = replace(settings, renames=renames)  # type: ignore[arg-type]
 
-        header = {}
+        header: dict = {}
         if (folder / PLAN_FILE).exists():
             tensors, header = read_tensors(folder / PLAN_FILE, *PLAN_FORMAT)
             columns = {name: tensors[name].numpy() for name in _PLAN_COLUMNS}

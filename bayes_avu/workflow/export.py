@@ -93,7 +93,7 @@ def _by_split(graph: Callable, draft: Draft) -> tuple[Tensor, Tensor | None]:
     if model.novelty is not None:
         _, descriptors = _outputs(graph, draft, [run.split("train", held_out.NOVELTY_IMAGES)])
         model.novelty = Novelty.fit(model.novelty.taps, descriptors)
-    if METHODS[run.recipe.method].adaptive:
+    if model.novelty is not None and METHODS[run.recipe.method].adaptive:
         copies = held_out.perturbed_copies(calibration)
         logits, descriptors = _outputs(graph, draft, copies, perturbed=True)
         perturbed = Prediction(
