@@ -292,7 +292,7 @@ class DrawBank:
             for weight in self._net.parameters():
                 weight.data = self._laid_out(weight.data)
         # In a recorded pass these stand for a draw. So that pass is the network of the means.
-        at_means = dict(snapshot.net.named_buffers()) | snapshot.means
+        at_means = dict(snapshot.net.named_buffers(), **snapshot.means)
         self._stand_ins = {name: at_means[name] for name in drawn}
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
