@@ -15,6 +15,8 @@ from bayes_avu import runs
 
 Cells = list[tuple[Path, str]]
 LABELLED, REVIEWED = 1000, 700
+# At the usual 5%, the spot checks hold too few defects to certify a miss rate for the new wafer.
+MAX_ERROR = 0.02
 
 
 def read_cells(*wafers: str, seed: int) -> Cells:
@@ -64,7 +66,7 @@ def change_of_wafer(rate: float, work: Path) -> None:
     week = folder_of(mono[:REVIEWED], work / "week")
     print(runs.monitor(run, week, reset=True).sentences[0])
     truth = {file.name: label for file, label in mono}
-    with runs.review(week, run=run, out=work / "job", seed=0) as job:
+    with runs.review(week, run=run, out=work / "job", max_error=MAX_ERROR, seed=0) as job:
         while paths := job.next(50):
             job.answer({path: truth[path.name] for path in paths})
         print(job.finish())
