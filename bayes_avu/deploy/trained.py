@@ -21,9 +21,9 @@ _EXAMPLES_PER_PROBE = 8
 _VALIDATION_EXAMPLES = 2000
 _DRAWS = 8
 _TRIALS = 3
-_FIRST_SIZE = 0.2
+_FIRST_SIZE = 0.4
 # The draws may disagree by this share of the entropy. More gains under shift, and costs accuracy.
-_INFORMATION_SHARE = 0.12
+_INFORMATION_SHARE = 0.3
 _THEIR_NAME = re.compile(r"(.*?)(mu|rho)_(kernel|weight|bias)")
 
 
@@ -83,7 +83,7 @@ def fit_posterior(
 
     A weight's scale is c / √(N × its Fisher information + 1 / its tensor's mean square), as in a
     diagonal Laplace approximation. That overstates the doubt, so c is fitted: to where the mutual
-    information is 12% of the entropy on the validation data, and to at most 1.
+    information is 30% of the entropy on the validation data, and to at most 1.
 
     Args:
         net: It is not changed.

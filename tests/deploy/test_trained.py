@@ -27,7 +27,7 @@ def test_the_draws_disagree_by_the_share_aimed_at_and_keep_the_statistics(tmp_pa
     bnn = fit_posterior(net, [(x[:30], torch.zeros(30))], validation=x[100:])
     answer = predict(bnn, x[100:])
     assert bnn.dataset_size == 30
-    assert 0.06 < answer.mutual_information.mean() / answer.entropy.mean() < 0.2
+    assert 0.2 < answer.mutual_information.mean() / answer.entropy.mean() < 0.4
     torch.testing.assert_close(net.state_dict(), before)
     save(tmp_path / "m", bnn)
     assert predict(load(tmp_path / "m", net=convnet()), x[100:]).logits.equal(answer.logits)

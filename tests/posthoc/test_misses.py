@@ -67,7 +67,7 @@ def test_bad_bounds_are_refused(options, message):
 def test_only_very_sure_and_not_utterly_strange_cases_pass_the_gate():
     usual = replace(line(1000).outcomes, novelty=torch.randn(1000))
     rule = fit_deferral(usual, review_budget=0.1)
-    strange, junk = (replace(usual, novelty=usual.novelty * 0 + level) for level in (6, 30))
+    strange, junk = (replace(usual, novelty=usual.novelty * 0 + level) for level in (4, 6))
     lenient = replace(rule, sure_passes=True)
     assert not rule.accept(strange).any()
     assert not lenient.accept(junk).any()
