@@ -25,7 +25,8 @@ from bayes_avu.workflow.config.options import Option, check_device, options_of
 from bayes_avu.workflow.summary import summary_table
 
 PATH = click.Path(path_type=Path, readable=False)
-_CLICK_TYPES: dict[type, Any] = {Path: PATH, list: str}
+# Click 8.2.0 ignores a switch that is given a type.
+_CLICK_TYPES: dict[type, Any] = {Path: PATH, list: str, bool: None}
 _INTERRUPTED = 130
 _OUT_OF_MEMORY = (
     "out of memory. Try a lower training.batch_size, prediction.draws, prediction.max_memory_mb "

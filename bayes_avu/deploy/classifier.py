@@ -14,7 +14,7 @@ from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.inference.guide import raw_from_scale
 from bayes_avu.inference.likelihood import CategoricalLikelihood, NormalLikelihood
-from bayes_avu.inference.network import BayesianNetwork
+from bayes_avu.inference.network import NARROW_SCALE, BayesianNetwork
 from bayes_avu.networks.copies import copy_network
 from bayes_avu.networks.functional import checked_inputs, unwrapped
 from bayes_avu.posthoc.deferral import DeferralRule
@@ -213,7 +213,7 @@ class BayesianClassifier(BayesianModel, Classifier):
         net: Gives logits: `[example, class]`, or with more axes one set for each pixel or token.
             A single logit stands for two classes.
         dataset_size: The number of training examples. In segmentation, that of the images.
-        class_axis: 1 for `[image, class, height, width]`.
+        class_axis: 1 for `[image, class, height, width]`. `init_scale` is then 0.01 by default.
         ignore_index: A label that counts for nothing, such as 255 for void pixels.
         multi_label: The logits are `[example, label]`, and each label is 0, 1, or missing: NaN.
         class_weight: How much a label of each class weighs in the likelihood, as in torch's
@@ -238,6 +238,9 @@ class BayesianClassifier(BayesianModel, Classifier):
                 raise ValueError(f"class_weight must be finite and at least 0; got {class_weight}")
             class_weight = weights.tolist()
         likelihood = CategoricalLikelihood(class_axis, ignore_index, multi_label, class_weight)
+        if class_axis == 1:
+            # Each pixel informs the weights. From a wide start, a rare class can be lost for good.
+            options.setdefault("init_scale", NARROW_SCALE)
         options.setdefault("likelihood", likelihood)
         super().__init__(net, dataset_size=dataset_size, **options)
 
