@@ -10,7 +10,7 @@ import torch
 from bayesian_torch.models.dnn_to_bnn import get_kl_loss
 from bayesian_torch.utils.avuc_loss import AvULoss
 from peers import DATASET_SIZE, PlainPyro, bayesian_torch_resnet20, mean_of_draws, their_resnet20
-from timing import describe_machine, race, seconds
+from timing import describe_machine, race, seconds, stepping
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -21,17 +21,6 @@ from bayes_avu.models import bayesian_resnet20, resnet20
 THRESHOLD = 1.0
 # The fastest of 32 to 500 for the peers, on the machine in the docs.
 PEER_BATCH = 64
-
-
-def stepping(module: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
-    optimizer = torch.optim.Adam(module.parameters(), 1e-4)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
-
-    return step
 
 
 def ours(device: torch.device) -> BayesianClassifier:

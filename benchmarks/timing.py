@@ -39,3 +39,16 @@ def race(
         ratio = f"{middle:7.2f} × ({low:.2f}–{high:.2f})" * (name != names[0])
         print(f"  {name:44}{1000 * np.median(times[name]):11.2f} ms{ratio}", flush=True)
     return {name: float(np.median(values)) for name, values in times.items()}
+
+
+def stepping(
+    module: torch.nn.Module, loss: Callable[[], torch.Tensor], rate: float = 1e-4
+) -> Callable[[], None]:
+    optimizer = torch.optim.Adam(module.parameters(), rate)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
