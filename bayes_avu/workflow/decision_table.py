@@ -170,17 +170,19 @@ def write_decisions(
     model.sampling = model.sampling.but(num_samples=draws, max_memory_mb=memory)
     files, root = image_files(images), images if images.is_dir() else images.parent
     parts = []
+    checksums: list[str] = []
     with progress_bar("Predicting", len(files), "image") as bar, autocast(device, precision):
         for part in decide_files(model, files, **options):
             parts.append(part)
+            checksums += [file_checksum(Path(path)) for path in part.path]
             bar.update(len(part))
     if not parts:
         raise ValueError(f"{images} holds no readable images")
     # Over all the images together, as `monitor` judges it.
     decisions = judge_drift(model, Decisions.concatenate(parts))
     rows = (
-        table_row(row, image.relative_to(root).as_posix(), file_checksum(image))
-        for row, image in zip(decisions, map(Path, decisions.path), strict=True)
+        table_row(row, Path(row["path"]).relative_to(root).as_posix(), checksum)
+        for row, checksum in zip(decisions, checksums, strict=True)
     )
     with replacing(out) as scratch:
         columns = [*decisions.columns, "checksum", "guess", "answer"]
