@@ -27,6 +27,7 @@ from .deploy.onnx_file import export_onnx as export_onnx
 from .deploy.trained import fit_posterior as fit_posterior
 from .deploy.trained import from_bayesian_torch as from_bayesian_torch
 from .inference.elbo import AvUCElbo as AvUCElbo
+from .metrics import fit_threshold as fit_threshold
 from .posthoc.deferral import DeferralRule as DeferralRule
 from .posthoc.deferral import fit_deferral as fit_deferral
 from .posthoc.drift import DriftMonitor as DriftMonitor
@@ -40,7 +41,6 @@ from .posthoc.temperature import AdaptiveCalibration as AdaptiveCalibration
 from .posthoc.temperature import Calibration as Calibration
 from .posthoc.temperature import fit_avuts as fit_avuts
 from .posthoc.temperature import fit_temperature as fit_temperature
-from .posthoc.temperature import fit_threshold as fit_threshold
 from .prediction.features import fit_novelty as fit_novelty
 from .prediction.predictive import predict as predict
 from .prediction.sequential import SequentialPrediction as SequentialPrediction

@@ -20,7 +20,7 @@ from bayes_avu.core.uncertainty import log_probabilities
 from bayes_avu.errors import warn
 from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.inference.priors import Selection, scale_site, select_names
-from bayes_avu.prediction.latents import draw_latents, numbers_to_use
+from bayes_avu.prediction.latents import draw_latents
 from bayes_avu.prediction.predictive import predict
 
 DEFAULT_MAX_WEIGHTS = 10_000
@@ -37,7 +37,8 @@ def _dataset(
     arrays = {}
     for name, (dims, values) in variables.items():
         if dims[0] == "draw":
-            dims, values = ["chain", *dims], values.unflatten(0, (chains, -1))
+            dims = ["chain", *dims]
+            values = values.unflatten(0, (chains, -1))
         axes = {
             d: coordinates.get(d, np.arange(n)) for d, n in zip(dims, values.shape, strict=True)
         }
@@ -72,10 +73,12 @@ class _Layout:
 
     @classmethod
     def of(cls, shapes: dict[str, torch.Size], by_class: list[str], most: int) -> "_Layout":
-        layout, allowed = cls(), _allowances({n: s.numel() for n, s in shapes.items()}, most)
+        layout = cls()
+        allowed = _allowances({n: s.numel() for n, s in shapes.items()}, most)
         for name, shape in shapes.items():
             layout.dims[name] = [f"{name}_dim_{axis}" for axis in range(len(shape))]
-            if (count := allowed[name]) < shape.numel():
+            count = allowed[name]
+            if count < shape.numel():
                 layout.kept[name] = torch.arange(count, device="cpu") * shape.numel() // count
                 layout.dims[name] = [f"{name}_flat_index"]
             elif name in by_class:
@@ -93,9 +96,10 @@ class _Layout:
 
 def _origin_without_prediction(bnn: BayesianNetwork, count: int) -> DrawOrigin:
     bnn.warn_if_only_another_guide_was_trained()
-    samples, sampling = bnn.samples, bnn.sampling
+    samples = bnn.samples
+    sampling = bnn.sampling
     if samples is not None:
-        samples = samples.thinned(len(numbers_to_use(samples, count)))
+        samples = samples.thinned(count)
     return DrawOrigin(sampling.seed, bnn.checksum(), sampling.antithetic, samples, bnn.beta)
 
 
@@ -264,11 +268,14 @@ def to_arviz(
     if prediction is not None:
         if num_samples not in (None, prediction.num_draws):
             raise ValueError("a prediction has its draws already; give num_samples to predict")
-        origin, count = prediction.origin, prediction.num_draws
+        origin = prediction.origin
+        count = prediction.num_draws
         classes = getattr(prediction, "num_classes", None)
         groups = _prediction_groups(prediction, seed)
     elif bnn is not None:
-        count, classes, groups = bnn.sampling.but(num_samples=num_samples).num_samples, None, {}
+        count = bnn.sampling.but(num_samples=num_samples).num_samples
+        classes = None
+        groups = {}
         origin = _origin_without_prediction(bnn, count)
     else:
         raise ValueError("to_arviz needs a prediction, or bnn=")
@@ -296,7 +303,8 @@ def to_arviz(
         if prior is not None and not isinstance(prior, Maps):
             generator = seeded_generator(seed, "prior labels")
             groups["prior_predictive"] = _predictive(prior, generator)
-        if (latents := _prior_latents(bnn, origin, prior, list(shapes))) is not None:
+        latents = _prior_latents(bnn, origin, prior, list(shapes))
+        if latents is not None:
             groups["prior"] = layout.variables(latents, count)
     if samples is not None and samples.stats:
         groups["sample_stats"] = {name: (["draw"], s) for name, s in samples.stats.items()}

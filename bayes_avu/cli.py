@@ -19,9 +19,8 @@ from click.core import ParameterSource
 import bayes_avu
 from bayes_avu import __version__
 from bayes_avu.core.choices import did_you_mean, require_extra
-from bayes_avu.data.names import existing
 from bayes_avu.errors import DataWarning
-from bayes_avu.workflow.config.options import Option, check_device, options_of
+from bayes_avu.workflow.config.options import Option, options_of
 from bayes_avu.workflow.summary import summary_table
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -84,7 +83,7 @@ class _Commands(click.Group):
         except (MemoryError, RuntimeError) as error:
             # On a CPU and on MPS, torch tells of it only in a RuntimeError's words.
             words = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-            if isinstance(error, MemoryError) or any(own in str(error) for own in words):
+            if isinstance(error, MemoryError) or any(word in str(error) for word in words):
                 raise click.ClickException(_OUT_OF_MEMORY) from error
             raise
         except KeyboardInterrupt:
@@ -232,27 +231,12 @@ def serve(**options: Any) -> None:
 
 
 @command("images")
-@click.option("--out", type=PATH, required=True, help="The job's folder. The same one resumes.")
-@click.option("--run", type=PATH, help="A run whose model and classes to start from.")
-@click.option("--classes", metavar="A,B,...", help="More can be added in the page.")
-@click.option("--max-error", type=float, help="The share of all labels that may be wrong: 0.05.")
-@click.option(
-    "--per-class",
-    multiple=True,
-    metavar="CLASS=RATE",
-    help="A further bound, on wrong labels of this class. Repeatable.",
-)
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default a free one.")
-@click.option("--no-browser", is_flag=True, help="Only print the page's address.")
-@click.option("--seed", type=int, help="Of the spot checks. By default random.")
 def review(images: Path, port: int = 0, no_browser: bool = False, **options: Any) -> None:
     """Label a folder in the browser, and end with a proven error rate."""
     require_extra("review", "fastapi", "uvicorn")
-    images = existing(images)
-    check_device(options.get("device", "auto"))
-    from bayes_avu.review.server import serve as serve_page
-
     with bayes_avu.runs.review(images, **options) as job:
+        from bayes_avu.review.server import serve as serve_page
+
         with serve_page(job, port, say) as address:
             try:
                 say(f"Open this address to label {len(job):,} images. Ctrl+C stops.\n{address}")

@@ -20,13 +20,16 @@ def _write_photos(run: "runs.Run", out: Path) -> dict[str, Truth]:
     from bayes_avu.data.corruptions import corrupt
 
     pixels, labels = run.images("test", run.settings["evaluation.limit"])
-    names, shifted = run.class_names, corrupt(pixels, *_NEW_CAMERA)
-    folders, truths = {"usual": pixels, "shifted": shifted, "fresh": shifted}, {}
+    names = run.class_names
+    shifted = corrupt(pixels, *_NEW_CAMERA)
+    folders = {"usual": pixels, "shifted": shifted, "fresh": shifted}
+    truths = {}
     for part, (name, images) in enumerate(folders.items()):
         (out / name).mkdir(parents=True, exist_ok=True)
         truth = truths[name] = Truth()
         for index in range(part, len(labels), len(folders)):
-            if not (path := out.resolve() / name / f"{index:04}.png").exists():
+            path = out.resolve() / name / f"{index:04}.png"
+            if not path.exists():
                 to_pil_image(images[index]).save(path)
             truth[path] = names[labels[index]]
     return truths
@@ -34,7 +37,8 @@ def _write_photos(run: "runs.Run", out: Path) -> dict[str, Truth]:
 
 def _decided(run: "runs.Run", truth: Truth) -> str:
     decisions = run.model.decide(truth)
-    wrong, accept = decisions.label != list(truth.values()), decisions.accept
+    wrong = decisions.label != list(truth.values())
+    accept = decisions.accept
     return (
         f"   Of {len(decisions):,} images it gets {wrong.sum():,} wrong. It accepts "
         f"{accept.sum():,}, and gets {wrong[accept].sum():,} of those wrong."

@@ -171,8 +171,16 @@ class AvUCurve(NamedTuple):
     p_uncertain_given_inaccurate: Tensor
 
 
-def midpoint_threshold(prediction: Scored, uncertainty: Uncertainty) -> float:
-    """Halfway between the mean uncertainty of the accurate and of the inaccurate examples."""
+def fit_threshold(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -> float:
+    """Halfway between the mean uncertainty of the accurate and of the inaccurate examples.
+
+    Args:
+        prediction: Labelled validation data, with both right and wrong predictions.
+        uncertainty: `entropy` or `mutual_information`.
+
+    Returns:
+        The threshold in nats.
+    """
     require_both_outcomes(prediction, "a threshold")
     values = prediction.outcomes.uncertainty(uncertainty).double()
     correct = prediction.outcomes.correct
@@ -194,7 +202,8 @@ def avu_curve(
     prediction: Scored, thresholds: Tensor | None = None, *, uncertainty: Uncertainty = "entropy"
 ) -> AvUCurve:
     """AvU and its two conditional rates, by default at 21 even thresholds from min u to max u."""
-    values, correct = prediction.outcomes.uncertainty(uncertainty), prediction.outcomes.correct
+    values = prediction.outcomes.uncertainty(uncertainty)
+    correct = prediction.outcomes.correct
     if thresholds is None:
         steps = torch.linspace(0, 1, AREA_THRESHOLDS, dtype=values.dtype, device=values.device)
         thresholds = torch.lerp(values.min(), values.max(), steps)
@@ -213,7 +222,7 @@ def avu_curve(
 
 def _at(prediction: Scored, threshold: float | None, uncertainty: Uncertainty) -> AvUCurve:
     if threshold is None:
-        threshold = midpoint_threshold(prediction, uncertainty)
+        threshold = fit_threshold(prediction, uncertainty=uncertainty)
     thresholds = torch.tensor([threshold], dtype=torch.float64, device="cpu")
     return avu_curve(prediction, thresholds, uncertainty=uncertainty)
 
@@ -259,7 +268,8 @@ class RiskCoverage(NamedTuple):
 
 def error_auroc(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -> float:
     """The chance that a wrong prediction is more uncertain than a right one."""
-    values, correct = prediction.outcomes.uncertainty(uncertainty), prediction.outcomes.correct
+    values = prediction.outcomes.uncertainty(uncertainty)
+    correct = prediction.outcomes.correct
     if correct.all() or not correct.any():
         return math.nan
     return float(roc_auc_score((~correct).numpy(), values.numpy()))
@@ -313,7 +323,8 @@ def detection_scores(
     inside: Scored | Tensor, outside: Scored | Tensor, *, uncertainty: Uncertainty = "entropy"
 ) -> DetectionScores:
     """Compare two predictions, or two `[example]` tensors in which higher is more uncertain."""
-    familiar, foreign = _values(inside, uncertainty), _values(outside, uncertainty)
+    familiar = _values(inside, uncertainty)
+    foreign = _values(outside, uncertainty)
     values = np.concatenate([familiar, foreign])
     is_inside = np.arange(len(values)) < len(familiar)
     fpr, tpr, _ = roc_curve(is_inside, -values, drop_intermediate=False)

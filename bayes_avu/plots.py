@@ -68,7 +68,8 @@ def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
     methods = {label: label.partition(" ")[0].lower() for label in labels}
     taken = {_COLOURS.get(method) for method in methods.values()}
     spare = sorted(dict.fromkeys(_COLOURS.values()), key=taken.__contains__)
-    styles, uses = {}, Counter[str]()
+    styles = {}
+    uses = Counter[str]()
     for label, method in methods.items():
         if method not in _COLOURS:
             spare.append(spare.pop(0))
@@ -169,7 +170,8 @@ def accuracy_vs_confidence(predictions: Predictions, *, ax: Axes | None = None) 
     """The accuracy of the examples whose confidence is at least τ, against τ."""
 
     def points(prediction: Scored) -> tuple[Any, Any]:
-        outcomes, cuts = prediction.outcomes, torch.linspace(0, 0.99, 34)
+        outcomes = prediction.outcomes
+        cuts = torch.linspace(0, 0.99, 34)
         kept = outcomes.confidence >= cuts[:, None]
         enough = kept.sum(1) >= min(_FEWEST_EXAMPLES, len(outcomes))
         return cuts[enough], ((kept & outcomes.correct).sum(1) / kept.sum(1))[enough]
@@ -206,10 +208,12 @@ def shift_boxes(
         scores: `scores[method][level]` holds a figure for each corruption. Level 0 is clean data.
         name: The figure's name, such as ECE or UCE.
     """
-    ax, width = _axes(ax, "Shift level", name), 0.84 / len(scores)
+    ax = _axes(ax, "Shift level", name)
+    width = 0.84 / len(scores)
     handles = {}
     for index, (label, style) in enumerate(line_styles(scores).items()):
-        colour, by_level = style["color"], scores[label]
+        colour = style["color"]
+        by_level = scores[label]
         positions = [level - 0.42 + (index + 0.5) * width for level in by_level]
         ax.boxplot(
             [list(values) for values in by_level.values()],

@@ -238,7 +238,7 @@ def predict(
         torch_device,
         overrides=overrides,
         precision=precision,
-        byte_order_mark=bom,
+        bom=bom,
         sequential=sequential,
         adapt=adapt,
         skip_unreadable=skip_unreadable,
@@ -352,8 +352,9 @@ def monitor(
 
     from bayes_avu.workflow import monitor as job
 
-    switches = {"reset": reset, "all_reviewed": all_reviewed, "skip_unreadable": skip_unreadable}
-    return job.monitor(path, inputs, state_file, plot, torch_device, reviewed=labels, **switches)
+    return job.monitor(
+        path, inputs, state_file, plot, torch_device, labels, all_reviewed, reset, skip_unreadable
+    )
 
 
 def review(
@@ -365,7 +366,6 @@ def review(
     max_error: float | None = None,
     per_class: Mapping[str, float] | str | Iterable[str] | None = None,
     seed: int | None = None,
-    choose_by: str | None = None,
     recipe: Place | None = None,
     set: Changes = None,
     device: str = "auto",
@@ -379,7 +379,6 @@ def review(
         max_error: The share of all labels that may be wrong. By default 0.05.
         per_class: Such as `{"good": 0.01}`: the share of that class's labels that may be wrong.
         seed: By default random.
-        choose_by: How images are chosen for teaching: `margin` or `mutual_information`.
         recipe: One with a frozen backbone. By default `photos`.
         **options: `model`, `pretrained`, `size`.
     """
@@ -390,7 +389,7 @@ def review(
     asked = (name, overrides) if name or overrides else None
     parent = check_run(run).resolve() if run else None
     places = existing(Path(images)).resolve(), _folder(out).resolve()
-    request = Request(*places, classes, parent, asked, max_error, per_class, choose_by, seed)
+    request = Request(*places, classes, parent, asked, max_error, per_class, seed)
     torch_device = _device(device)
     from bayes_avu.review.job import Job
 

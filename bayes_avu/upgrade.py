@@ -117,5 +117,7 @@ def upgrade(path: Path, kind: str, version: int, content: Content, tensors: Cont
             posterior["prior_scales"] = dict.fromkeys(posterior["names"], posterior["prior_scale"])
         if version < 3:
             _upgrade_model(content, path)
+    elif kind == "review job":
+        content.pop("choose_by", None)
     elif kind == "validation logits" and version < 3:
         _upgrade_held_out(content, tensors, _run_beside(path))

@@ -64,7 +64,7 @@ def main(data: str, weights: str) -> None:
     extractor = Extractor(net, "linear", x := standardised(pixels))
     found, members = extractor(x, moments=True), torch.eye(10)[labels].T
     moments = extractor.class_moments(members @ found["moments"], members.sum(1))
-    novelty = Novelty.fit(extractor.taps, extractor.by_layer(found["descriptors"]))
+    novelty = Novelty.fit(extractor.watched, extractor.by_layer(found["descriptors"]))
     with TemporaryDirectory() as scratch:
         save(file := Path(scratch, "model.safetensors"), net, novelty=novelty)
         model = load(file, net=net)

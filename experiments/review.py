@@ -24,7 +24,6 @@ from bayes_avu.models.architecture import StandardisedLinear
 MAX_ERROR, FAILURE = 0.05, 0.05
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "mutual-information": {"choose_by": "mutual_information"},
     "avuc": {"set": {"method": "svi-avuc"}},
 }
 # Shares of the folder to train on, and to draw for the bound, among which hindsight chooses.

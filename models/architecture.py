@@ -45,7 +45,8 @@ class StandardisedLinear(nn.Linear):
     @torch.no_grad()
     def fit(self, features: Tensor) -> None:
         """From `[example, feature]`, which then have a length of about 1."""
-        centre, variance = features.double().mean(0), features.double().var(0, correction=0)
+        centre = features.double().mean(0)
+        variance = features.double().var(0, correction=0)
         # Averaged with the variance of all, so that a nearly dead feature stays small.
         deviation = ((variance + variance.mean()) / 2 * len(variance)).sqrt().clamp_min(1e-6)
         scaled = (features - centre) / deviation
@@ -75,7 +76,8 @@ class HeadedNetwork(nn.Module):
         self, body: nn.Module, channels: int, width: int, num_classes: int, dropout: float
     ) -> None:
         super().__init__()
-        self.body, self.channels = body, channels
+        self.body = body
+        self.channels = channels
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.head = nn.Linear(width, num_classes)
 
@@ -159,8 +161,11 @@ class Architecture:
 @torch.no_grad()
 def _from_library(architecture: Architecture, pretrained: Pretrained | None) -> nn.Module:
     assert architecture.library is not None
-    name, size, config = architecture.name, architecture.size, json.loads(architecture.config)
-    channels, classes = config.get("num_channels", 3), architecture.checkpoint_classes
+    name = architecture.name
+    size = architecture.size
+    config = json.loads(architecture.config)
+    channels = config.get("num_channels", 3)
+    classes = architecture.checkpoint_classes
     if architecture.in_channels not in (1, channels):
         raise ValueError(f"{name} takes {channels} channels or 1; got {architecture.in_channels}")
     weights = None if pretrained is None else read_weights(pretrained, name)
@@ -202,8 +207,7 @@ def build_network(
             net = net.to(memory_format=torch.channels_last)
     vars(net)["architecture"] = architecture
     if architecture.standardised:
-        head = StandardisedLinear(head_of(net).in_features, architecture.num_classes)
-        net.set_submodule(architecture.head, head)
+        set_head(net, StandardisedLinear(head_of(net).in_features, architecture.num_classes))
     return net
 
 
@@ -218,13 +222,23 @@ def head_of(net: nn.Module) -> nn.Linear:
     return head
 
 
+def set_head(net: nn.Module, head: nn.Linear) -> None:
+    """Put in a last layer, and keep the network's `architecture` true."""
+    architecture = vars(net)["architecture"]
+    net.set_submodule(architecture.head, head)
+    vars(net)["architecture"] = replace(
+        architecture, num_classes=head.out_features, standardised=type(head) is StandardisedLinear
+    )
+
+
 @torch.no_grad()
 def select_outputs(net: nn.Module, rows: list[int]) -> None:
     """Keep these outputs of the head, in this order."""
     head = head_of(net)
-    head.weight, head.bias = nn.Parameter(head.weight[rows]), nn.Parameter(head.bias[rows])
+    head.weight = nn.Parameter(head.weight[rows])
+    head.bias = nn.Parameter(head.bias[rows])
     head.out_features = len(rows)
-    vars(net)["architecture"] = replace(vars(net)["architecture"], num_classes=len(rows))
+    set_head(net, head)
 
 
 def _outline(net: nn.Module) -> dict[str, Any]:
@@ -249,7 +263,8 @@ def _replaced_method(net: nn.Module) -> str | None:
 @torch.no_grad()
 def _first_change(net: nn.Module, architecture: Architecture) -> str | None:
     stock = build_network(architecture).eval()
-    actual, expected = _outline(net), _outline(stock)
+    actual = _outline(net)
+    expected = _outline(stock)
     for name in actual | expected:
         if actual.get(name) != expected.get(name):
             return name

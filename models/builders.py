@@ -45,7 +45,8 @@ class BayesianResNetBuilder:
     """Builds one Bayesian ResNet when called."""
 
     def __init__(self, twin: ResNetBuilder) -> None:
-        self.twin, self.__name__ = twin, f"bayesian_{twin.__name__}"
+        self.twin = twin
+        self.__name__ = f"bayesian_{twin.__name__}"
 
     def __call__(
         self,

@@ -24,11 +24,14 @@ def _preprocessing(
     settings: Config, channels: int, sides: list[int]
 ) -> tuple[Preprocessing, str | None]:
     """timm's transform for evaluation, and what of it is left out."""
-    mean, std = settings.get("mean", IMAGENET_MEAN), settings.get("std", IMAGENET_STD)
+    mean = settings.get("mean", IMAGENET_MEAN)
+    std = settings.get("std", IMAGENET_STD)
     if len(mean) != channels:
         mean, std = ([sum(values) / len(values)] * channels for values in (mean, std))
-    size, share = min(sides), settings.get("crop_pct") or 0.875
-    mode, kernel = settings.get("crop_mode"), settings.get("interpolation") or "bicubic"
+    size = min(sides)
+    share = settings.get("crop_pct") or 0.875
+    mode = settings.get("crop_mode")
+    kernel = settings.get("interpolation") or "bicubic"
     inexact = None
     if size != max(sides):
         inexact = f"takes images of {sides[0]} × {sides[1]} pixels"
@@ -51,7 +54,8 @@ def _preprocessing(
 def describe(name: str, weights: Any) -> Description:
     """It needs no timm, since our own ResNets take timm's weights too."""
     saved = Repository(name).config()
-    settings, arguments = saved.get("pretrained_cfg", saved), saved.get("model_args") or {}
+    settings = saved.get("pretrained_cfg", saved)
+    arguments = saved.get("model_args") or {}
     channels, *sides = settings.get("input_size", (3, 224, 224))
     channels = arguments.get("in_chans") or channels
     if settings.get("fixed_input_size") and (built_for := arguments.get("img_size")):

@@ -26,7 +26,8 @@ _OLD_DENSE_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 def describe(name: str, weights: Any) -> Description:
     record = torchvision_weights(name, weights) or torchvision_weights(name, "DEFAULT")
     preset = record.transforms()
-    size, resized = preset.crop_size[0], preset.resize_size[0]
+    size = preset.crop_size[0]
+    resized = preset.resize_size[0]
     preprocessing = Preprocessing(
         size,
         preset.mean,

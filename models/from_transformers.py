@@ -43,11 +43,13 @@ def _plain(config: Config) -> Config:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Without the library's report that the old head was left out."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):  # Such as of a layer with no outputs.
+            yield
     finally:
         logging.set_verbosity(verbosity)
         if bars:
@@ -67,9 +69,9 @@ def _settings(name: str, config: Config, classes: int = 0) -> Any:
 
 def _classes_for(settings: Any, mapping: Any) -> list[Any]:
     """The library's classes for these settings. First comes the one that saved the checkpoint."""
-    found = mapping.get(type(settings), ())
-    found = found if isinstance(found, tuple) else (found,)
-    return sorted(found, key=lambda kind: kind.__name__ not in (settings.architectures or ()))
+    kinds = mapping.get(type(settings), ())
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    return sorted(kinds, key=lambda kind: kind.__name__ not in (settings.architectures or ()))
 
 
 def _embedding_class(settings: Any) -> Any:
@@ -88,8 +90,8 @@ def _embedding_class(settings: Any) -> Any:
 
 
 def _model_class(settings: Any, classes: int, embedding: bool) -> Any:
-    if embedding and not classes and (found := _embedding_class(settings)):
-        return found
+    if embedding and not classes and (embedder := _embedding_class(settings)):
+        return embedder
     kinds = _classes_for(settings, transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING)
     if not classes:  # Those with a teacher have two heads on two sets of features.
         kinds = [kind for kind in kinds if not kind.__name__.endswith("WithTeacher")]
@@ -127,17 +129,18 @@ def _preprocessing(processor: Any, channels: int) -> tuple[Preprocessing, str | 
 
     colours = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
     probe = Image.fromarray(colours).convert(mode).resize((2 * size + 7, size + 13))
-    (wanted,), sides = _processed(processor, [probe]), settings.get("size") or {}
+    (wanted,) = _processed(processor, [probe])
+    sides = settings.get("size") or {}
     if wanted.shape[1:] != (size, size):
         return replace(plain, squash=True), "takes images that are not square"
     edge = sides.get("shortest_edge") or sides.get("height") or size
     resized = {max(size, int(edge / share)) for share in (1, 0.875, settings.get("crop_pct") or 1)}
-    given = torch.tensor(np.atleast_3d(np.asarray(probe))).permute(2, 0, 1)[None]
+    probe_pixels = torch.tensor(np.atleast_3d(np.asarray(probe))).permute(2, 0, 1)[None]
     gaps = {}
     for side, squash in product(sorted(resized), (True, False)):
         rounding = None if squash else "down"
         tried = replace(plain, crop_fraction=size / side, squash=squash, rounding=rounding)
-        gaps[tried] = 255 * max(std) * float((tried(given) - wanted).abs().max())
+        gaps[tried] = 255 * max(std) * float((tried(probe_pixels) - wanted).abs().max())
     best = min(gaps, key=gaps.__getitem__)
     return best, None if gaps[best] <= _SAME_PIXELS else "resizes images in a way of its own"
 
@@ -162,9 +165,11 @@ def describe(name: str, weights: Any) -> Description:
     _model_class(settings, 0, config["image_embedding"])
     vision = getattr(settings, "vision_config", settings)
     config["num_channels"] = channels = getattr(vision, "num_channels", 3)
-    if (processor := _processor(name)) is None:
+    processor = _processor(name)
+    if processor is None:
         warn(f"{name} has no preprocessor_config.json, so ImageNet's preprocessing is assumed")
-        size, inexact = getattr(vision, "image_size", 224), None
+        size = getattr(vision, "image_size", 224)
+        inexact = None
         preprocessing = Preprocessing(
             size, IMAGENET_MEAN[:channels], IMAGENET_STD[:channels], 0.875
         )
@@ -186,7 +191,8 @@ class _Features(nn.Module):
 
     def __init__(self, model: nn.Module, blue_first: bool, resized: bool) -> None:
         super().__init__()
-        self.model, self.blue_first = model, blue_first
+        self.model = model
+        self.blue_first = blue_first
         self.options = {"return_dict": True}
         kinds = {type(layer) for layer in model.modules()}
         flag = "interpolate_pos_encoding"
@@ -205,7 +211,7 @@ class _Features(nn.Module):
 
 
 def _new_model(model_class: Any, settings: Any, classes: int) -> nn.Module:
-    with _quietly(), warnings.catch_warnings(action="ignore"):  # Of a last layer with no outputs
+    with _quietly():
         model = model_class(copy.deepcopy(settings))
     for name, layer in list(model.named_modules()):
         unused = not classes and name == "classifier"
@@ -220,7 +226,7 @@ def _new_model(model_class: Any, settings: Any, classes: int) -> nn.Module:
 
 def _as_loaded(model: Any, weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:
     """`weights` under today's names. The library's loader knows those of its checkpoints."""
-    with _quietly(), warnings.catch_warnings(action="ignore"):
+    with _quietly():
         loaded, report = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),
@@ -265,7 +271,8 @@ def checkpoint_names(net: nn.Module) -> dict[str, str]:
 
     Every release can load those names, while the names of its layers come and go.
     """
-    state, published = _inner(net.state_dict()), {}
+    state = _inner(net.state_dict())
+    published = {}
     with suppress(ImportError):  # Before release 5, they were the same.
         from transformers.core_model_loading import revert_weight_conversion
 

@@ -92,15 +92,16 @@ class ResolvedBackbone:
 
 def _library_of(name: str) -> str:
     config = Repository(name).config()
-    for key, found in (("architecture", "timm"), ("model_type", "transformers")):
+    for key, home in (("architecture", "timm"), ("model_type", "transformers")):
         if key in config:
-            return found
+            return home
     raise ValueError(f"{name} has no config.json of timm or transformers")
 
 
 def _describe_ours(name: str, size: int | None, weights: Pretrained | None) -> Description:
     """Published weights bring their preprocessing, which suits the size they were trained at."""
-    entry, published = find_backbone(name), None
+    entry = find_backbone(name)
+    published = None
     if torchvision_weights(name, weights):
         published = from_torchvision.describe(name, weights)
     elif repository := repository_of(weights):
@@ -134,30 +135,33 @@ def resolve_backbone(
         pretrained: Weights in place of the model's own, as `resnet18` takes them. Our networks
             have none of their own.
     """
-    name, origin = check_model_name(name), origin_of(name)
+    origin = origin_of(name)
+    name = check_model_name(name)
     if size is not None:
         check_count("size", size)
     if origin == "ours":
-        found, architecture = _describe_ours(name, size, pretrained), Architecture(name, 2)
+        description = _describe_ours(name, size, pretrained)
+        architecture = Architecture(name, 2)
     else:
         home = origin if origin == "torchvision" else _library_of(name)
-        found = library(home).describe(name, pretrained)
+        description = library(home).describe(name, pretrained)
         if pretrained is None:
             pretrained = "DEFAULT" if origin == "torchvision" else name
         else:
-            found = found._replace(labels=())  # They name the outputs of other weights.
-        side, config = size or found.preprocessing.size, json.dumps(found.config)
-        architecture = Architecture(found.name, 2, library=home, config=config, size=side)
-    if found.inexact:
+            description = description._replace(labels=())  # They name the outputs of other weights.
+        side = size or description.preprocessing.size
+        config = json.dumps(description.config)
+        architecture = Architecture(description.name, 2, library=home, config=config, size=side)
+    if description.inexact:
         warn(
-            f"in its own library, {name} {found.inexact}. Here they are resized to a square in "
-            "the nearest way, so its answers will differ a little",
+            f"in its own library, {name} {description.inexact}. Here they are resized to a square "
+            "in the nearest way, so its answers will differ a little",
             DataWarning,
         )
-    preprocessing = replace(found.preprocessing, size=size or found.preprocessing.size)
+    preprocessing = replace(description.preprocessing, size=size or description.preprocessing.size)
     if channels is not None and channels != preprocessing.channels:
         scaling = preprocessing.mean, preprocessing.std
         mean, std = ((sum(values) / len(values),) * channels for values in scaling)
         preprocessing = replace(preprocessing, mean=mean, std=std)
     architecture = replace(architecture, in_channels=preprocessing.channels)
-    return ResolvedBackbone(architecture, preprocessing, pretrained, found.labels)
+    return ResolvedBackbone(architecture, preprocessing, pretrained, description.labels)

@@ -59,7 +59,8 @@ def library(name: str) -> Any:
 Pretrained = str | Path | Mapping[str, Tensor]
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar", ".npz")
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 # Older checkpoints lack BatchNorm's counter, which no prediction reads.
 _COUNTER = "num_batches_tracked"
 # DistributedDataParallel and torch.compile put these before each name.
@@ -91,7 +92,8 @@ class Repository:
         """Those that the model has. The cached ones come first, and the hub is asked only about
         files that the cache knows nothing of, each when its turn comes.
         """
-        if (folder := Path(self.name).expanduser()).is_dir():
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
             yield from (path for name in filenames if (path := folder / name).is_file())
             return
         repository, _, revision = self.name.partition("@")
@@ -168,7 +170,8 @@ def _fetch(source: str | Path, architecture: str) -> Mapping[str, Tensor]:
         return repository.weights()
     path = Path(source).expanduser()
     if isinstance(source, str) and not path.is_file():
-        if (weights := torchvision_weights(architecture, source)) is not None:
+        weights = torchvision_weights(architecture, source)
+        if weights is not None:
             # The one pickled format that is read: from torchvision's own address, tensors only.
             with downloading(weights.url):
                 return weights.get_state_dict(check_hash=True, weights_only=True)
@@ -223,7 +226,8 @@ def load_pretrained(net: nn.Module, source: Pretrained, architecture: str, head:
         )
     if len(weights[f"{head}.weight"]) != len(wanted[f"{head}.weight"]):
         weights |= {name: wanted[name] for name in (f"{head}.weight", f"{head}.bias")}
-    first, channels = weights["conv1.weight"], wanted["conv1.weight"].shape[1]
+    first = weights["conv1.weight"]
+    channels = wanted["conv1.weight"].shape[1]
     if first.shape[1] != channels:
         weights["conv1.weight"] = first.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
     load_matching(net, weights, architecture)

@@ -75,7 +75,7 @@ def test_train_evaluate_and_report_on_a_users_own_shift(shapes, photos, tmp_path
     assert run.score("accuracy", "shift") == pytest.approx(
         sum(map(metrics.accuracy, corrupted)) / 4
     )
-    assert "&lt;i&gt;later, 30 images" in run._repr_html_()
+    assert "<i>later, 30 images" in repr(run)
 
     report = runs.report(run)
     assert report.sentences[0].startswith("vanilla-adaptive")

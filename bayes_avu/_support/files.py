@@ -109,14 +109,18 @@ def write_table(path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence
         write_rows(scratch, rows, columns)
 
 
-def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:
+Format = tuple[str, int]
+"""A kind of file, and its newest version."""
+
+
+def stamp(file_format: Format, content: Mapping[str, Any]) -> dict[str, Any]:
+    kind, version = file_format
     return {"format": f"bayes-avu {kind}", "format_version": version, **content}
 
 
-def unstamp(
-    path: Path, kind: str, newest: int, text: str, tensors: dict[str, Any]
-) -> dict[str, Any]:
+def unstamp(path: Path, file_format: Format, text: str, tensors: dict[str, Any]) -> dict[str, Any]:
     """The content of a stamped JSON text, in the newest format. `tensors` change with it."""
+    kind, newest = file_format
     try:
         content = json.loads(text)
         if not isinstance(content, dict) or content.pop("format", None) != f"bayes-avu {kind}":
@@ -133,13 +137,13 @@ def unstamp(
     return content
 
 
-def write_json(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
-    text = json.dumps(stamp(kind, version, content), indent=1, allow_nan=False)
+def write_json(path: Path, file_format: Format, content: Mapping[str, Any]) -> None:
+    text = json.dumps(stamp(file_format, content), indent=1, allow_nan=False)
     write_bytes(path, f"{text}\n".encode())
 
 
-def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
-    return unstamp(path, kind, version, path.read_text(encoding="utf-8-sig", errors="replace"), {})
+def read_json(path: Path, file_format: Format) -> dict[str, Any]:
+    return unstamp(path, file_format, path.read_text(encoding="utf-8-sig", errors="replace"), {})
 
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")

@@ -93,7 +93,8 @@ def announce_parameters(owner: nn.Module, named: Iterable[tuple[str, nn.Paramete
         if parameter not in names:
             weakref.finalize(owner, _forget, parameter)
         # A second classifier in one Pyro model becomes bnn2.
-        site_name, number = names.get(parameter, f"bnn$$${name}"), 1
+        site_name = names.get(parameter, f"bnn$$${name}")
+        number = 1
         while _is_taken(site_name, parameter):
             number += 1
             site_name = f"bnn{number}$$${name}"

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -56,7 +55,7 @@ def max_across_ranks(local: Tensor) -> Tensor:
 _PATIENCE = timedelta(hours=6)
 
 
-def choose_device(name: str = "auto") -> torch.device:
+def choose_device(name: str) -> torch.device:
     """`auto` is CUDA, else MPS, else the CPU. Under `torchrun` each process takes its own GPU."""
     available = {
         "cuda": torch.cuda.is_available(),
@@ -106,22 +105,18 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 _MOST_WORKERS = 8
 
 
-def _call(make: Callable[..., Any], job: tuple) -> Any:
-    return make(*job)
-
-
 def workers_for(device: torch.device) -> int:
     """None on a CPU, whose cores the network already keeps busy."""
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return min(_MOST_WORKERS, (os.cpu_count() or 1) // processes) if device.type == "cuda" else 0
 
 
-def in_workers(make: Callable[..., Any], jobs: Sequence[tuple], device: torch.device) -> Iterator:
-    """`make(*job)` for each job, in order. For CUDA, workers make them, into pinned memory."""
+def in_workers(make: Callable, jobs: Sequence, device: torch.device) -> Iterator:
+    """`make(job)` for each job, in order. For CUDA, workers make them, into pinned memory."""
     loader: DataLoader = DataLoader(
         jobs,  # type: ignore[arg-type]
         batch_size=None,
-        collate_fn=partial(_call, make),
+        collate_fn=make,
         num_workers=min(workers_for(device), len(jobs) // 2),
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or it would take a seed from the global one.

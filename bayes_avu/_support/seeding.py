@@ -1,6 +1,7 @@
-"""Independent random streams, addressed by name and number and not by order of use."""
+"""Digests of content, and the random streams that they seed, whatever their order of use."""
 
 import hashlib
+import json
 import re
 import threading
 import zlib
@@ -39,7 +40,8 @@ def seeded_generator(*keys: int | str) -> torch.Generator:
 @contextmanager
 def seeded_globally(device: torch.device, *keys: int | str) -> Iterator[None]:
     """Seed the global generators of the CPU and of `device`, and put them back afterwards."""
-    seed, accelerated = derive_seed(*keys), device.type != "cpu"
+    seed = derive_seed(*keys)
+    accelerated = device.type != "cpu"
     devices = [device] if accelerated else []
     with _GLOBAL_GENERATOR_LOCK, torch.random.fork_rng(devices, device_type=device.type):
         torch.default_generator.manual_seed(seed)
@@ -66,3 +68,17 @@ class SeededLocally(TorchDispatchMode):
             kwargs["generator"] = kwargs.get("generator") or self._generator(device)
             func = func.overloadpacket  # It picks the overload that takes a generator.
         return func(*args, **kwargs)
+
+
+def digest(content: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def weights_digest(model: torch.nn.Module, without: str | None = None) -> str:
+    """Of all its tensors, or of all but those of the layer called `without`."""
+    total = hashlib.blake2b(digest_size=8)
+    for name, tensor in sorted(model.state_dict().items()):
+        if name.rpartition(".")[0] != without:
+            total.update(tensor.cpu().contiguous().numpy().data)
+    return total.hexdigest()

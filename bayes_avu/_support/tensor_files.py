@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bayes_avu._support.files import stamp, unstamp, write_bytes
+from bayes_avu._support.files import Format, stamp, unstamp, write_bytes
 
 _HEADER_KEY = "bayes_avu"
 
@@ -33,14 +33,14 @@ class Stored(NamedTuple):
 
 
 def write_tensors(
-    path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+    path: Path, file_format: Format, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
     # safetensors refuses tensors that share memory or are channels-last.
     plain = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    metadata = {_HEADER_KEY: json.dumps(stamp(kind, version, header))}
+    metadata = {_HEADER_KEY: json.dumps(stamp(file_format, header))}
     write_bytes(path, safetensors.torch.save(plain, metadata))
 
 
@@ -61,9 +61,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise ValueError(f"{path} is not a whole safetensors file ({error}). {cause}") from error
 
 
-def read_tensors(path: Path, kind: str, version: int) -> Stored:
+def read_tensors(path: Path, file_format: Format) -> Stored:
     tensors, metadata = read_safetensors(path)
-    return Stored(tensors, unstamp(path, kind, version, metadata.get(_HEADER_KEY, "{}"), tensors))
+    return Stored(tensors, unstamp(path, file_format, metadata.get(_HEADER_KEY, "{}"), tensors))
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Watching torch's operations, and every use of its private names, so a release breaks one file."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -156,3 +157,23 @@ class Watching(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         return self._run(func, args, kwargs or {})
+
+
+def record_operations(run: Callable[[], Any]) -> tuple[list[tuple], Counter[int]]:
+    """Each `(operation, args, kwargs, result)` of `run()`, and how often each tensor was read.
+
+    Tensors are counted by `id`. The list keeps them alive, so that no id is used twice.
+    """
+    steps = []
+    reads = Counter[int]()
+
+    def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
+        result = operation(*args, **kwargs)
+        steps.append((operation, args, kwargs, result))
+        if tensors_in(result):  # Asking for a shape reads nothing.
+            reads.update(map(id, tensors_in((args, kwargs))))
+        return result
+
+    with Watching(note):
+        run()
+    return steps, reads

@@ -33,8 +33,10 @@ class BatchScores(NamedTuple):
     num_classes: int
 
 
-def _checked(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """`[example]` labels, and which of them count."""
+def score_batch(
+    logits: Tensor, labels: Tensor, uncertainty: str, ignore_index: int = -100
+) -> BatchScores:
+    """Check and reduce `[draw?, *example, class]` logits against `[*example]` labels."""
     if labels.ndim == 0 or labels.shape not in (logits.shape[:-1], logits.shape[1:-1]):
         raise ValueError(
             f"logits of shape {tuple(logits.shape)} do not fit labels of shape "
@@ -42,21 +44,12 @@ def _checked(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor,
             "start with a draw axis"
         )
     checks.check_logit_shape(logits)
-    checks.check_label_type(labels)
     labels = labels.flatten().long()
     counted = labels != ignore_index
     if checks.can_read_freely(logits):
         checks.check_logit_values(logits)
         checks.check_label_range(labels * counted, logits.shape[-1])
-    return labels, counted
-
-
-def score_batch(
-    logits: Tensor, labels: Tensor, uncertainty: str, ignore_index: int = -100
-) -> BatchScores:
-    """Check and reduce `[draw?, *example, class]` logits against `[*example]` labels."""
-    (labels, counted), num_classes = _checked(logits, labels, ignore_index), logits.shape[-1]
-    log_probs = log_probabilities(logits.reshape(-1, len(labels), num_classes))
+    log_probs = log_probabilities(logits.reshape(-1, len(labels), logits.shape[-1]))
     log_mean = log_mean_probabilities(log_probs)
     log_confidence, predicted = log_mean.max(-1)
     accurate = ((predicted == labels) & counted).to(log_mean.dtype)
@@ -65,7 +58,7 @@ def score_batch(
         uncertainty=uncertainty_of(log_probs, log_mean, uncertainty),
         accurate=accurate,
         inaccurate=counted.to(log_mean.dtype) - accurate,
-        num_classes=num_classes,
+        num_classes=logits.shape[-1],
     )
 
 
@@ -87,7 +80,8 @@ def score_errors(errors: Tensor, deviation: Tensor, tolerance: float) -> BatchSc
 
 def _soft_gate(scores: BatchScores, threshold: float | Tensor) -> Tensor:
     """How far each example counts as uncertain, in (0, 1)."""
-    uncertainty, most = scores.uncertainty, math.log(scores.num_classes)
+    uncertainty = scores.uncertainty
+    most = math.log(scores.num_classes)
     share = torch.logit(uncertainty / most, _GATE_MARGIN)
     cut = torch.logit(uncertainty.new_ones(()) * (threshold / most), _GATE_MARGIN)
     return torch.sigmoid((share - cut) / GATE_SOFTNESS)
@@ -144,7 +138,8 @@ def avuc_from_scores(
         counts = sum_across_ranks(counts) if across_ranks else counts
         sums = sums / counts.clamp_min(1)[:, None]
     n_ac, n_au, n_ic, n_iu = sums.flatten(-2).unbind(-1)
-    good, bad = n_ac + n_iu + TINY_SUM, n_au + n_ic
+    good = n_ac + n_iu + TINY_SUM
+    bad = n_au + n_ic
     if variant == "area":
         return -torch.trapezoid(good / (good + bad), dx=1 / (AREA_THRESHOLDS - 1)).log()
     loss = torch.log1p(bad / good)
@@ -266,7 +261,8 @@ class AvUCTerm:
 
     def advance(self, scores: BatchScores, data_share: float) -> None:
         """Count a step over this rank's `data_share` of the data, and learn the threshold."""
-        state, active = self.state, self._is_active()
+        state = self.state
+        active = self._is_active()
         state.steps += 1
         if active:
             state.active_steps += 1

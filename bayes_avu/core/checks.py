@@ -69,11 +69,6 @@ def check_logit_values(logits: Tensor) -> None:
         raise NonFiniteError("logits contain NaN, +inf, or a row that is all −inf")
 
 
-def check_label_type(labels: Tensor) -> None:
-    if labels.is_floating_point():
-        raise ValueError(f"labels must be integer class indices; got {labels.dtype}")
-
-
 def check_label_range(labels: Tensor, num_classes: int) -> None:
     low, high = (int(end) for end in labels.aminmax())
     if low < 0 or high >= num_classes:

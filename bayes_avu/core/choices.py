@@ -26,9 +26,9 @@ DEFAULT_FALSE_ALARM = 0.01
 DEFAULT_MEMORY_MB = 2048
 
 
-def did_you_mean(given: object, choices: Iterable[str]) -> str:
+def did_you_mean(typed: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest spelling, with its leading full stop; or nothing."""
-    near = get_close_matches(str(given).lower(), list(choices), 1, cutoff=0.5)
+    near = get_close_matches(str(typed).lower(), list(choices), 1, cutoff=0.5)
     return f". Did you mean {near[0]}?" if near else ""
 
 
@@ -92,9 +92,11 @@ class Sampling:
         check_count("max_memory_mb", self.max_memory_mb)
         check_choice("batchnorm", self.batchnorm, get_args(BatchNormMode))
 
-    def but(self, **given: Any) -> Self:
+    def but(self, **changes: Any) -> Self:
         """These settings, with each given one that is not `None` in its place."""
-        return replace(self, **{name: value for name, value in given.items() if value is not None})
+        return replace(
+            self, **{name: value for name, value in changes.items() if value is not None}
+        )
 
 
 def check_share(name: str, value: object) -> None:

@@ -19,7 +19,7 @@ from bayes_avu.core.uncertainty import (
     expected_entropy,
     log_probabilities,
 )
-from bayes_avu.errors import NonFiniteError
+from bayes_avu.errors import NonFiniteError, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +46,20 @@ class Samples:
 
     def numbers(self, wanted: int) -> Sequence[int]:
         """Which draws to use, for at most `wanted`: the first, or of chains evenly spaced ones."""
+        if wanted > self.count:
+            warn(
+                f"{wanted} draws were asked for, but there are only {self.count} samples; "
+                "all of them are used"
+            )
         if self.chains is None or wanted >= self.count:
             return range(min(wanted, self.count))
         return [index * self.count // wanted for index in range(wanted)]
 
     def thinned(self, wanted: int) -> Self:
         """The draws of `numbers`. Chains that would differ in length become one."""
+        rows = list(self.numbers(wanted))
         if wanted >= self.count:
             return self
-        rows = list(self.numbers(wanted))
         return replace(
             self,
             tensors={name: values[rows] for name, values in self.tensors.items()},
@@ -194,7 +199,7 @@ class LabelFigures:
         return replace(Outcomes.of_answers(confidence, entropy, right), groups=self.groups)
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Prediction(LabelFigures):
     """Class logits for each draw and example, with optional labels. Immutable, on the CPU.
 
@@ -227,7 +232,9 @@ class Prediction(LabelFigures):
 
     def __post_init__(self) -> None:
         logits = at_least_float32(_cpu_copy(self.logits))
-        labels, novelty, views = self.labels, self.novelty, self.views
+        labels = self.labels
+        novelty = self.novelty
+        views = self.views
         if logits.ndim < 2:
             raise ValueError(
                 "logits must be [example, class] or [draw, example, ..., class]; "
@@ -254,7 +261,6 @@ class Prediction(LabelFigures):
             layer_novelty=layer_novelty,
             groups=_checked_groups(self.groups, examples),
             views=int(views),
-            _is_made=True,
         )
 
     @classmethod
@@ -273,10 +279,8 @@ class Prediction(LabelFigures):
 
         Equal numbers in the parts' `groups` name the same group.
         """
-        if (
-            len(shapes := {(part.num_draws, part.views, *part.logits.shape[2:]) for part in parts})
-            != 1
-        ):
+        shapes = {(part.num_draws, part.views, *part.logits.shape[2:]) for part in parts}
+        if len(shapes) != 1:
             raise ValueError(
                 "concatenate needs one or more predictions with the same numbers of draws, views "
                 f"and classes; got {sorted(shapes)}"
@@ -316,11 +320,6 @@ class Prediction(LabelFigures):
         return replace(
             self, logits=logits, fitted_temperature=fitted_temperature, temperature=total
         )
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if "_is_made" in vars(self):
-            raise AttributeError("a Prediction is immutable; make a new one")
-        super().__setattr__(name, value)
 
     def __getitem__(self, examples: slice | Tensor | list[int]) -> "Prediction":
         """The chosen examples, with all their draws."""

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bayes_avu.core.choices import check_choice
+
 
 def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp_min(0)
@@ -65,15 +67,13 @@ class Preprocessing:
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
-        if self.interpolation not in _KERNELS:
-            known = " or ".join(_KERNELS)
-            raise ValueError(f"interpolation must be {known}, not {self.interpolation!r}")
-        if self.rounding is not None and self.rounding not in _ROUNDINGS:
-            raise ValueError(f"rounding must be {' or '.join(_ROUNDINGS)}, not {self.rounding!r}")
-        if (given := self.value_range) is not None:
-            if len(given) != 2 or not -math.inf < given[0] < given[1] < math.inf:
-                raise ValueError(f"value_range must be [black, white], rising; it is {given}")
-            object.__setattr__(self, "value_range", tuple(given))
+        check_choice("interpolation", self.interpolation, _KERNELS)
+        check_choice("rounding", self.rounding or "down", _ROUNDINGS)
+        ends = self.value_range
+        if ends is not None:
+            if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
+                raise ValueError(f"value_range must be [black, white], rising; it is {ends}")
+            object.__setattr__(self, "value_range", tuple(ends))
 
     @property
     def channels(self) -> int:
@@ -113,16 +113,19 @@ class Preprocessing:
 
         torch's `interpolate` cannot start at half a pixel, as the central square often does.
         """
-        side, shorter = self.decoded_size, min(images.shape[-2:])
+        side = self.decoded_size
+        shorter = min(images.shape[-2:])
         in_bytes = images.dtype == torch.uint8
         values = images.to(torch.promote_types(images.dtype, torch.float32))
         for _ in ("width", "height"):
             length = values.shape[-1]
             seen = length if self.squash else shorter
-            start, step = (length - seen) / 2, seen / side
+            start = (length - seen) / 2
+            step = seen / side
             if self._pixel_crop and not self.squash:
                 resized, first = self._pixel_crop.window(length, shorter, side)
-                start, step = first * length / resized, length / resized
+                start = first * length / resized
+                step = length / resized
             centres = start + step * (torch.arange(side, device=values.device) + 0.5)
             distance = (torch.arange(length, device=values.device)[:, None] + 0.5 - centres).abs()
             weights = _KERNELS[self.interpolation](distance / max(1, step))

@@ -130,12 +130,13 @@ class RegressionPrediction:
         """As in training: the uncertainty is ln 2 times the chance of exceeding the tolerance."""
         tolerance = self.with_tolerance().tolerance or 0
         doubt = chance_beyond(tolerance, self.std).flatten()
+        outcomes = Outcomes.of_answers(1 - doubt, math.log(2) * doubt, None)
         if self.targets is None:
-            return Outcomes.of_answers(1 - doubt, math.log(2) * doubt, None)
+            return outcomes
         errors = (self.mean - self.targets).flatten()
         log_density = self.log_likelihoods().logsumexp(0).flatten() - math.log(self.num_draws)
-        outcomes = Outcomes.of_answers(1 - doubt, math.log(2) * doubt, errors.abs() <= tolerance)
-        return replace(outcomes, log_likelihood=log_density, squared_error=errors.square())
+        right = (errors.abs() <= tolerance).long()
+        return replace(outcomes, labels=right, log_likelihood=log_density, squared_error=errors**2)
 
     @property
     def outcomes(self) -> Outcomes:

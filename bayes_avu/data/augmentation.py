@@ -27,7 +27,8 @@ def _warp(images: Tensor, rows: list[list[Tensor]], size: int) -> Tensor:
 
 def _shifted(images: Tensor, generator: Generator) -> Tensor:
     """Pad with black by an eighth of the side, and crop at random."""
-    count, side = len(images), images.shape[-1]
+    count = len(images)
+    side = images.shape[-1]
     margin = max(1, side // 8)
     windows = pad(images, [margin] * 4).unfold(2, side, 1).unfold(3, side, 1)
     top, left = torch.randint(2 * margin + 1, (2, count), generator=generator)
@@ -38,7 +39,8 @@ def _resized_crops(images: Tensor, size: int, generator: Generator) -> Tensor:
     count = len(images)
     area = _uniform(0.25, 1, generator, count)
     ratio = _uniform(math.log(3 / 4), math.log(4 / 3), generator, count).exp()
-    width, height = (area * ratio).sqrt().clamp_max(1), (area / ratio).sqrt().clamp_max(1)
+    width = (area * ratio).sqrt().clamp_max(1)
+    height = (area / ratio).sqrt().clamp_max(1)
     x, y = _uniform(-1, 1, generator, 2, count) * (1 - torch.stack([width, height]))
     zero = torch.zeros(count)
     return _warp(images, [[width, zero, x], [zero, height, y]], size)
@@ -47,7 +49,8 @@ def _resized_crops(images: Tensor, size: int, generator: Generator) -> Tensor:
 def _affine(images: Tensor, generator: Generator) -> Tensor:
     angle, shear, x, y = _uniform(-1, 1, generator, 4, len(images))
     zoom = _uniform(0.7, 1.4, generator, len(images))
-    cos, sin = zoom * (angle * math.pi / 4).cos(), zoom * (angle * math.pi / 4).sin()
+    cos = zoom * (angle * math.pi / 4).cos()
+    sin = zoom * (angle * math.pi / 4).sin()
     return _warp(images, [[cos, 0.3 * shear - sin, 0.4 * x], [sin, cos, 0.4 * y]], images.shape[-1])
 
 
@@ -93,7 +96,8 @@ def _augmixed(images: Tensor, generator: Generator) -> Tensor:
     from torchvision.transforms.v2 import AugMix  # Slow to import, and few runs need it.
 
     # This leaves out brightness, colour, contrast and sharpness, which are test corruptions.
-    augmix, seed = AugMix(all_ops=False), int(torch.randint(2**62, (), generator=generator))
+    augmix = AugMix(all_ops=False)
+    seed = int(torch.randint(2**62, (), generator=generator))
     pixels = (images * 255).round().byte().contiguous()
     with seeded_globally(images.device, seed):
         return torch.cat([augmix(group) for group in pixels.split(_IMAGES_PER_CHAIN)]) / 255

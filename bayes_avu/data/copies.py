@@ -18,12 +18,16 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, affine_grid, avg_pool2d, grid_sample, normalize
 
-_SIDE, _COLOUR_SIDE, _CHECKSUM_BYTES = 16, 4, 8
-_GREYS, _COLOURS = _SIDE**2, 3 * _COLOUR_SIDE**2
+_SIDE = 16
+_COLOUR_SIDE = 4
+_CHECKSUM_BYTES = 8
+_GREYS = _SIDE**2
+_COLOURS = 3 * _COLOUR_SIDE**2
 _LUMA = (0.299, 0.587, 0.114)
 _VALUES_AT_ONCE = 2**21
 _PAIRS = 2 * 10**6  # Shared among the images, as neighbours to compare with.
-_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 32, 128
+_FEWEST_NEIGHBOURS = 32
+_MOST_NEIGHBOURS = 128
 # The search is approximate: it may settle for neighbours this much further than the nearest. A
 # retouched copy lies far nearer than any other thumbnail, and a crop's features only a little.
 _THUMBNAIL_SLACK = 16
@@ -31,11 +35,16 @@ _FEATURE_SLACK = 3
 _SEARCH_DIMENSIONS = 64
 # Differences of shape are shares of a picture's own contrast. The next picture must be `_GAP`
 # times as far as a copy. The less alike that picture is, the more a copy may differ.
-_GAP, _SLIGHT, _LENIENCE, _LARGEST_DIFFERENCE = 2.2, 0.04, 0.65, 0.15
+_GAP = 2.2
+_SLIGHT = 0.04
+_LENIENCE = 0.65
+_LARGEST_DIFFERENCE = 0.15
 _FEATURE_GAP = 1.25
 # A crop is at most this far from its original once aligned, and this much further before.
-_ALIGNED_DISTANCE, _GAIN_FROM_ALIGNING = 0.35, 1.6
-_ZOOMS, _SHIFTS = (1, 0.95, 0.88, 0.8), (0, 0.04, -0.04, 0.1, -0.1, 0.17, -0.17)
+_ALIGNED_DISTANCE = 0.35
+_GAIN_FROM_ALIGNING = 1.6
+_ZOOMS = (1, 0.95, 0.88, 0.8)
+_SHIFTS = (0, 0.04, -0.04, 0.1, -0.1, 0.17, -0.17)
 
 
 def _blocks(count: int, values_each: int) -> Iterator[slice]:
@@ -48,7 +57,7 @@ def thumbnails(pixels: Tensor | np.ndarray) -> np.ndarray:
 
     Each is 16×16 grey values, 4×4 colours, and a checksum of the pixels.
     """
-    found = np.empty((len(pixels), _GREYS + _COLOURS + _CHECKSUM_BYTES), np.uint8)
+    packed = np.empty((len(pixels), _GREYS + _COLOURS + _CHECKSUM_BYTES), np.uint8)
     for rows in _blocks(len(pixels), int(np.prod(pixels.shape[1:]))):
         part = np.array(np.asarray(pixels[rows]), order="C")
         rgb = adaptive_avg_pool2d(torch.from_numpy(part).float(), _SIDE).expand(-1, 3, -1, -1)
@@ -56,8 +65,8 @@ def thumbnails(pixels: Tensor | np.ndarray) -> np.ndarray:
         colours = adaptive_avg_pool2d(rgb, _COLOUR_SIDE)
         small = torch.cat([grey.flatten(1), colours.flatten(1)], 1).round()
         checksums = np.array([(zlib.crc32(image), zlib.adler32(image)) for image in part], "<u4")
-        found[rows] = np.hstack([small.byte().numpy(), checksums.view(np.uint8)])
-    return found
+        packed[rows] = np.hstack([small.byte().numpy(), checksums.view(np.uint8)])
+    return packed
 
 
 def _planes(patterns: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,7 +120,7 @@ def _neighbours(points: Tensor, count: int, slack: float) -> Tensor:
 
 def _shape_differences(patterns: Tensor, images: Tensor, neighbours: Tensor) -> Tensor:
     """`[image, neighbour]`: how much of a neighbour neither a tone curve nor noise explains."""
-    found = torch.empty(neighbours.shape)
+    differences = torch.empty(neighbours.shape)
     for rows in _blocks(len(images), max(8, neighbours.shape[1]) * patterns.shape[1]):
         image = patterns[images[rows]]
         others = _turned_alike(image, torch.embedding(patterns, neighbours[rows]))
@@ -123,14 +132,15 @@ def _shape_differences(patterns: Tensor, images: Tensor, neighbours: Tensor) -> 
         smooth = sum(torch.linalg.vecdot(left[..., n:], left[..., :-n]) for n in (1, _SIDE)) / 2
         whole = torch.linalg.vecdot(left, left)
         # Colours may fade or deepen, but red is no copy of green.
-        colour, colours = image[:, None, _GREYS:], others[..., _GREYS:]
+        colour = image[:, None, _GREYS:]
+        colours = others[..., _GREYS:]
         clash = colour.norm(dim=2) * colours.norm(dim=2) / 2 - (colour * colours).sum(2)
         # Clipped highlights bend the curve, and leave more than any curve of thumbnails explains.
         bend = terms[..., 2:].square().sum(2)
         shapes = (smooth - 0.08 * whole) * (whole / (whole + bend + 1e-9))
-        found[rows] = shapes.maximum(0.01 * whole) + clash.clamp_min(0)
+        differences[rows] = shapes.maximum(0.01 * whole) + clash.clamp_min(0)
     flat = patterns[:, :_GREYS].norm(dim=1) < 0.5
-    return found.sqrt().clamp_min(0.01).masked_fill(flat[neighbours] | flat[images, None], 1)
+    return differences.sqrt().clamp_min(0.01).masked_fill(flat[neighbours] | flat[images, None], 1)
 
 
 def _before_last_gap(rising: Tensor, gaps: Tensor, most: Tensor) -> Tensor:
@@ -146,7 +156,8 @@ def _retouched_pairs(patterns: Tensor, count: int, most: Tensor) -> Tensor:
     images = (nearest.amin(1) <= _LARGEST_DIFFERENCE).nonzero()[:, 0]
     differences = _shape_differences(patterns, images, neighbours[images])
     rising = differences.sort(1).values
-    near, beyond = rising[:, :-1], rising[:, 1:]
+    near = rising[:, :-1]
+    beyond = rising[:, 1:]
     allowed = (_LENIENCE * beyond**2).clamp(_SLIGHT, _LARGEST_DIFFERENCE)
     edges = _before_last_gap(rising, (beyond > _GAP * near) & (near <= allowed), most[images])
     rows, columns = (differences <= edges[:, None]).nonzero().T
@@ -161,15 +172,15 @@ def _are_crops(patterns: Tensor, pairs: Tensor) -> Tensor:
     moved = grid_sample(pixels, grids, padding_mode="border", align_corners=False)
     warps = avg_pool2d(moved[..., 1:-1, 1:-1], 2).flatten(2)  # [view, pixel, 7×7 middle]
     warps = (warps - warps.mean(2, keepdim=True)).transpose(0, 1).contiguous()
-    found = torch.empty(len(pairs), dtype=torch.bool)
+    is_crop = torch.empty(len(pairs), dtype=torch.bool)
     for rows in _blocks(len(pairs), warps[0].numel()):
         first, second = patterns[pairs[rows]].unbind(1)
         second = _turned_alike(first, second[:, None])[:, 0]
         seen = normalize(torch.tensordot(first[:, :_GREYS], warps, 1), dim=2)
         distances = (seen - normalize(second[:, :_GREYS] @ warps[:, 0])[:, None]).norm(dim=2)
         limit = (distances[:, 0] / _GAIN_FROM_ALIGNING).clamp_max(_ALIGNED_DISTANCE)
-        found[rows] = distances.amin(1) < limit
-    return found
+        is_crop[rows] = distances.amin(1) < limit
+    return is_crop
 
 
 def _cropped_pairs(patterns: Tensor, features: Tensor, count: int, most: Tensor) -> Tensor:
@@ -208,7 +219,8 @@ def copy_groups(
     small = np.asarray(thumbnails)
     checksums = np.ascontiguousarray(small[:, -_CHECKSUM_BYTES:]).view("<u8")[:, 0]
     _, distinct, groups = np.unique(checksums, return_index=True, return_inverse=True)
-    if (total := len(distinct)) > 2:
+    total = len(distinct)
+    if total > 2:
         class_sizes = np.full(total, total // 2)
         if labels is not None:
             _, classes, sizes = np.unique(

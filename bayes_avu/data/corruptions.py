@@ -14,11 +14,14 @@ from bayes_avu.core.choices import check_choice
 from bayes_avu.data.names import CORRUPTIONS, LEVELS
 
 LARGEST_SMALL_SIDE = 64
-_SMALL_SIDE, _LARGE_SIDE = 32, 224
+_SMALL_SIDE = 32
+_LARGE_SIDE = 224
 # ImageNet-C gives the elastic transform as shares of 244 pixels, on images of 224.
 _ELASTIC = 244 / 224
 _ZOOM_STEP = 0.01
-_ICE, _WATER, _MUD = (0.85, 0.93, 1.0), (0.69, 0.93, 0.93), (0.25, 0.16, 0.08)
+_ICE = (0.85, 0.93, 1.0)
+_WATER = (0.69, 0.93, 0.93)
+_MUD = (0.25, 0.16, 0.08)
 
 
 class Canvas(NamedTuple):
@@ -114,7 +117,8 @@ def defocus_blur(canvas: Canvas, radius: float, sigma: float) -> Tensor:
 def glass_blur(canvas: Canvas, sigma: float, reach: int, rounds: int) -> Tensor:
     """Each pixel is taken from a window 2 × `reach` wide, all at once and not by swaps in turn."""
     pixels = smoothed(canvas.pixels, sigma * canvas.scale)
-    reach, (height, width) = max(1, round(reach * canvas.scale)), pixels.shape[2:]
+    reach = max(1, round(reach * canvas.scale))
+    (height, width) = pixels.shape[2:]
     for _ in range(rounds):
         shape = (2, len(pixels), 1, height, width)
         down, across = torch.randint(-reach, reach, shape, generator=canvas.generator)
@@ -133,7 +137,8 @@ def _zoom_matrix(length: int, zoom: float) -> Tensor:
 
 def zoom_blur(canvas: Canvas, most: float) -> Tensor:
     zooms = torch.linspace(1, most, round((most - 1) / _ZOOM_STEP) + 1).tolist()
-    total, (height, width) = canvas.pixels.clone(), canvas.pixels.shape[2:]
+    total = canvas.pixels.clone()
+    (height, width) = canvas.pixels.shape[2:]
     for zoom in zooms:
         total += _zoom_matrix(height, zoom) @ canvas.pixels @ _zoom_matrix(width, zoom).T
     return total / (len(zooms) + 1)
@@ -191,7 +196,8 @@ def elastic_transform(canvas: Canvas, strength: float, sigma: float, reach: floa
 def _plasma(canvas: Canvas, decay: float) -> Tensor:
     """`[image, 1, height, width]` in [0, 1]: random midpoint displacement."""
     count, _, height, width = canvas.pixels.shape
-    field, amplitude = torch.zeros(count, 1, 2, 2), 1.0
+    field = torch.zeros(count, 1, 2, 2)
+    amplitude = 1.0
     while field.shape[-1] < max(height, width, 3):
         side = 2 * field.shape[-1] - 1
         field = interpolate(field, (side, side), mode="bilinear", align_corners=True)

@@ -94,12 +94,10 @@ def _opaque(image: Image.Image, channels: int) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def upright_image(
-    item: Item, value_range: ValueRange | None = None, channels: int = 3
-) -> Image.Image:
-    """An image as the network sees it before resizing: upright, opaque, 8-bit RGB or grey."""
+def upright_image(item: Item, value_range: ValueRange | None = None) -> Image.Image:
+    """An image as the network sees it before resizing: upright, opaque, 8-bit RGB."""
     try:
-        return _opaque(_picture(item, value_range).image, channels)
+        return _opaque(_picture(item, value_range).image, 3)
     except Exception as error:
         raise UnreadableImageError(f"cannot read {_name(item, 0)}: {_cause(error)}") from error
 
@@ -113,7 +111,8 @@ def _to_square(
     crop: PixelCrop | None = None,
 ) -> np.ndarray:
     """`[side, side, channel]` uint8 of an 8-bit image's central square, or of all of it."""
-    image, kernel = _opaque(image, channels), Image.Resampling[interpolation.upper()]
+    image = _opaque(image, channels)
+    kernel = Image.Resampling[interpolation.upper()]
     if squash or image.size == (side, side):
         image = image.resize((side, side), kernel)
     elif crop:

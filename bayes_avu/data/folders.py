@@ -71,7 +71,8 @@ def _subfolders(folder: Path) -> list[Path]:
 
 def _is_image(file: Path, left_out: list[Path]) -> bool:
     """By its extension or its content. A file that may hold an unread picture joins `left_out`."""
-    suffix, hidden = file.suffix.lower(), is_hidden(file.name)
+    suffix = file.suffix.lower()
+    hidden = is_hidden(file.name)
     if suffix in IMAGE_SUFFIXES and not hidden:
         return True
     if suffix in _NO_PICTURES or not file.is_file():
@@ -174,7 +175,10 @@ def _labelled(root: Path, splits: dict[str, list[Path]]) -> Images:
     }
     marks = {folder: _review_marks(folder) for folder in holders}
     real_folder = functools.cache(Path.resolve)
-    rows, borrowed, guessed, unread = [], [], [], list[Path]()
+    rows = []
+    borrowed = []
+    guessed = []
+    unread = list[Path]()
     for entry in entries:
         name = _normal(entry.name)
         real = entry.resolve()
@@ -229,12 +233,13 @@ def _unwrapped(folder: Path, class_names: Sequence[str] = ()) -> Path:
 
 def split_folders(root: Path) -> dict[str, list[Path]]:
     """The folders that are named as splits. A plain `train` wins over `train_old`."""
-    folders, found = _image_folders(root), {}
+    folders = _image_folders(root)
+    by_split = {}
     for split in SPLIT_NAMES:
         plain = [folder for folder in folders if split_called(folder.name) == split]
         if named := plain or [folder for folder in folders if _split_in(folder.name) == split]:
-            found[split] = named
-    return found
+            by_split[split] = named
+    return by_split
 
 
 def _warn_outside(root: Path, used: Sequence[Path]) -> None:
@@ -292,7 +297,7 @@ def _inner_splits(root: Path, listed: Images) -> np.ndarray:
     return listed.columns["split"]
 
 
-def read_folder(root: Path, known: Sequence[str] = ()) -> Source:
+def read_folder(root: Path, known: Sequence[str]) -> Source:
     """Class folders: in `root`, or in a folder for each split.
 
     Args:
@@ -312,7 +317,8 @@ def read_folder(root: Path, known: Sequence[str] = ()) -> Source:
 def read_unlabelled_folder(root: Path) -> Images:
     """Every image below `root`, or below its `test/` if it has one."""
     folder = next((sub for sub in _subfolders(root) if split_called(sub.name) == "test"), root)
-    if not (paths := list(walk_images(folder))):
+    paths = list(walk_images(folder))
+    if not paths:
         raise ValueError(f"{folder} holds no images")
     return _listed(root, paths)
 

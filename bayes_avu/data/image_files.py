@@ -30,7 +30,8 @@ _KNOWN_BY_SUFFIX = {".tga": "TGA", ".dib": "DIB", ".pcx": "PCX"}
 FORMAT_NAMES = "JPEG, PNG, TIFF, HEIC, AVIF, WebP, JPEG 2000, JPEG XL, BMP, GIF, PNM, TGA, PCX"
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
-_JPEG_2000_HEADER, _JPEG_2000_DEPTH_OFFSET = b"\xff\x4f\xff\x51", 42
+_JPEG_2000_HEADER = b"\xff\x4f\xff\x51"
+_JPEG_2000_DEPTH_OFFSET = 42
 _ALPHA_MODES: dict[int, str] = {EXTRASAMPLE.ASSOCALPHA: "a", EXTRASAMPLE.UNASSALPHA: "A"}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -46,7 +47,8 @@ ValueRange = tuple[float, float]
 
 # A 12-bit picture that is scaled as a 16-bit one spans this many of the 255 levels.
 _FLAT_SPAN = 16
-_WHITE_16, _WHITE_32 = 2**16 - 1, 2**32 - 1
+_WHITE_16 = 2**16 - 1
+_WHITE_32 = 2**32 - 1
 
 
 class Picture(NamedTuple):
@@ -70,7 +72,8 @@ class Picture(NamedTuple):
 def _scaled(values: np.ndarray, declared: ValueRange, value_range: ValueRange | None) -> np.ndarray:
     """uint8 of the same shape. Values beyond a `value_range` are clipped."""
     low, high = value_range or declared
-    lowest, highest = values.min(), values.max()
+    lowest = values.min()
+    highest = values.max()
     if np.isnan(lowest):
         raise ValueError("some of its values are NaN")
     if value_range is None and not low <= lowest <= highest <= high:
@@ -94,7 +97,8 @@ def array_to_bytes(values: np.ndarray, value_range: ValueRange | None) -> np.nda
     _check_numbers(values)
     if values.dtype == np.uint8:
         return values
-    if (kind := values.dtype.kind) == "b":
+    kind = values.dtype.kind
+    if kind == "b":
         return values * np.uint8(255)
     white = 1 if kind == "f" else _WHITE_16 if (kind, values.itemsize) == ("u", 2) else 255
     return _scaled(values, (0, white), value_range)
@@ -103,7 +107,8 @@ def array_to_bytes(values: np.ndarray, value_range: ValueRange | None) -> np.nda
 def _declared_range(values: np.ndarray, bits: int) -> ValueRange:
     """Black and white, for a file's samples of that many bits."""
     _check_numbers(values)
-    if (kind := values.dtype.kind) == "f":
+    kind = values.dtype.kind
+    if kind == "f":
         return 0, 1
     if bits < 32:
         return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if kind == "i" else (0, 2**bits - 1)
@@ -155,7 +160,8 @@ def _from_samples(
     """`values` are `[height, width]` or `[height, width, sample]`, as the file stores them."""
     values = np.atleast_3d(values)
     mode = mode or ("L", "LA", "RGB", "RGBA")[values.shape[2] - 1]
-    deep, colours = bits > 8 or values.dtype.kind == "i", len(mode.rstrip("Aa"))
+    deep = bits > 8 or values.dtype.kind == "i"
+    colours = len(mode.rstrip("Aa"))
     if values.dtype == np.uint8 and bits == 8:
         pixels = values
     elif values.dtype == np.uint16 and bits == 16 and len(mode) > 1 and value_range is None:
@@ -174,15 +180,18 @@ def _from_samples(
 def _from_tiff_page(page: tifffile.TiffPage, value_range: ValueRange | None) -> Picture:
     planes, depth, height, width, samples = page.shaped
     values = page.asarray(squeeze=False, maxworkers=1)[:, 0].transpose(1, 2, 0, 3)
-    values, kind = values.reshape(height, width, planes * samples), page.photometric
-    bits, extras = int(np.max(page.bitspersample)), page.extrasamples
+    values = values.reshape(height, width, planes * samples)
+    kind = page.photometric
+    bits = int(np.max(page.bitspersample))
+    extras = page.extrasamples
     if isinstance(page.bitspersample, tuple):  # tifffile widens the likes of 5, 6 and 5 bits.
         bits = 8 * values.itemsize
     if kind == PHOTOMETRIC.PALETTE and page.colormap is not None:
         # Some programs write bytes into the palette's 16 bits.
         palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
         values = np.dstack([palette[values[..., 0].astype(int)].astype(np.uint8), values[..., 1:]])
-        values, bits = values.astype(np.uint8), 8
+        values = values.astype(np.uint8)
+        bits = 8
     grey = kind in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
     # Scientific programs store colour as three bands of grey.
     grey = grey and (values.shape[2] != 3 or any(extras))
@@ -209,7 +218,8 @@ def _pages(chain: Iterable[tifffile.TiffPage | tifffile.TiffFrame]) -> list[tiff
 
 def _read_tiff(file: IO[bytes], value_range: ValueRange | None, index: int | None) -> Picture:
     with tifffile.TiffFile(file, name="image") as tiff:
-        if not (pages := _pages(tiff.pages)):
+        pages = _pages(tiff.pages)
+        if not pages:
             raise ValueError("it is cut short, or holds no picture")
         if pages[0].is_reduced:  # A thumbnail may stand first, with the picture below it.
             pages += _pages(pages[0].pages or ())
@@ -245,7 +255,8 @@ def _load(image: Image.Image) -> None:
         image.load()
         return
     # If it knows the name, Pillow maps a plain TIFF file to memory, and garbles a turned one.
-    name, image.filename = image.filename, ""
+    name = image.filename
+    image.filename = ""
     try:
         image.load()
     finally:
@@ -254,7 +265,8 @@ def _load(image: Image.Image) -> None:
 
 def _deep_samples(image: Image.Image, value_range: ValueRange | None) -> Picture | None:
     """The picture of a file that is not yet loaded, if Pillow would change its values."""
-    if not (tiles := getattr(image, "tile", None)) or not (file := getattr(image, "fp", None)):
+    tiles = getattr(image, "tile", None)
+    if not tiles or not (file := getattr(image, "fp", None)):
         return None
     codec, _, start, arguments = tiles[0]
     colour = len(image.getbands()) > 1
@@ -269,11 +281,13 @@ def _deep_samples(image: Image.Image, value_range: ValueRange | None) -> Picture
     if image.format == "JPEG2000":
         content = _content(file)
         depth = content[content.index(_JPEG_2000_HEADER) + _JPEG_2000_DEPTH_OFFSET]
-        if (bits := (depth & 0x7F) + 1) > 8:
+        bits = (depth & 0x7F) + 1
+        if bits > 8:
             return _from_samples(imagecodecs.jpeg2k_decode(content), bits, value_range)
     stretched = codec in ("ppm", "ppm_plain") and image.mode != "1" and arguments[-1] > 255
     if stretched and (value_range or colour):
-        shape, content = (image.height, image.width, len(image.getbands())), _content(file, start)
+        shape = (image.height, image.width, len(image.getbands()))
+        content = _content(file, start)
         if codec == "ppm":
             values = np.frombuffer(content, ">u2", int(np.prod(shape)))
         else:
@@ -285,7 +299,8 @@ def _deep_samples(image: Image.Image, value_range: ValueRange | None) -> Picture
 
 def _from_pillow(image: Image.Image, value_range: ValueRange | None) -> Picture:
     _load(image)
-    tags, bits = getattr(image, "tag_v2", {}), _bits(image)
+    tags = getattr(image, "tag_v2", {})
+    bits = _bits(image)
     signed = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == tifffile.SAMPLEFORMAT.INT
     picture = Picture(image)
     if image.mode[0] in "IF" or signed:
@@ -316,7 +331,8 @@ def _other_frames(image: Image.Image) -> int:
 def read_file(source: Path | bytes, value_range: ValueRange | None) -> Picture:
     """The first frame of a file, or of its content, whatever its extension says."""
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-        if not (opening := file.read(12)):
+        opening = file.read(12)
+        if not opening:
             raise ValueError("it is empty")
         file.seek(0)
         if opening.startswith(_TIFF):

@@ -158,7 +158,6 @@ class Images:
         """The readable ones, and the uint8 `[image, ...]` that `keep` makes of their pixels."""
         places = list[int]()
         with progress_bar("Reading images", len(self), "image") as bar:
-            bar.leave = False
             for number, batch in enumerate(self.batches(_DECODED_AT_ONCE)):
                 pixels, readable = batch.read(**decoding)
                 part = keep(pixels)

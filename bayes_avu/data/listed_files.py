@@ -36,12 +36,12 @@ def _key(name: str) -> str:
 def _spellings(path: str) -> list[tuple[str, ...]]:
     """The parts of a path, as it stands and as Label Studio or a web address wraps it."""
     plain = path.replace("\\", "/")
-    found = [path, plain]
+    spellings = [path, plain]
     if wrapped := _UPLOAD.fullmatch(plain) or _LOCAL_FILE.fullmatch(plain):
-        found += [unquote(PurePosixPath(plain).name), unquote(wrapped[1])]
+        spellings += [unquote(PurePosixPath(plain).name), unquote(wrapped[1])]
     elif "://" in plain and (address := _ADDRESS.fullmatch(plain)):
-        found.append(unquote(address[1]))
-    return [PurePosixPath(name).parts for name in dict.fromkeys(found)]
+        spellings.append(unquote(address[1]))
+    return [PurePosixPath(name).parts for name in dict.fromkeys(spellings)]
 
 
 class _Tree:
@@ -60,15 +60,18 @@ class _Tree:
         return entries
 
     def files(self, base: Path, parts: Sequence[str]) -> list[Path]:
-        found = [base]
+        reached = [base]
         for part in parts:
-            near = [entry for folder in found for entry in self.entries(folder).get(_key(part), ())]
-            found = [entry for entry in near if part in (entry.name, entry.stem)] or near
-        return [path for path in found if path.is_file()]
+            near = [
+                entry for folder in reached for entry in self.entries(folder).get(_key(part), ())
+            ]
+            reached = [entry for entry in near if part in (entry.name, entry.stem)] or near
+        return [path for path in reached if path.is_file()]
 
 
 def _folders_below(root: Path) -> list[Path]:
-    level, folders = [root], list[Path]()
+    level = [root]
+    folders = list[Path]()
     for _ in range(_SEARCHED_LEVELS):
         below = (path for folder in level for path in sorted(folder.glob("*/")))
         level = [path for path in below if not (is_hidden(path.name) or is_output(path))]
@@ -84,10 +87,10 @@ def _from_root(row: Row, root: Path, tree: _Tree) -> list[Path]:
     for parts in _spellings(row["path"]):
         # One folder must still agree, since cameras give the same names on every day.
         for start in range(max(1, len(parts) - 1)):
-            if found := tree.files(root, parts[start:]):
-                return found
-        if len(parts) > 1 and (found := tree.files(root.absolute().parent, parts[-2:])):
-            return found
+            if files := tree.files(root, parts[start:]):
+                return files
+        if len(parts) > 1 and (files := tree.files(root.absolute().parent, parts[-2:])):
+            return files
     return []
 
 
@@ -105,7 +108,8 @@ def _search(rows: Sequence[Row], root: Path, tree: _Tree, table_name: str) -> li
     """Where the paths lead from the folders below `root`."""
     if root.name.lower() in _TABLE_FOLDERS:
         root = root.parent
-    holders, fits = defaultdict(list), list[dict[Path, list[Path]]]()
+    holders = defaultdict(list)
+    fits = list[dict[Path, list[Path]]]()
     words = {folder: _words(folder.relative_to(root)) for folder in _folders_below(root)}
     for folder in words:
         for key in tree.entries(folder):

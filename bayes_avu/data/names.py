@@ -104,9 +104,9 @@ def file_checksum(path: Path) -> str:
         return hashlib.sha256(bytes(path)).hexdigest()[:CHECKSUM_DIGITS]
 
 
-def expanded(given: str | os.PathLike[str]) -> Path:
+def expanded(typed: str | os.PathLike[str]) -> Path:
     """`~/photos` starts at home, but `~scan1.png` is a file's name."""
-    return Path(given if os.path.lexists(given) else os.path.expanduser(given))
+    return Path(typed if os.path.lexists(typed) else os.path.expanduser(typed))
 
 
 def _nearest_path(path: Path) -> str:
@@ -117,9 +117,10 @@ def _nearest_path(path: Path) -> str:
     return f". Did you mean {wrong.with_name(near[0]) / path.relative_to(wrong)}?" if near else ""
 
 
-def existing(given: str | Path) -> Path:
-    if not (path := expanded(given)).exists():
-        raise ValueError(f"no such file or folder: {given}{_nearest_path(path)}")
+def existing(typed: str | Path) -> Path:
+    path = expanded(typed)
+    if not path.exists():
+        raise ValueError(f"no such file or folder: {typed}{_nearest_path(path)}")
     return path
 
 
@@ -171,35 +172,40 @@ def match_class(cell: str, class_names: Sequence[str]) -> str | None:
         return cell
     for key in (_trimmed, folded, value_of):
         wanted = key(cell)
-        if len(found := [name for name in class_names if key(name) == wanted]) > 1:
+        matches = [name for name in class_names if key(name) == wanted]
+        if len(matches) > 1:
             raise ValueError(
-                f"{cell!r} could be the class {' or '.join(map(repr, found))}; spell it as one of "
-                "them, after an apostrophe if a spreadsheet changes it"
+                f"{cell!r} could be the class {' or '.join(map(repr, matches))}; spell it as one "
+                "of them, after an apostrophe if a spreadsheet changes it"
             )
-        if found:
-            return found[0]
+        if matches:
+            return matches[0]
     return None
 
 
 def _same_class(name: str) -> str:
     """Stricter than `value_of`: where no class is known yet, 7 and 007 may well be two."""
-    if len(trimmed := _trimmed(name)) <= _CASE_MATTERS:
+    trimmed = _trimmed(name)
+    if len(trimmed) <= _CASE_MATTERS:
         return trimmed
     return re.sub(r"^(-?\d+)\.0+$", r"\1", folded(name))
 
 
 def _merged(counts: Counter[str], where: Path | str) -> dict[str, str]:
     """Each spelling's class, which takes the name that most images have."""
-    groups, lookalikes = defaultdict(list), defaultdict(list)
+    groups = defaultdict(list)
+    lookalikes = defaultdict(list)
     for name in sorted(counts, key=lambda name: (-counts[name], len(name), name)):
         groups[_same_class(name)].append(name)
     for names in groups.values():
         lookalikes[value_of(names[0])].append(names[0])
-    for found, verdict in (
+    for grouping, verdict in (
         (groups, "spells a class in several ways, which count as the first"),
         (lookalikes, "has classes that differ only by case or by spelling, and stay apart"),
     ):
-        if sets := [" and ".join(map(repr, names)) for names in found.values() if len(names) > 1]:
+        if sets := [
+            " and ".join(map(repr, names)) for names in grouping.values() if len(names) > 1
+        ]:
             message = f"{where} {verdict}: {some(sets)}. Rename them if that is wrong"
             warn(message, DataWarning)
     return {name: names[0] for names in groups.values() for name in names}

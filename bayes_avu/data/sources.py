@@ -108,7 +108,8 @@ def _read_arrays(path: Path) -> Source:
     keys = _keys(arrays, path)
     if "train" not in keys or any(labels not in arrays for _, labels in keys.values()):
         raise ValueError(f"{path} lacks training images or labels. It holds {describe(arrays)}")
-    pixels, values = {}, {}
+    pixels = {}
+    values = {}
     for split, (images, labels) in keys.items():
         pixels[split] = _pixels(arrays[images], f"{images} in {path}")
         values[split] = _label_values(arrays[labels], len(pixels[split]), f"{labels} in {path}")
@@ -118,7 +119,8 @@ def _read_arrays(path: Path) -> Source:
     if len(classes) < 2:
         raise ValueError(f"{path} needs at least two classes")
     for split, labels_of_split in values.items():
-        if len(unknown := np.setdiff1d(labels_of_split, classes)):
+        unknown = np.setdiff1d(labels_of_split, classes)
+        if len(unknown):
             raise ValueError(f"{keys[split][1]} in {path} has unknown classes: {unknown.tolist()}")
     splits = {
         split: Images.from_pixels(split, pixels[split], np.searchsorted(classes, values[split]))
@@ -137,9 +139,12 @@ def _download(name: str, split: str, folder: str) -> tuple[Images, list[str]]:
         raise ValueError(f"cannot download {name} to {root}: {error}") from error
     pixels = dataset.data if isinstance(dataset.data, np.ndarray) else dataset.data.numpy()
     if name == "svhn":
-        pixels, labels, names = pixels.transpose(0, 2, 3, 1), dataset.labels, list("0123456789")
+        pixels = pixels.transpose(0, 2, 3, 1)
+        labels = dataset.labels
+        names = list("0123456789")
     else:
-        labels, names = np.array(list(map(int, dataset.targets))), dataset.classes
+        labels = np.array(list(map(int, dataset.targets)))
+        names = dataset.classes
     pixels = pixels.reshape(*pixels.shape[:3], -1)
     return Images.from_pixels(split, pixels, labels), names
 
@@ -294,7 +299,8 @@ class PublishedCorruptions:
     """
 
     def __init__(self, root: Path, class_names: list[str], fitted_on: Collection[str] = ()) -> None:
-        self.root, self.class_names = root, class_names
+        self.root = root
+        self.class_names = class_names
         self._as_arrays = (root / "labels.npy").is_file()
         self.cropped = not self._as_arrays  # ImageNet-C holds central crops.
         suffix = ".npy" if self._as_arrays else ""
@@ -322,14 +328,16 @@ class PublishedCorruptions:
         return images[kept]
 
     def _read_array(self, name: str, level: int) -> Images:
-        pixels, labels = _array(self.root / f"{name}.npy"), _array(self.root / "labels.npy")
+        pixels = _array(self.root / f"{name}.npy")
+        labels = _array(self.root / "labels.npy")
         count, remainder = divmod(len(pixels), len(LEVELS))
         if pixels.ndim != 4 or pixels.dtype != np.uint8 or remainder or len(labels) != len(pixels):
             raise ValueError(
                 f"{name}.npy must be uint8 [5 × images, height, width, channel], with a label for "
                 f"each; it is {pixels.dtype}{list(pixels.shape)}, with {len(labels)} labels"
             )
-        if (classes := int(labels.max()) + 1) != len(self.class_names):
+        classes = int(labels.max()) + 1
+        if classes != len(self.class_names):
             raise ValueError(
                 f"{self.root} has labels for {classes} classes, and the run has "
                 f"{len(self.class_names)}"

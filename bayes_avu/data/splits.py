@@ -30,11 +30,13 @@ def _deal(labels: np.ndarray, groups: np.ndarray, shares: np.ndarray, seed: int)
     order = np.random.default_rng(seed).permutation(len(counts))
     order = order[np.argsort(-counts[order].sum(1), kind="stable")]
     wanted = shares[:, None] * counts.sum(0).clip(1)
-    held, parts = np.zeros_like(wanted), np.empty(len(counts), int)
+    held = np.zeros_like(wanted)
+    parts = np.empty(len(counts), int)
     for turn, group in enumerate(order):
         fullness = ((held + counts[group] / 2) / wanted) @ counts[group]
         fullness += 1e-6 * held.sum(1) / shares
-        if (empty := held.sum(1) == 0).sum() >= len(order) - turn:
+        empty = held.sum(1) == 0
+        if empty.sum() >= len(order) - turn:
             fullness[~empty] = np.inf
         parts[group] = fullness.argmin()
         held[parts[group]] += counts[group]
@@ -48,15 +50,12 @@ def joined_groups(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
     return np.unique(connected_components(links, directed=False)[1][first], return_inverse=True)[1]
 
 
-def fold_numbers(
-    images: Images, folds: int, seed: int, copies: np.ndarray | None = None
-) -> np.ndarray:
-    """`[image]`. `copies` is from `copy_groups`. Without groups, equal images count as a group."""
+def fold_numbers(images: Images, folds: int, seed: int) -> np.ndarray:
+    """`[image]`. Without groups, equal images count as a group."""
     assert images.labels is not None
     groups = np.array(images.checksums()) if images.groups is None else images.groups
-    if copies is not None:
-        groups = joined_groups(groups, copies)
-    if (count := len(set(groups))) < 2:
+    count = len(set(groups))
+    if count < 2:
         raise ValueError(
             "cross-fitting needs at least 2 groups of images, and these are all of one group or "
             "copies of one picture; add others"
@@ -105,13 +104,13 @@ def cut(
 
 
 def make_splits(
-    given: dict[str, Images],
+    splits: dict[str, Images],
     *,
     validation: float,
     test: float,
     cut_from: str = "train",
     train_limit: int | None = None,
-    seed: int = 0,
+    seed: int,
     cross_fitted: bool = False,
     copies: np.ndarray | None = None,
 ) -> Splits:
@@ -119,17 +118,17 @@ def make_splits(
 
     Args:
         cross_fitted: Keep no validation images apart. Those that are given join the training ones.
-        copies: `[image]` from `copy_groups`, for the images of `given`, one split after another.
+        copies: `[image]` from `copy_groups`, for the images of `splits`, one split after another.
             No cut parts them. Copies that were given in different splits stay there.
     """
-    names = [name for images in given.values() for name in images.names]
+    names = [name for images in splits.values() for name in images.names]
     picture = dict(zip(names, range(len(names)) if copies is None else copies, strict=True))
 
     def divide(images: Images, count: int, purpose: str) -> tuple[Images, Images]:
         numbers = None if copies is None else np.array([picture[name] for name in images.names])
         return cut(images, count, seed, purpose, numbers)
 
-    parts = dict(given)
+    parts = dict(splits)
     missing = {n: share for n, share in (("test", test), ("val", validation)) if n not in parts}
     if cross_fitted:
         missing.pop("val", None)

@@ -72,13 +72,15 @@ def _estimate(net: nn.Module, layers: list[str], moments: ClassMoments, mix: Ten
     corrections: Corrections = {}
 
     def estimate(name: str, layer: Any, args: tuple) -> Tensor:
-        given = args[0].float()
-        axes, shape = (0, *range(2, given.ndim)), (-1, *[1] * (given.ndim - 2))
-        wanted_mean, wanted_variance = (t.to(given).view(shape) for t in moments.at_mix(name, mix))
-        mean = given.mean(axes).view(shape)
-        variance = (given - mean).square().mean(axes).view(shape)
-        share = len(given) / (len(given) + STORED_IMAGES)
-        mean, variance = wanted_mean.lerp(mean, share), wanted_variance.lerp(variance, share)
+        inputs = args[0].float()
+        axes = (0, *range(2, inputs.ndim))
+        shape = (-1, *[1] * (inputs.ndim - 2))
+        wanted_mean, wanted_variance = (t.to(inputs).view(shape) for t in moments.at_mix(name, mix))
+        mean = inputs.mean(axes).view(shape)
+        variance = (inputs - mean).square().mean(axes).view(shape)
+        share = len(inputs) / (len(inputs) + STORED_IMAGES)
+        mean = wanted_mean.lerp(mean, share)
+        variance = wanted_variance.lerp(variance, share)
         gain = ((wanted_variance + layer.eps) / (variance + layer.eps)).sqrt()
         corrections[name] = gain, wanted_mean - gain * mean
         return _correct(corrections, name, layer, args)
@@ -115,10 +117,10 @@ def predict_adapted(
     def adapt(layers: list[str], mix: Tensor) -> tuple[Tensor, Corrections, Describer]:
         net = source.mean_network()
         corrections = _estimate(net, layers, moments, mix)
-        describer = Describer(model.novelty.taps)
+        describer = Describer(model.novelty.watched)
         return describer(net, x).float().softmax(-1), corrections, describer
 
-    layers = moments.order
+    layers = list(moments.layers)
     probs, *_ = adapt(layers[: max(1, round(EARLY_SHARE * len(layers)))], usual_mix)
     probs, corrections, describer = adapt(layers, probs.mean(0))
     collapsed = plain_imbalance > _COLLAPSED[0]

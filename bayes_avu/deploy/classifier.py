@@ -256,7 +256,7 @@ def _append_noise(net: Any, _inputs: object, output: Any) -> Tensor:
     return torch.cat([means, net.log_noise.expand_as(means)], 1)
 
 
-def with_noise(net: nn.Module, targets: int | None = None) -> nn.Module:
+def with_noise(net: nn.Module, targets: int | None) -> nn.Module:
     """A copy that gives its noises' logarithms after its means.
 
     They are weights like any other, so that every guide, and NUTS, learns them.

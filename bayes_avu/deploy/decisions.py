@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from bayes_avu.data.images import as_tensor
 from bayes_avu.data.names import expanded
 from bayes_avu.deploy.adaptation import predict_adapted
 from bayes_avu.deploy.classifier import Classifier
-from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.policy import Policy, Verdict, even_batches, find_drift
 from bayes_avu.prediction.draws import draws_of
 from bayes_avu.prediction.features import ClassMoments
@@ -119,11 +118,8 @@ class Decisions(Sequence):
     def __len__(self) -> int:
         return len(self.label)
 
-    @overload
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
-    @overload
-    def __getitem__(self, index: slice | np.ndarray) -> "Decisions": ...
     def __getitem__(self, index: Any) -> Any:
+        """One image's row; or, for a slice, a mask or indices, those images' `Decisions`."""
         if isinstance(index, int | np.integer):
             return {name: getattr(self, name).item(index) for name in self.columns}
         rows = np.arange(len(self))[index].tolist()
@@ -138,13 +134,14 @@ class Decisions(Sequence):
         return f"<p>{self!r}</p>{DataFrame(self[:_SHOWN_ROWS]).round(3).to_html(index=False)}"
 
 
-def deciding_parts(model: Classifier) -> tuple[Preprocessing, DeferralRule]:
+def preprocessing_for(model: Classifier) -> Preprocessing:
     if model.preprocessing is None:
         raise ValueError(
             "the model does not know how images become its inputs; set model.preprocessing to a "
             "Preprocessing, or call predict on tensors"
         )
-    return model.preprocessing, model.policy.rule
+    _ = model.policy.rule  # Without one, this fails before any work.
+    return model.preprocessing
 
 
 def _adapting_parts(model: Classifier) -> tuple[ClassMoments, Outcomes]:
@@ -179,7 +176,7 @@ def named_items(images: Any) -> Iterator[tuple[str, Item]]:
     return ((os.fspath(i) if isinstance(i, str | os.PathLike) else "", i) for i in images)
 
 
-def _verdict(policy: Policy, prediction: Prediction) -> Verdict:
+def verdict_on(policy: Policy, prediction: Prediction) -> Verdict:
     return policy.decide(prediction.logits, prediction.novelty_by_layer, views=prediction.views)
 
 
@@ -193,15 +190,10 @@ def judge_drift(model: Classifier, decisions: Decisions, drifted: bool | None = 
     return Decisions(model.policy.with_drift(verdict, rows), decisions.path, model.class_names)
 
 
-def decisions_from(model: Classifier, paths: Sequence[str], prediction: Prediction) -> Decisions:
-    """The model's decisions on its own uncalibrated prediction, before drift is judged."""
-    return Decisions(_verdict(model.policy, prediction), paths, model.class_names)
-
-
 def _adapted(model: Classifier, x: Tensor, options: dict) -> Verdict:
     """The figures are the truer prediction's. To be accepted, a case must pass in both."""
     predictions = predict_adapted(model, x, *_adapting_parts(model), **options)
-    truer, stricter = (_verdict(model.policy, prediction) for prediction in predictions)
+    truer, stricter = (verdict_on(model.policy, prediction) for prediction in predictions)
     truer = replace(truer, novelty=stricter.novelty, unfamiliar=stricter.unfamiliar)
     return replace(truer, accept=model.policy.rule.accept(truer) & stricter.accept)
 
@@ -217,7 +209,8 @@ def decide_in_batches(
     max_memory_mb: int | None = None,
 ) -> Iterator[Decisions]:
     """As `Classifier.decide`, a batch at a time, and before drift is judged."""
-    (preprocessing, _), position = deciding_parts(model), 0
+    preprocessing = preprocessing_for(model)
+    position = 0
     options: dict[str, Any] = {"num_samples": num_samples, "max_memory_mb": max_memory_mb}
     if adapt and sequential:
         raise ValueError("adapting needs every draw of a batch, so it cannot stop sequentially")
@@ -233,7 +226,8 @@ def decide_in_batches(
         position += len(batch)
         if not readable:
             continue
-        paths, x = [batch[index][0] for index in readable], preprocessing(as_tensor(pixels))
+        paths = [batch[index][0] for index in readable]
+        x = preprocessing(as_tensor(pixels))
         if sequential:
             # It stops by the usual threshold even after drift, or the batch would move the figures.
             verdict = decide_sequentially(
@@ -242,7 +236,7 @@ def decide_in_batches(
         elif adapt:
             verdict = _adapted(model, x, options)
         else:
-            verdict = _verdict(model.policy, predict(model, x, **options))
+            verdict = verdict_on(model.policy, predict(model, x, **options))
         yield Decisions(verdict, paths, model.class_names)
 
 

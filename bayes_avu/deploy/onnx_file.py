@@ -20,10 +20,9 @@ from bayes_avu.core.uncertainty import apply_view
 from bayes_avu.data.decoding import decode_many
 from bayes_avu.data.sources import open_foreign
 from bayes_avu.deploy.classifier import Classifier, Ensemble
-from bayes_avu.deploy.decisions import deciding_parts, named_items
+from bayes_avu.deploy.decisions import named_items, preprocessing_for
 from bayes_avu.posthoc.deferral import stated_risk
-from bayes_avu.posthoc.novelty import Tap
-from bayes_avu.prediction.descriptors import summarise
+from bayes_avu.prediction.descriptors import summarise, watch
 from bayes_avu.prediction.draws import draws_of
 
 _GREY_WEIGHTS = (19595, 38470, 7471)  # Pillow's, in 65,536ths.
@@ -66,10 +65,14 @@ class OneDraw(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        source, self.preprocessing = draws_of(model), deciding_parts(model)[0]
-        self.net, self.novelty = source.mean_network().cpu(), model.novelty
+        source = draws_of(model)
+        self.preprocessing = preprocessing_for(model)
+        self.net = source.mean_network().cpu()
+        self.novelty = model.novelty
         self.masked = isinstance(model, Ensemble) and model.dropout
-        mean, changes, masks = _tensors(self.net), [], []
+        mean = _tensors(self.net)
+        changes = []
+        masks = []
         for net in map(source.network, range(source.num_draws)):
             drawn = _tensors(net)
             if {n: t.shape for n, t in drawn.items()} != {n: t.shape for n, t in mean.items()}:
@@ -113,25 +116,25 @@ class OneDraw(nn.Module):
 
     def forward(self, image: Tensor, varying: list[Tensor]) -> tuple[Tensor, ...]:
         """`[n, side, side, 3]` in 0 to 255, to `[n, class]` and perhaps `[n, dimension]`."""
-        x, others = self._inputs(image), iter(varying[len(self.names) :])
+        x = self._inputs(image)
+        others = iter(varying[len(self.names) :])
         if self.viewed:
             x = x.index_select(2, next(others)).index_select(3, next(others))
-        taps, seen = self.novelty.taps if self.novelty else (), dict[str, Tensor]()
+        watched = {entry.layer: entry for entry in self.novelty.watched} if self.novelty else {}
+        state = dict(zip(self.names, varying, strict=False))
         with ExitStack() as hooks:
             for layer in _dropouts(self.net) if self.masked else ():
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, y: y * next(others)))
-            for tap in taps:
-
-                def look(_: nn.Module, args: tuple, kwargs: dict, tap: Tap = tap) -> None:
-                    seen.setdefault(tap.layer, summarise(tap, (*args, *kwargs.values())[0]))
-
-                layer = self.net.get_submodule(tap.layer)
-                hooks.enter_context(layer.register_forward_pre_hook(look, with_kwargs=True))
-            state = dict(zip(self.names, varying, strict=False))
-            logits = functional_call(self.net, state, x)
+            logits, seen = watch(
+                self.net,
+                x,
+                watched,
+                look=lambda name, inputs: summarise(watched[name], inputs),
+                run=lambda net, x: functional_call(net, state, x),
+            )
         if self.novelty is None:
             return (logits,)
-        return logits, torch.cat([seen[tap.layer] for tap in taps], 1)
+        return logits, torch.cat([seen[name] for name in watched], 1)
 
 
 class Decider(nn.Module):
@@ -139,7 +142,8 @@ class Decider(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.novelty, self.policy = model.novelty, model.policy
+        self.novelty = model.novelty
+        self.policy = model.policy
         self.views = len(draws_of(model).views)
 
     def forward(
@@ -168,13 +172,14 @@ def require_onnx() -> None:
 
 def graph_inputs(model: Classifier, items: Any) -> Tensor:
     """uint8 `[image, side, side, 3]`, resized as the graph's caller must."""
-    pixels = torch.from_numpy(decode_many(items, **deciding_parts(model)[0].decoding)[0])
+    pixels = torch.from_numpy(decode_many(items, **preprocessing_for(model).decoding)[0])
     return pixels.expand(-1, -1, -1, 3).contiguous()
 
 
 def _metadata(model: Classifier) -> dict[str, str]:
-    shape, rule = deciding_parts(model)
-    side, fit = shape.decoded_size, "squash" if shape.squash else shape.rounding or "centre"
+    shape = preprocessing_for(model)
+    side = shape.decoded_size
+    fit = "squash" if shape.squash else shape.rounding or "centre"
     square = f"{side} × {side}"
     resizing = {
         "squash": f"resize all of it to {square}",
@@ -190,22 +195,23 @@ def _metadata(model: Classifier) -> dict[str, str]:
         "resize": f"Turn the image upright, bring it to 8-bit RGB with transparency on white, and "
         f"{resizing}. Use antialiased {shape.interpolation} interpolation.",
         "value_range": json.dumps(shape.value_range),
-        "risk_bound": json.dumps(stated_risk(rule)),
+        "risk_bound": json.dumps(stated_risk(model.policy.rule)),
         "max_miss": json.dumps(model.max_miss),
     }
 
 
 def write_graph(graph: "onnx.ModelProto", model: Classifier, path: Path) -> None:
-    graph.producer_name, graph.producer_version = MAKER, bayes_avu.__version__
+    graph.producer_name = MAKER
+    graph.producer_version = bayes_avu.__version__
     for key, value in _metadata(model).items():
         graph.metadata_props.add(key=key, value=value)
     write_bytes(path, graph.SerializeToString())
 
 
-def _check(model: Classifier, pixels: Tensor, found: dict[str, Tensor]) -> float:
+def _check(model: Classifier, pixels: Tensor, outputs: dict[str, Tensor]) -> float:
     wanted = model.decide(list(pixels.numpy()), drifted=False)
-    gap = float(np.abs(wanted.probs - found["probs"].numpy()).max())
-    novelty = found.get("novelty", torch.tensor(wanted.novelty))
+    gap = float(np.abs(wanted.probs - outputs["probs"].numpy()).max())
+    novelty = outputs.get("novelty", torch.tensor(wanted.novelty))
     same_novelty = np.allclose(wanted.novelty, novelty, TOLERANCE, _NOVELTY_TOLERANCE, True)
     if not (gap <= TOLERANCE and same_novelty):
         part = "novelty" if gap <= TOLERANCE else f"probabilities, by up to {gap:.2g}"
@@ -242,9 +248,11 @@ def export_onnx(model: Classifier, path: str | os.PathLike, *, images: Any = Non
         raise ValueError("export_onnx takes a model that can decide, such as load() returns")
     if images is None:
         images = list(open_foreign("fashion-mnist-sample").items[:CHECKED_IMAGES])
-    if not (items := [item for _, item in islice(named_items(images), CHECKED_IMAGES)]):
+    items = [item for _, item in islice(named_items(images), CHECKED_IMAGES)]
+    if not items:
         raise ValueError("there are no images to check the graph on")
-    pixels, graph = graph_inputs(model, items), in_chunks(draws_graph(OneDraw(model)))
+    pixels = graph_inputs(model, items)
+    graph = in_chunks(draws_graph(OneDraw(model)))
     add_decision(graph, model)
     gap = _check(model, pixels, runner(graph)(pixels))
     write_graph(graph, model, Path(path).expanduser())

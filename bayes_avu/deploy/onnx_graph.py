@@ -5,7 +5,8 @@ import logging
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +20,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_stati
 from torch import Tensor, nn
 
 from bayes_avu.deploy.classifier import Classifier
-from bayes_avu.deploy.decisions import deciding_parts
+from bayes_avu.deploy.decisions import preprocessing_for
 from bayes_avu.deploy.onnx_file import Decider, OneDraw
 from bayes_avu.errors import UnsupportedNetworkError
 from bayes_avu.prediction.predictive import predict
@@ -32,12 +33,20 @@ _COMPOSITE = {"CastLike", "CenterCropPad", "GroupNormalization", "HardSwish", "M
 _EXAMPLES = torch.export.Dim.DYNAMIC
 
 
-def _trace(module: nn.Module, args: tuple, shapes: Any, **options: Any) -> onnx.ModelProto:
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter and the quantiser warn of their own internals, also through the root logger."""
+    logging.disable(logging.WARNING)
     try:
-        logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):  # They concern torch's own internals.
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _trace(module: nn.Module, args: tuple, shapes: Any, **options: Any) -> onnx.ModelProto:
+    try:
+        with _quietly():
             program = torch.onnx.export(
                 module.eval(),
                 args,
@@ -49,8 +58,6 @@ def _trace(module: nn.Module, args: tuple, shapes: Any, **options: Any) -> onnx.
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedNetworkError(f"torch cannot export this network: {cause}") from error
-    finally:
-        logger.setLevel(level)
     assert program is not None
     traced = program.model_proto
     if used := _COMPOSITE.intersection(node.op_type for node in traced.graph.node):
@@ -65,7 +72,8 @@ def _trace(module: nn.Module, args: tuple, shapes: Any, **options: Any) -> onnx.
 
 
 def nodes_needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
+    wanted = set(outputs)
+    kept = []
     for node in reversed(nodes):
         if wanted.intersection(node.output):
             wanted.update(node.input)
@@ -80,16 +88,6 @@ def _renamed(node: onnx.NodeProto, names: set[str], prefix: str) -> onnx.NodePro
     for field in (copy.input, copy.output):
         field[:] = [prefix + name if name in names else name for name in field]
     return copy
-
-
-def _drop_nan_guards(graph: onnx.GraphProto) -> None:
-    """Attention is traced with a costly guard for wholly masked rows. An image has none."""
-    makers = {name: node for node in graph.node for name in node.output}
-    for node in graph.node:
-        if node.op_type == "Where" and all(name in makers for name in node.input[::2]):
-            test, value = makers[node.input[0]], makers[node.input[2]]
-            if (test.op_type, value.op_type) == ("IsNaN", "Softmax") and test.input == value.output:
-                node.op_type, node.input[:] = "Identity", value.output
 
 
 def in_chunks(draws: onnx.ModelProto, chunk: int | None = None) -> onnx.ModelProto:
@@ -127,8 +125,10 @@ class _Copies:
     """
 
     def __init__(self, traced: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> None:
-        self.traced, self.inputs = traced, inputs
-        self.nodes, self.values = list[onnx.NodeProto](), dict[str, Tensor]()
+        self.traced = traced
+        self.inputs = inputs
+        self.nodes = list[onnx.NodeProto]()
+        self.values = dict[str, Tensor]()
         self._made: dict[tuple, Sequence[str]] = {}
 
     def add(self, prefix: str, tensors: Sequence[Tensor], output: str) -> str:
@@ -137,9 +137,11 @@ class _Copies:
         self.values.update(zip(names.values(), tensors, strict=True))
         for node in nodes_needed(self.traced, [output]):
             inputs = [names.get(name, name) for name in node.input]
-            if (key := (node.name, *inputs)) not in self._made:
+            key = (node.name, *inputs)
+            if key not in self._made:
                 copy = _renamed(node, set(filter(None, node.output)), prefix)
-                copy.input[:], self._made[key] = inputs, copy.output
+                copy.input[:] = inputs
+                self._made[key] = copy.output
                 self.nodes.append(copy)
             names.update(zip(node.output, self._made[key], strict=True))
         return names[output]
@@ -153,7 +155,8 @@ def _name_by_content(tensor: Tensor) -> str:
 
 def _check_size(one: OneDraw) -> None:
     varying = {_name_by_content(t): t for tensors in one.draws for t in tensors}
-    if (size := sum(t.nbytes for t in (*one.net.parameters(), *varying.values()))) > MOST_BYTES:
+    size = sum(t.nbytes for t in (*one.net.parameters(), *varying.values()))
+    if size > MOST_BYTES:
         raise ValueError(
             f"{len(one.draws)} draws of this model take {size / 2**30:.1f} GB, and an ONNX file "
             "holds 2. Use fewer: bayes-avu train --from RUN --set prediction.draws=8 --out RUN2"
@@ -169,10 +172,12 @@ def draws_graph(one: OneDraw) -> onnx.ModelProto:
     # Copies, or the tracer would take each for the network's own parameter.
     arguments = (one.example(), [tensor.clone() for tensor in one.means])
     model = _trace(one, arguments, shapes, input_names=["chunk", *inputs], output_names=outputs)
-    _drop_nan_guards(graph := model.graph)
+    graph = model.graph
     copies = _Copies(graph.node, inputs)
-    nodes, values = copies.nodes, copies.values
-    values["first_axis"], each = torch.tensor([0], device="cpu"), []
+    nodes = copies.nodes
+    values = copies.values
+    values["first_axis"] = torch.tensor([0], device="cpu")
+    each = []
     for index, tensors in enumerate(one.draws):
         logits = copies.add(f"draw{index}/", tensors, outputs[0])
         nodes.append(helper.make_node("Unsqueeze", [logits, "first_axis"], [f"stacked{index}"]))
@@ -199,7 +204,8 @@ def draws_graph(one: OneDraw) -> onnx.ModelProto:
 
 def add_decision(network: onnx.ModelProto, model: Classifier) -> None:
     """Extend the result of `in_chunks` in place."""
-    decider, shape = Decider(model), deciding_parts(model)[0]
+    decider = Decider(model)
+    shape = preprocessing_for(model)
     blank = torch.zeros(2, shape.channels, shape.size, shape.size, device="cpu")
     example = {"logits": predict(model, blank, novelty=False).logits}
     if model.novelty is not None:
@@ -207,11 +213,13 @@ def add_decision(network: onnx.ModelProto, model: Classifier) -> None:
     if model.policy.rule.cautious_thresholds:
         example["drifted"] = torch.tensor(False, device="cpu")
     axes = {"logits": {1: _EXAMPLES}, "descriptors": {0: _EXAMPLES}}
-    shapes, names = {name: axes.get(name) for name in example}, list(decider(**example))
+    shapes = {name: axes.get(name) for name in example}
+    names = list(decider(**example))
     traced = _trace(
         decider, (), shapes, kwargs=example, input_names=list(example), output_names=names
     )
-    part, graph = traced.graph, network.graph
+    part = traced.graph
+    graph = network.graph
     if "drifted" in example:  # With a value of its own, an input is optional.
         graph.input.append(helper.make_tensor_value_info("drifted", TensorProto.BOOL, []))
         graph.initializer.append(helper.make_tensor("drifted", TensorProto.BOOL, [], [False]))
@@ -231,7 +239,8 @@ def add_decision(network: onnx.ModelProto, model: Classifier) -> None:
 def runner(graph: onnx.ModelProto) -> Callable[[Tensor], dict[str, Tensor]]:
     """From uint8 `[n, side, side, 3]` to the graph's outputs, in ONNX Runtime."""
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(
             graph.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -264,7 +273,8 @@ def _write_folded(draws: onnx.ModelProto, path: Path) -> None:
     """Until constants and BatchNorms are folded, most weights are not recognised as such."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.log_severity_level, options.optimized_model_filepath = 3, str(path)
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(path)
     onnxruntime.InferenceSession(draws.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
@@ -293,14 +303,11 @@ def quantised(draws: onnx.ModelProto, pixels: Tensor) -> onnx.ModelProto:
         _write_folded(draws, path := Path(scratch, "draws.onnx"))
         graph = onnx.load(path).graph
         convolutional = _weights_in(graph, "Conv") > _weights_in(graph, "MatMul", "Gemm")
-        logging.disable(logging.WARNING)  # It advises that very folding, through the root logger.
-        try:
+        with _quietly():
             if convolutional:
                 _round_convolutions(graph, path, pixels)
             else:
                 quantize_dynamic(path, path, ["MatMul"], **_ROUNDING)
-        finally:
-            logging.disable(logging.NOTSET)
         rounded = onnx.load(path)
     del rounded.graph.output[:]  # Shape inference has renamed their axes.
     rounded.graph.output.extend(draws.graph.output)

@@ -1,7 +1,6 @@
 """The ELBO with the accuracy-versus-uncertainty term."""
 
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -67,7 +66,9 @@ class _Step(SampleMessenger):
 
     def __init__(self, with_labels: bool, obs_site: str | None, analytic_kl: bool) -> None:
         super().__init__()
-        self.with_labels, self.obs_site, self.analytic_kl = with_labels, obs_site, analytic_kl
+        self.with_labels = with_labels
+        self.obs_site = obs_site
+        self.analytic_kl = analytic_kl
         self.subsamples: dict[str, Tensor] = {}
         self.skipped: set[str] = set()
 
@@ -109,7 +110,8 @@ def _take_analytic_kl(traces: TracePair, skipped: set[str]) -> Tensor | float:
     model_trace, guide_trace = traces
     kl: Tensor | float = 0.0
     for name in sorted(skipped):
-        prior, posterior = model_trace.nodes.get(name), guide_trace.nodes.get(name)
+        prior = model_trace.nodes.get(name)
+        posterior = guide_trace.nodes.get(name)
         if not _has_analytic_kl(prior, posterior):
             restore_log_prob(traces, name)
             continue
@@ -149,10 +151,10 @@ class _LossModule(ELBOModule):
         state.setdefault(f"{prefix}_extra_state", self.get_extra_state())
 
     def get_extra_state(self) -> Tensor:
-        return TermState(**self.elbo.state_dict()).as_tensor()
+        return self.elbo._term.state.as_tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.elbo.load_state_dict(asdict(TermState.from_tensor(state)))
+        self.elbo._term.state = TermState.from_tensor(state)
 
 
 class AvUCElbo(ParticleElbo):
@@ -203,7 +205,9 @@ class AvUCElbo(ParticleElbo):
         self._term = AvUCTerm(
             beta, threshold, variant, warmup_steps, ramp_steps, refit_steps, tolerance
         )
-        self.uncertainty, self.obs_site, self.analytic_kl = uncertainty, obs_site, analytic_kl
+        self.uncertainty = uncertainty
+        self.obs_site = obs_site
+        self.analytic_kl = analytic_kl
         self.term_tensor: Tensor | None = None
 
     @property

@@ -80,12 +80,14 @@ class WeightPrior(dist.Independent):
         centre = like.new_zeros((), dtype=dtype) if loc is None else loc.to(dtype)
         centre = torch.broadcast_tensors(centre, like)[0]
         prior = cls(dist.Normal(centre, deviation, validate_args=False), like.ndim, False)
-        prior.fixed_loc, prior.fixed_scale = loc, scale
+        prior.fixed_loc = loc
+        prior.fixed_scale = scale
         return prior
 
     def expand(self, batch_shape: torch.Size, _instance: Any = None) -> Self:
         expanded = super().expand(batch_shape, _instance)
-        expanded.fixed_loc, expanded.fixed_scale = self.fixed_loc, self.fixed_scale
+        expanded.fixed_loc = self.fixed_loc
+        expanded.fixed_scale = self.fixed_scale
         return expanded
 
 
@@ -107,7 +109,8 @@ class WeightPosterior(dist.Independent):
         return expanded
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        loc, scale = self.base_dist.loc, self.base_dist.scale
+        loc = self.base_dist.loc
+        scale = self.base_dist.scale
         noise = standard_normal((*sample_shape, *loc.shape), loc, self.generator)
         if not (sample_shape or self.batch_shape):
             noise = torch.empty_like(scale).copy_(noise)  # Mixed layouts are slow, both ways.
@@ -117,11 +120,15 @@ class WeightPosterior(dist.Independent):
         """KL(self ‖ prior), summed over the tensor, and over vectorised particles."""
         if is_transformed():
             return kl_divergence(self.base_dist, prior.base_dist).sum()
-        offset, scale, prior_scale = self.base_dist.loc, self.base_dist.scale, prior.fixed_scale
+        offset = self.base_dist.loc
+        scale = self.base_dist.scale
+        prior_scale = prior.fixed_scale
         if prior.fixed_loc is not None:
             offset = offset - prior.fixed_loc
         if isinstance(prior_scale, Tensor):
-            offset, scale, prior_scale = offset / prior_scale, scale / prior_scale, 1.0
+            offset = offset / prior_scale
+            scale = scale / prior_scale
+            prior_scale = 1.0
         return _NormalKl.apply(offset, scale, prior_scale)
 
 

@@ -50,7 +50,8 @@ class _Unwrapped(NamedTuple):
 
 
 def _unwrap(site: Site) -> _Unwrapped:
-    base, scale = site["fn"], site["scale"]
+    base = site["fn"]
+    scale = site["scale"]
     mask = None if site["mask"] is None else torch.as_tensor(site["mask"])
     while isinstance(base, Independent | MaskedDistribution):
         if isinstance(base, Independent):
@@ -111,7 +112,8 @@ def _particle_axes(site: Site) -> int:
 def check_and_clean_labels(site: Site) -> None:
     """Refuse labels that would broadcast, and put a valid value in place of masked ones."""
     base, mask, _ = _unwrap(site)
-    value, axes = site["value"], _particle_axes(site)
+    value = site["value"]
+    axes = _particle_axes(site)
     expected = _without_leading_ones(base.batch_shape[axes:] + base.event_shape)
     extra_particles = math.prod(base.batch_shape[: max(axes - 1, 0)]) > 1
     if extra_particles or _without_leading_ones(value.shape) != expected:

@@ -5,7 +5,6 @@ only where an example's output keeps the very distribution that a shared draw gi
 gradient keeps its mean.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,9 +12,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
 
-from bayes_avu._support.torch_internals import Watching, is_checkpointing, is_compiled, tensors_in
+from bayes_avu._support.torch_internals import (
+    Watching,
+    is_checkpointing,
+    is_compiled,
+    record_operations,
+)
 from bayes_avu.core.uncertainty import at_least_float32
 from bayes_avu.errors import warn
 from bayes_avu.inference.guide import scale_from_raw, standard_normal
@@ -47,21 +50,16 @@ def _layer_call(args: tuple, kwargs: dict) -> tuple[Tensor, Tensor, Tensor | Non
     return others.pop("input"), others.pop("weight"), others.pop("bias", None), args[3:], others
 
 
+@torch.no_grad()
 def _probe(net: nn.Module, x: Inputs) -> set[str]:
-    net, reads, by_layers = private_copy(net), Counter[int](), set[int]()
-
-    def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
-        result = operation(*args, **kwargs)
-        if tensors_in(result):
-            reads.update(map(id, tensors_in((args, kwargs))))
+    net = private_copy(net)
+    steps, reads = record_operations(lambda: call(net, x))
+    by_layers = set()
+    for operation, args, kwargs, _ in steps:
         if operation in _LAYERS:
             inputs, weight, bias, *_ = _layer_call(args, kwargs)
             if inputs.ndim >= weight.ndim and len(inputs) == len(x):
-                by_layers.update((id(weight), id(bias)))
-        return result
-
-    with torch.no_grad(), Watching(note):
-        call(net, x)
+                by_layers |= {id(weight), id(bias)}
     return {name for name, p in net.named_parameters() if id(p) in by_layers and reads[id(p)] == 1}
 
 
@@ -85,7 +83,7 @@ def _read_once(net: nn.Module, x: Inputs) -> set[str]:
     return _READ_ONCE[net][1]
 
 
-class PerExampleNoise(TorchFunctionMode):
+class PerExampleNoise(Watching):
     """While `net` runs on `x` with `draw` in place, gives each example a draw of its own."""
 
     def __init__(
@@ -96,15 +94,14 @@ class PerExampleNoise(TorchFunctionMode):
         x: Inputs,
         generator: torch.Generator | None,
     ) -> None:
-        super().__init__()
+        super().__init__(self._with_noise)
         names = _read_once(net, x)
         self._drawn = {id(drawn.value): drawn for name, drawn in draw.items() if name in names}
-        self._kind, self._examples, self._generator = kind, len(x), generator
+        self._kind = kind
+        self._examples = len(x)
+        self._generator = generator
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _with_noise(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if func not in _LAYERS:
             return func(*args, **kwargs)
         x, weight, bias, more, options = _layer_call(args, kwargs)
@@ -115,7 +112,8 @@ class PerExampleNoise(TorchFunctionMode):
         def layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return func(x, weight, bias, *more, **options)
 
-        weights, biases = self._drawn[id(weight)], self._drawn.get(id(bias))
+        weights = self._drawn[id(weight)]
+        biases = self._drawn.get(id(bias))
         mean = layer(x, weights.mean, bias if biases is None else biases.mean)
         # Pixels and tokens share their example's weights. Local noise would make them independent.
         if self._kind == "local" and x.ndim == 2:

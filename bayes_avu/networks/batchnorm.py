@@ -2,19 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from bayes_avu._support.torch_internals import (
-    Watching,
     batch_norm_layers,
     forward_hook_ids,
     reads_values,
+    record_operations,
     tensors_in,
 )
 from bayes_avu.errors import warn
@@ -38,9 +37,11 @@ def warn_if_batch_dependent(net: nn.Module) -> None:
 
 def prepare_for_estimation(net: nn.Module, names: Collection[str]) -> None:
     """Make these layers of a private copy record the plain average of the batches they see."""
-    like, layers = next(net.parameters()), batch_norm_layers(net)
+    like = next(net.parameters())
+    layers = batch_norm_layers(net)
     for layer in (layers[name] for name in names):
-        layer.momentum, layer.track_running_stats = None, True
+        layer.momentum = None
+        layer.track_running_stats = True
         if layer.running_mean is None:
             layer.running_mean = like.new_zeros(layer.num_features)
             layer.running_var = like.new_ones(layer.num_features)
@@ -122,7 +123,8 @@ class ReferenceInputs(nn.Module):
     def observe(self, batch: Tensor) -> None:
         if self.fixed:
             return
-        batch, kept = batch.detach(), self.inputs
+        batch = batch.detach()
+        kept = self.inputs
         capacity = reference_size(batch[0].numel())
         if kept is None or kept.shape[1:] != batch.shape[1:]:
             self.inputs = batch[:capacity].clone()
@@ -170,24 +172,19 @@ def foldable_pairs(net: nn.Module, x: Inputs) -> dict[str, str]:
     # A layer is known by a tensor of its own.
     owners = {id(m.weight): name for name, m in layers.items() if type(m) in _FOLDABLE}
     owners |= {id(m.running_mean): name for name, m in batch_norm_layers(net).items()}
-    made_by, reads, pairs = WeakIdKeyDictionary(), Counter[int | str](), dict[str, str]()
-
-    def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
-        result, given = operation(*args, **kwargs), tensors_in((args, kwargs))
-        reads["values"] += reads_values(operation)
-        if tensors_in(result):
-            reads.update(made_by.get(tensor, id(tensor)) for tensor in given)
-        if len(given) > 1 and id(given[1]) in owners:
-            if operation in _CONVOLUTIONS:
-                made_by[result] = f"output of {owners[id(given[1])]}"
-            elif operation is nn.functional.batch_norm and given[0] in made_by:
-                pairs[made_by[given[0]].removeprefix("output of ")] = owners[id(given[1])]
-        return result
-
-    with Watching(note):
-        call(net, x)
-    if reads["values"]:  # Other inputs may take another way.
-        return {}
+    steps, reads = record_operations(lambda: call(net, x))
+    made_by = {}
+    pairs = {}
+    for operation, args, kwargs, result in steps:
+        if reads_values(operation):  # Other inputs may take another way.
+            return {}
+        ids = list(map(id, tensors_in((args, kwargs))))
+        owner = owners.get(ids[1], "") if len(ids) > 1 else ""
+        if owner and operation in _CONVOLUTIONS:
+            made_by[id(result)] = owner
+        is_norm = owner and operation is nn.functional.batch_norm
+        if is_norm and ids[0] in made_by and reads[ids[0]] == reads[ids[1]] == 1:
+            pairs[made_by[ids[0]]] = owner
     names_of = Counter(id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False))
 
     def is_used_once(layer: nn.Module) -> bool:
@@ -198,7 +195,6 @@ def foldable_pairs(net: nn.Module, x: Inputs) -> dict[str, str]:
         conv: norm
         for conv, norm in pairs.items()
         if type(layers[norm]) is _FOLDABLE[type(layers[conv])]
-        and reads[f"output of {conv}"] == reads[id(layers[norm].running_mean)] == 1
         and is_used_once(layers[conv])
         and is_used_once(layers[norm])
     }

@@ -123,7 +123,8 @@ class _Copier:
 
     def _function(self, function: FunctionType) -> FunctionType:
         self.twins[id(function)] = function  # It may refer to itself.
-        code, scope = function.__code__, function.__globals__
+        code = function.__code__
+        scope = function.__globals__
         named = {name: scope.get(name) for name in code.co_names}
         parts = {
             name: self.twins[id(value)]

@@ -14,7 +14,7 @@ from torch import Tensor, jit, nn
 from torch.func import functional_call
 
 from bayes_avu._support import torch_internals
-from bayes_avu._support.torch_internals import Watching, tensors_in
+from bayes_avu._support.torch_internals import record_operations, tensors_in
 from bayes_avu.core.checks import (
     as_inputs,
     check_inputs,
@@ -219,9 +219,11 @@ def run_with(net: nn.Module, state: State, x: Inputs, has_ties: bool) -> Any:
 
 def refuse_reentrant_checkpoints(logits: Tensor) -> None:
     """That older kind of checkpointing cannot pass gradients to a draw, which is no leaf."""
-    nodes, seen = [logits.grad_fn], set()
+    nodes = [logits.grad_fn]
+    seen = set()
     while nodes:
-        if (node := nodes.pop()) is None or node in seen:
+        node = nodes.pop()
+        if node is None or node in seen:
             continue
         if node.name() == "CheckpointFunctionBackward":
             raise UnsupportedNetworkError(
@@ -243,25 +245,17 @@ def check_draw_is_read(net: nn.Module, draw: State, x: Inputs) -> None:
     A tensor that is not read may belong to a layer for training alone, such as a second head. It
     is a fault only if its layer reads a kept tensor instead, or if no drawn tensor is read at all.
     """
-    read: dict[int, Tensor] = {}
-
-    def note(operation: Callable, args: tuple, kwargs: dict) -> Any:
-        result = operation(*args, **kwargs)
-        if tensors_in(result):
-            # Small stand-ins would do, but holding the tensors keeps their ids from being reused.
-            read.update({id(tensor): tensor for tensor in tensors_in((args, kwargs))})
-        return result
-
-    with Watching(note):
-        net = private_copy(net, draw)
-    read = {id(tensor): tensor for tensor in draw.values() if id(tensor) in read}
+    # A layer may read its weights already as it changes its mode, to merge them.
+    copied: list[nn.Module] = []
+    _, early_reads = record_operations(lambda: copied.append(private_copy(net, draw)))
+    (net,) = copied
     if any(isinstance(layer, jit.ScriptModule) for layer in net.modules()):
         return  # Its operations cannot be watched.
     kept = {name: _kept_tensors(net.get_submodule(name.rpartition(".")[0])) for name in draw}
-    with Watching(note):
-        call(net, x)
+    _, reads = record_operations(lambda: call(net, x))
+    read = reads | early_reads
     unread = [name for name, tensor in draw.items() if id(tensor) not in read]
-    stale = [name for name in unread if any(id(tensor) in read for tensor in kept[name])]
+    stale = [name for name in unread if any(id(tensor) in reads for tensor in kept[name])]
     if stale or len(unread) == len(draw):
         raise UnsupportedNetworkError(
             f"in evaluation mode the network does not read {(stale or unread)[0]}, so its draws "

@@ -71,8 +71,10 @@ class Replay:
         self._lasting = set(map(id, [*net.parameters(), *net.buffers()]))
         self._steps: list[_Step] = []
         self._last_use: dict[str | int, int] = {}
-        self._count, self._with_gradients = 0, torch.is_grad_enabled()
-        self.usable, self.has_backbone = True, False
+        self._count = 0
+        self._with_gradients = torch.is_grad_enabled()
+        self.usable = True
+        self.has_backbone = False
 
     def record(self, forward: Callable[[], Any]) -> Any:
         with Watching(self._note):
@@ -86,11 +88,11 @@ class Replay:
         return output
 
     def _note(self, operation: Callable, args: tuple, kwargs: dict) -> Any:
-        given = tensors_in((args, kwargs))
-        if not any(tensor in self._slots for tensor in given):
+        inputs = tensors_in((args, kwargs))
+        if not any(tensor in self._slots for tensor in inputs):
             result = operation(*args, **kwargs)
             if not self._steps and isinstance(result, Tensor):
-                self.has_backbone |= any(id(t) in self._lasting and t.ndim > 1 for t in given)
+                self.has_backbone |= any(id(t) in self._lasting and t.ndim > 1 for t in inputs)
             return result
         written = written_by(operation, args, kwargs)
         if not written and not tensors_in(result := operation(*args, **kwargs)):
@@ -114,7 +116,8 @@ class Replay:
             inside = (value.start, value.stop) if isinstance(value, slice) else value
             self.usable &= not any(tensor in self._slots for tensor in tensors_in(inside))
             return value
-        if (slot := self._slots.get(value)) is not None:
+        slot = self._slots.get(value)
+        if slot is not None:
             self._last_use[slot.key] = len(self._steps)
             return slot
         if any(value is target for target in written):
@@ -146,13 +149,13 @@ class Replay:
 def agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
     """Whether a fast path runs, and gives the plain path's logits but for rounding."""
     try:
-        found = attempt()
+        logits = attempt()
     except Exception:  # Such as `.view` on channels-last data, or an operation that vmap lacks.
         return False
     # GPUs convolve float32 at about half precision by default.
     epsilon = torch.finfo(expected.dtype if expected.is_cpu else torch.float16).eps
     tolerance = epsilon**0.5 * expected.nan_to_num(0, 0, 0).abs().max().item()
-    return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
+    return logits.shape == expected.shape and torch.allclose(logits, expected, 0, tolerance)
 
 
 # For each network, the batch of this step and its replay.

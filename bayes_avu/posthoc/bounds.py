@@ -20,9 +20,9 @@ def risk_bound(errors: float, accepted: float, failure_rate: float) -> float:
     return float(betaincinv(errors + 1, accepted - errors, 1 - failure_rate))
 
 
-def exact_interval(count: int, total: int, failure_rate: float = 0.05) -> tuple[float, float]:
-    """The two-sided Clopper-Pearson interval of a share."""
-    tail = failure_rate / 2
+def exact_interval(count: int, total: int) -> tuple[float, float]:
+    """The two-sided 95% Clopper-Pearson interval of a share."""
+    tail = 0.025
     return 1 - risk_bound(total - count, total, tail), risk_bound(count, total, tail)
 
 
@@ -39,7 +39,8 @@ def anytime_interval(errors: int, total: int, failure_rate: float) -> tuple[floa
     def excess(rate: float) -> float:
         return mixture - errors * math.log(rate) - (total - errors) * math.log1p(-rate)
 
-    least, most = 1e-12, 1 - 1e-12
+    least = 1e-12
+    most = 1 - 1e-12
     seen = min(max(errors / total, least), most)
     low = brentq(excess, least, seen) if excess(least) > 0 else 0.0
     return low, brentq(excess, seen, most) if excess(most) > 0 else 1.0

@@ -26,7 +26,8 @@ from bayes_avu.posthoc.bounds import (
 
 OUTLIER_NOVELTY = 4.0
 """In standard deviations. A few cases beyond this do not set the gate."""
-_OUTLIERS, _OUTLIER_SHARE = 5, 0.03
+_OUTLIERS = 5
+_OUTLIER_SHARE = 0.03
 # Ties may move the share that is deferred by this much without a warning.
 _BUDGET_TOLERANCE = 0.01
 # Photos from other cameras stay below this novelty. Beyond it, sureness means nothing.
@@ -45,7 +46,8 @@ class UncertifiedWarning(DeferralWarning):
         self, message: str, classes: Iterable[int] = (), more_labels: int | None = None
     ) -> None:
         super().__init__(message)
-        self.classes, self.more_labels = tuple(classes), more_labels
+        self.classes = tuple(classes)
+        self.more_labels = more_labels
 
 
 def _check_tolerance(prediction: Scored) -> None:
@@ -127,15 +129,11 @@ class DeferralRule:
         """Which of `[example]` uncertainties lie within their predicted class's threshold."""
         return uncertainty.double() <= self.thresholds_for(predicted)
 
-    def stops(self, novelty: Tensor) -> Tensor:
-        """Which of `[example]` novelties the gate stops."""
-        return novelty.double() > (math.inf if self.novelty_limit is None else self.novelty_limit)
-
     def unfamiliar(self, prediction: Scored) -> Tensor:
         """`[example]` booleans: the cases that the gate defers."""
         outcomes = prediction.outcomes
-        if outcomes.novelty is not None:
-            return self.stops(outcomes.novelty)
+        if self.novelty_limit is not None and outcomes.novelty is not None:
+            return outcomes.novelty.double() > self.novelty_limit
         if self.novelty_limit is not None and len(outcomes):
             warn(
                 "the rule has a gate, but this prediction has no novelty, so the gate is left "
@@ -212,6 +210,11 @@ def _weight(outcomes: Outcomes) -> float:
     return 1 / outcomes.group_sizes().mean().item()
 
 
+def _both_counts(outcomes: Outcomes) -> list[tuple[Outcomes, float]]:
+    """The cases and the weight of each, in the two ways that a bound must pass if it has groups."""
+    return [(outcomes.one_of_each_group(), 1), (outcomes, _weight(outcomes))]
+
+
 def _chosen_classes(per_class: bool | Iterable[int], num_classes: int) -> set[int]:
     if isinstance(per_class, bool):
         return set(range(num_classes)) if per_class else set()
@@ -247,7 +250,7 @@ def miss_threshold(
     if not len(members):
         return DEFER_ALL
     thresholds = []
-    for cases, weight in ((members.one_of_each_group(), 1), (members, _weight(members))):
+    for cases, weight in _both_counts(members):
         mistakes = np.sort(cases.uncertainty(uncertainty)[~cases.correct].double().numpy())
         counts = weight * np.arange(len(mistakes) + 1)
         passing = int((p_value(counts, np.array(weight * len(cases)), rate) <= failure_rate).sum())
@@ -259,9 +262,7 @@ def cases_lacking(outcomes: Outcomes, label: int, rate: float, failure_rate: flo
     """How many more of a class, or groups with it, any bound on its misses needs."""
     members = outcomes[require_labels(outcomes.labels) == label]
     count = (
-        min(len(members.one_of_each_group()), len(members) * _weight(members))
-        if len(members)
-        else 0
+        min(len(cases) * weight for cases, weight in _both_counts(members)) if len(members) else 0
     )
     return math.ceil(fewest_cases(rate, failure_rate) - count)
 
@@ -303,7 +304,9 @@ def _for_risk(
     failure_rate /= sum(map(bool, class_sets))
     independent = outcomes.one_of_each_group()
     weight = _weight(outcomes)
-    thresholds, uncertified, factor = [], [], 0.0
+    thresholds = []
+    uncertified = []
+    factor = 0.0
     for classes, limit in zip(class_sets, limits, strict=True):
         certified = certify(*_ranked(independent, rule, classes), max_risk, failure_rate)
         ordered, wrong = _ranked(outcomes, rule, classes)
@@ -328,10 +331,13 @@ def _for_risk(
         ]
         if len(deferred) < len(uncertified):
             deferred.append("the other classes" if rule.per_class else "every case")
-        data, unit = f"{len(outcomes)} examples", "cases"
+        data = f"{len(outcomes)} examples"
+        unit = "cases"
         if len(independent) < len(outcomes):
-            data, unit = f"{data} in {len(independent)} groups, which count once each,", "groups"
-        more, remedy = None, "more labels are unlikely to help"
+            data = f"{data} in {len(independent)} groups, which count once each,"
+            unit = "groups"
+        more = None
+        remedy = "more labels are unlikely to help"
         if factor < math.inf:
             more = math.ceil((factor - 1) * len(outcomes))
             remedy = f"about {more:,} more labelled examples, of new {unit}, would do"
@@ -375,7 +381,7 @@ def _for_budget(
     if sample.labels is None:
         return rule
     bounds = []
-    for cases, weight in ((sample.one_of_each_group(), 1), (sample, _weight(sample))):
+    for cases, weight in _both_counts(sample):
         wrong = ~cases.correct[rule.accept(cases)]
         bounds.append(risk_bound(weight * wrong.sum().item(), weight * len(wrong), failure_rate))
     return replace(rule, risk_bound=max(bounds))

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu.core.choices import DEFAULT_FALSE_ALARM, check_share
@@ -14,14 +15,20 @@ MOST_REFERENCES = 2000
 _EARLY_WINDOWS = 10
 # The latest batch is also tested whole, which shows a small share of strange inputs. A small batch
 # waits for more, and is tested with the inputs before it.
-_BATCHES_SHARE, _BETWEEN_BATCHES, _SHORTEST_BATCH = 0.6, 64, 200
+_BATCHES_SHARE = 0.6
+_BETWEEN_BATCHES = 64
+_SHORTEST_BATCH = 200
 # Lehmann's alternatives: a new score is like the largest of k old ones, or has a tail heavier by θ.
-_MAXIMA, _TAILS = np.array([3.0, 10.0, 50.0]), np.array([0.5, 0.25, 0.08])
+_MAXIMA = np.array([3.0, 10.0, 50.0])
+_TAILS = np.array([0.5, 0.25, 0.08])
 # How a test's rate is shared among those two, and the model of classes with few references.
-_MAXIMA_SHARE, _TAILS_SHARE, _MODEL_SHARE = 0.65, 0.25, 0.1
+_MAXIMA_SHARE = 0.65
+_TAILS_SHARE = 0.25
+_MODEL_SHARE = 0.1
 _ENOUGH_REFERENCES = 10
 # The model's alternatives: shifts in standard deviations, and the shares of classes that they hit.
-_SHIFTS, _SHARES_HIT = np.array([1.0, 2.0, 4.0]), np.array([0.95, 0.1])
+_SHIFTS = np.array([1.0, 2.0, 4.0])
+_SHARES_HIT = np.array([0.95, 0.1])
 _UNKNOWN_CLASS = -1
 
 
@@ -34,10 +41,6 @@ def _scores(prediction: Any) -> tuple[np.ndarray, np.ndarray]:
         )
     outcomes = outcomes.one_of_each_group()
     return outcomes.novelty.double().numpy(), outcomes.predicted.numpy()
-
-
-def _log_mean_exp(values: np.ndarray) -> np.ndarray:
-    return np.logaddexp.reduce(values) - math.log(len(values))
 
 
 def _best_log_ratio(new: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> float:
@@ -62,7 +65,8 @@ def _rank_evidence(scores: np.ndarray, classes: np.ndarray, new: np.ndarray) -> 
     Ties count against it.
     """
     rising = np.lexsort((~new, scores))
-    new, classes = new[rising], classes[rising]
+    new = new[rising]
+    classes = classes[rising]
     return max(
         _best_log_ratio(new[::-1], classes[::-1], _MAXIMA) + math.log(_MAXIMA_SHARE),
         _best_log_ratio(new, classes, _TAILS) + math.log(_TAILS_SHARE),
@@ -77,7 +81,8 @@ class _ClassLevels:
 
     def __init__(self, scores: np.ndarray, classes: np.ndarray, num_classes: int) -> None:
         counts = np.bincount(classes, minlength=num_classes)
-        present, self.few = counts > 0, counts < _ENOUGH_REFERENCES
+        present = counts > 0
+        self.few = counts < _ENOUGH_REFERENCES
         # Junk among the references must not hide a shift.
         tame = scores.clip(max=np.quantile(scores, 0.98, method="higher"))
         self.variance = max(tame.var() * (1 + 10 / len(scores)), 1e-4)
@@ -94,7 +99,8 @@ class _ClassLevels:
 
     def evidence(self, scores: np.ndarray, classes: np.ndarray) -> float:
         """The log likelihood ratio for a rise in the classes with few references."""
-        scores, classes = scores[self.few[classes]], classes[self.few[classes]]
+        scores = scores[self.few[classes]]
+        classes = classes[self.few[classes]]
         present, members, counts = np.unique(classes, return_inverse=True, return_counts=True)
         deviation = math.sqrt(self.variance)
         excess = (scores - self.levels[classes]).clip(max=8 * deviation)
@@ -104,7 +110,8 @@ class _ClassLevels:
         shifts = _SHIFTS[:, None, None] * deviation / errors
         hit = _SHARES_HIT[:, None]
         ratios = np.logaddexp(np.log1p(-hit), np.log(hit) + shifts * (rises - shifts / 2))
-        return float(_log_mean_exp(ratios.sum(-1).ravel())) + math.log(_MODEL_SHARE)
+        totals = ratios.sum(-1)
+        return logsumexp(totals, b=_MODEL_SHARE / totals.size)
 
 
 class DriftMonitor:
@@ -135,13 +142,17 @@ class DriftMonitor:
         if not len(scores):
             raise ValueError("the reference is empty; give the predictions of held-out inputs")
         kept = np.random.default_rng(0).permutation(len(scores))[:MOST_REFERENCES]
-        self._scores, self._classes = scores[kept], classes[kept]
+        self._scores = scores[kept]
+        self._classes = classes[kept]
         self._levels = _ClassLevels(self._scores, self._classes, reference.num_classes)
         self.false_alarm = false_alarm
-        self.seen, self.evidence = 0, 0.0
+        self.seen = 0
+        self.evidence = 0.0
         self.alarmed_at: int | None = None
-        self._batches, self._last_batch_end = 0, 0
-        self._recent_scores, self._recent_classes = scores[:0], classes[:0]
+        self._batches = 0
+        self._last_batch_end = 0
+        self._recent_scores = scores[:0]
+        self._recent_classes = classes[:0]
 
     @property
     def alarmed(self) -> bool:
@@ -160,7 +171,8 @@ class DriftMonitor:
         order = np.random.default_rng(derive_seed("drift", self.seen)).permutation(len(scores))
         scores = np.concatenate([self._recent_scores, scores[order]])
         classes = np.concatenate([self._recent_classes, classes[order]])
-        first, step = self.seen - len(self._recent_scores), WINDOWS[0]
+        first = self.seen - len(self._recent_scores)
+        step = WINDOWS[0]
         for end in range(self.seen // step * step + step, first + len(scores) + 1, step):
             for length in (length for length in WINDOWS if not end % length):
                 # These shares add up to 1 over all windows of all lengths.
@@ -170,25 +182,28 @@ class DriftMonitor:
                 self._test(scores[window], classes[window], end, share * (1 - _BATCHES_SHARE))
         self.seen += len(order)
         if self.seen >= self._last_batch_end + _BETWEEN_BATCHES:
-            self._batches, self._last_batch_end = self._batches + 1, self.seen
+            self._batches = self._batches + 1
+            self._last_batch_end = self.seen
             share = _BATCHES_SHARE / (self._batches * (self._batches + 1))
             batch = slice(-max(len(order), _SHORTEST_BATCH), None)
             self._test(scores[batch], classes[batch], self.seen, share)
-        self._recent_scores, self._recent_classes = scores[-WINDOWS[-1] :], classes[-WINDOWS[-1] :]
+        self._recent_scores = scores[-WINDOWS[-1] :]
+        self._recent_classes = classes[-WINDOWS[-1] :]
         return self.alarmed
 
     def _test(self, scores: np.ndarray, classes: np.ndarray, end: int, share: float) -> None:
         if self.alarmed or not (known := classes != _UNKNOWN_CLASS).any():
             return
-        scores, classes = scores[known], classes[known]
+        scores = scores[known]
+        classes = classes[known]
         peers = np.bincount(classes, minlength=len(self._levels.few))[self._classes] > 0
         new = np.repeat([False, True], [peers.sum(), len(scores)])
-        found = _rank_evidence(
+        log_ratio = _rank_evidence(
             np.append(self._scores[peers], scores), np.append(self._classes[peers], classes), new
         )
         if self._levels.few[classes].any():
-            found = max(found, self._levels.evidence(scores, classes))
-        self.evidence = max(self.evidence, found / -math.log(self.false_alarm * share))
+            log_ratio = max(log_ratio, self._levels.evidence(scores, classes))
+        self.evidence = max(self.evidence, log_ratio / -math.log(self.false_alarm * share))
         if self.evidence >= 1:
             self.alarmed_at = end
 

@@ -59,7 +59,8 @@ class Gaussian:
         # In single precision it can fail to converge where many channels are dead.
         values, vectors = (part.float() for part in torch.linalg.eigh(gram.double() / count))
         kept = min(MOST_AXES, int((values > (1e-5 * values[-1]).clamp_min(1e-9)).sum()))
-        values, axes = values.flip(0).clamp_min(0), vectors.flip(1)[:, :kept]
+        values = values.flip(0).clamp_min(0)
+        axes = vectors.flip(1)[:, :kept]
         if wide:
             axes = points.T @ axes / (count * values[:kept]).sqrt()
 
@@ -79,19 +80,21 @@ class Gaussian:
 
 
 Descriptors = Sequence[Tensor]
-"""One `[example, dimension]` tensor for each tap."""
+"""One `[example, dimension]` tensor for each watched layer."""
 
 FEWEST_EXAMPLES = 4
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 200
 _LEAST_DEVIATION = 0.01
 # Junk is this many robust deviations above the median log distance, and at least this far.
-_JUNK_DEVIATIONS, _JUNK_MARGIN = 5.0, 0.7
+_JUNK_DEVIATIONS = 5.0
+_JUNK_MARGIN = 0.7
 # More strange examples than this are a kind of input, and no accident.
-_JUNK_COUNT, _JUNK_SHARE = 5, 0.03
+_JUNK_COUNT = 5
+_JUNK_SHARE = 0.03
 
 
-class Tap(NamedTuple):
+class WatchedLayer(NamedTuple):
     """A layer whose input is watched, and which axes of that input hold examples and channels."""
 
     layer: str
@@ -106,11 +109,13 @@ def _log_distances(gaussians: Sequence[Gaussian], descriptors: Descriptors) -> T
 
 def _without_junk(distances: Tensor) -> Tensor:
     """The numbers of the examples that stay, by their `[example]` log distances."""
-    excess, count = distances - distances.median(), len(distances)
+    excess = distances - distances.median()
+    count = len(distances)
     limit = (_JUNK_DEVIATIONS * 1.4826 * excess.abs().median()).clamp_min(_JUNK_MARGIN)
     most = min(max(_JUNK_COUNT, int(_JUNK_SHARE * count)), count // 5)
     # A small class may lie beyond the limit too. Junk must then stand clear of that class.
-    if (strangest_kept := excess.kthvalue(count - most).values) > limit:
+    strangest_kept = excess.kthvalue(count - most).values
+    if strangest_kept > limit:
         limit = strangest_kept + _JUNK_MARGIN
     return (excess <= limit).nonzero()[:, 0]
 
@@ -126,7 +131,8 @@ def _rough_distances(points: Tensor) -> Tensor:
 def _held_out_distances(descriptors: Descriptors) -> Tensor:
     """`[example, layer]`, from fits that did not see them. A fit flatters its own examples."""
     count = len(descriptors[0])
-    folds, parts = torch.arange(count, device="cpu") % _FOLDS, []
+    folds = torch.arange(count, device="cpu") % _FOLDS
+    parts = []
     for fold in folds.unique():
         gaussians = [Gaussian.fit(points[folds != fold]) for points in descriptors]
         parts.append(_log_distances(gaussians, [points[folds == fold] for points in descriptors]))
@@ -146,7 +152,8 @@ class Domain:
     @classmethod
     @torch.autocast("cpu", enabled=False)
     def fit(cls, descriptors: Descriptors) -> Self:
-        if (count := len(descriptors[0])) < FEWEST_EXAMPLES:
+        count = len(descriptors[0])
+        if count < FEWEST_EXAMPLES:
             raise ValueError(f"novelty needs at least {FEWEST_EXAMPLES} examples; got {count}")
         descriptors = [points.detach().cpu().float() for points in descriptors]
         rough = torch.stack([_rough_distances(points) for points in descriptors]).mean(0)
@@ -173,12 +180,12 @@ class Novelty:
     about 0.
     """
 
-    taps: tuple[Tap, ...]
+    watched: tuple[WatchedLayer, ...]
     domains: tuple[Domain, ...]
 
     @classmethod
-    def fit(cls, taps: Sequence[Tap], descriptors: Descriptors) -> Self:
-        return cls(tuple(taps), ()).widened(descriptors)
+    def fit(cls, watched: Sequence[WatchedLayer], descriptors: Descriptors) -> Self:
+        return cls(tuple(watched), ()).widened(descriptors)
 
     @property
     def sizes(self) -> list[int]:
@@ -203,17 +210,17 @@ class Novelty:
     def _check(self, descriptors: Descriptors) -> None:
         sizes = [points.shape[-1] for points in descriptors]
         fitted = self.sizes if self.domains else sizes
-        if sizes != fitted or len(sizes) != len(self.taps):
+        if sizes != fitted or len(sizes) != len(self.watched):
             raise ValueError(
                 f"this novelty belongs to another network or input shape: it watches "
-                f"{len(self.taps)} layers of sizes {fitted}, and got {sizes}"
+                f"{len(self.watched)} layers of sizes {fitted}, and got {sizes}"
             )
 
     def __repr__(self) -> str:
-        return f"Novelty({len(self.taps)} layers, {len(self.domains)} domains)"
+        return f"Novelty({len(self.watched)} layers, {len(self.domains)} domains)"
 
     def tensors(self) -> dict[str, Tensor]:
-        """With `taps`, all that `from_tensors` needs."""
+        """With `watched`, all that `from_tensors` needs."""
         tensors: dict[str, Tensor] = {}
         for index, domain in enumerate(self.domains):
             tensors |= {f"{index}/centre": domain.centre, f"{index}/spread": domain.spread}
@@ -222,13 +229,15 @@ class Novelty:
         return tensors
 
     @classmethod
-    def from_tensors(cls, taps: Sequence[Sequence], tensors: Mapping[str, Tensor]) -> Self:
+    def from_tensors(cls, watched: Sequence[Sequence], tensors: Mapping[str, Tensor]) -> Self:
         def domain(index: int) -> Domain:
             gaussians = tuple(
                 Gaussian(*(tensors[f"{index}/{layer}/{part.name}"] for part in fields(Gaussian)))
-                for layer in range(len(taps))
+                for layer in range(len(watched))
             )
             return Domain(gaussians, tensors[f"{index}/centre"], tensors[f"{index}/spread"])
 
         count = sum(name.endswith("/centre") for name in tensors)
-        return cls(tuple(Tap(*tap) for tap in taps), tuple(map(domain, range(count))))
+        return cls(
+            tuple(WatchedLayer(*entry) for entry in watched), tuple(map(domain, range(count)))
+        )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -17,7 +17,7 @@ from bayes_avu.errors import CalibrationWarning, warn
 from bayes_avu.posthoc.bounds import DEFER_ALL
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.drift import DriftMonitor
-from bayes_avu.posthoc.temperature import Calibration, calibration_from
+from bayes_avu.posthoc.temperature import AdaptiveCalibration, Calibration
 
 
 @dataclass(frozen=True)
@@ -212,15 +212,12 @@ class Policy:
             drifted=drifted.expand_as(accept),
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        """As files store it."""
-        return asdict(self)
-
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Policy":
         calibration, rule, sets = map(content.get, ("calibration", "deferral", "candidates"))
+        kind = AdaptiveCalibration if calibration and "slopes" in calibration else Calibration
         return cls(
-            calibration_from(calibration) if calibration else None,
-            DeferralRule(**rule) if rule else None,
-            CandidateSets(**sets) if sets else None,
+            calibration and kind(**calibration),
+            rule and DeferralRule(**rule),
+            sets and CandidateSets(**sets),
         )

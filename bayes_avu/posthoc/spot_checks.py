@@ -21,14 +21,16 @@ from torch import Tensor
 from bayes_avu._support.seeding import derive_seed
 from bayes_avu.core.choices import check_count, check_share
 
-CANNOT_TELL, UNANSWERED = -1, -2
+CANNOT_TELL = -1
+UNANSWERED = -2
 # With fewer, one early catch can leave most of the labels to the person.
 _LEAST_CATCHES = 3
 # Added to each label's chance of being wrong, since no model is as sure as it says.
-_LEAST_DOUBT = 0.005
+_LEAST_RISK = 0.005
 # A class's errors are allowed on this part of its expected size, which is known only at the end.
 _CLASS_SIZE_MARGIN = 0.9
-_CANDIDATES, _ROWS_FOR_ESTIMATES = 30, 250
+_CANDIDATES = 30
+_ROWS_FOR_ESTIMATES = 250
 
 
 def _allowed(max_error: float, size: float) -> int:
@@ -58,14 +60,14 @@ class CheckPlan:
     Attributes:
         rows: `[place]`: the examples that the model may label, surest first.
         labels: `[place]`: its labels.
-        doubts: `[place]`: their chances of being wrong. They bear on the work, not on the bound.
+        risks: `[place]`: their chances of being wrong. They bear on the work, not on the bound.
         coins: `[place]`, uniform on [0, 1). A coin below a count's rate is heads for that count.
         counts: Those of single classes, then that of all labels.
     """
 
     rows: np.ndarray
     labels: np.ndarray
-    doubts: np.ndarray
+    risks: np.ndarray
     coins: np.ndarray
     counts: tuple[Count, ...]
 
@@ -79,11 +81,12 @@ class CheckPlan:
 
     def caught(self, answers: np.ndarray) -> np.ndarray:
         """`[place]`: whether it is a check whose answer differs from the model's label."""
-        given = answers[self.rows]
-        return self.heads & (given != UNANSWERED) & (given != self.labels)
+        said = answers[self.rows]
+        return self.heads & (said != UNANSWERED) & (said != self.labels)
 
     def _before_last_catch(self, answers: np.ndarray) -> np.ndarray:
-        caught, inside = self.caught(answers), np.ones(len(self.rows), bool)
+        caught = self.caught(answers)
+        inside = np.ones(len(self.rows), bool)
         for count in self.counts:
             # Labels that a class's count has handed to the person cannot slip through.
             members = self._members(count) & inside
@@ -97,7 +100,8 @@ class CheckPlan:
         """`[place]`: whether the model's label stands. It ends before the first open check."""
         unanswered = answers[self.rows] == UNANSWERED
         share = unanswered & self._before_last_catch(answers)
-        if (still_open := self.heads & unanswered).any():
+        still_open = self.heads & unanswered
+        if still_open.any():
             share[still_open.argmax() :] = False
         elif share.sum() == (answers == UNANSWERED).sum():
             for count in self.counts[:-1]:
@@ -110,16 +114,18 @@ class CheckPlan:
         return share
 
     def expected_work(self, answers: np.ndarray) -> float:
-        """How many more of `rows` the person will label, going by the doubts."""
+        """How many more of `rows` the person will label, going by their risks."""
         unanswered = answers[self.rows] == UNANSWERED
-        if not (still_open := self.heads & unanswered).any():
+        still_open = self.heads & unanswered
+        if not still_open.any():
             return float((unanswered & ~self.model_share(answers)).sum())
-        caught, kept = self.caught(answers), np.ones(len(self.rows))
+        caught = self.caught(answers)
+        kept = np.ones(len(self.rows))
         for count in self.counts:
             members = self._members(count)
             heads = members & (self.coins < count.rate) & (kept > 0)
             lacking = count.catches - np.cumsum(heads & caught)
-            expected = np.cumsum(self.doubts * kept * (heads & still_open))
+            expected = np.cumsum(self.risks * kept * (heads & still_open))
             # The chance changes only at a check, so it is computed only there.
             chances = special.gammaincc(lacking[heads].clip(1), expected[heads])
             chances[lacking[heads] <= 0] = 0
@@ -128,21 +134,21 @@ class CheckPlan:
 
 
 def _cheapest(
-    doubts: np.ndarray, allowed: int, failure: float, kept: np.ndarray, rates: np.ndarray
+    risks: np.ndarray, allowed: int, failure: float, kept: np.ndarray, rates: np.ndarray
 ) -> tuple[float, int, np.ndarray]:
     """The rate and catches that leave the model the most, and each label's chance to be reached.
 
     Args:
         kept, rates: `[place]`: what the counts of single classes leave, and already check.
     """
-    if len(doubts) <= allowed:
-        return 0.0, 1, np.ones(len(doubts))
+    if len(risks) <= allowed:
+        return 0.0, 1, np.ones(len(risks))
     most = max(4 * allowed, 10 * _LEAST_CATCHES)
     catches = np.unique(np.geomspace(_LEAST_CATCHES, most, _CANDIDATES).round())[:, None]
     # nbinom.sf(allowed, c, p) = 1 − I_p(c, allowed + 1). The nudge outweighs rounding.
     rate = (special.betaincinv(catches, allowed + 1, 1 - failure) + 1e-9).clip(max=1)
-    at = np.linspace(0, len(doubts) - 1, min(len(doubts), _ROWS_FOR_ESTIMATES)).astype(int)
-    reached = special.gammaincc(catches, rate * np.cumsum(doubts * kept)[at])  # Poisson.
+    at = np.linspace(0, len(risks) - 1, min(len(risks), _ROWS_FOR_ESTIMATES)).astype(int)
+    reached = special.gammaincc(catches, rate * np.cumsum(risks * kept)[at])  # Poisson.
     best = (reached * kept[at] * (1 - np.maximum(rate, rates[at]))).sum(1).argmax()
     return rate[best].item(), int(catches[best, 0]), np.interp(range(len(kept)), at, reached[best])
 
@@ -152,14 +158,14 @@ class Design:
     """The cheapest counts for a model's labels. No coin is tossed yet, so one may still try others.
 
     Attributes:
-        rows, labels, doubts, counts: As in `CheckPlan`.
+        rows, labels, risks, counts: As in `CheckPlan`.
         checks: The expected number of checks.
         leftover: That of other examples that come after the last catch, and so go to the person.
     """
 
     rows: np.ndarray
     labels: np.ndarray
-    doubts: np.ndarray
+    risks: np.ndarray
     counts: tuple[Count, ...]
     checks: float
     leftover: float
@@ -168,7 +174,7 @@ class Design:
         # A stream of their own: the caller may have made the labels from the same seed.
         generator = np.random.default_rng(None if seed is None else derive_seed(seed, "coins"))
         coins = generator.random(len(self.rows))
-        return CheckPlan(self.rows, self.labels, self.doubts, coins, self.counts)
+        return CheckPlan(self.rows, self.labels, self.risks, coins, self.counts)
 
 
 def design_checks(
@@ -187,28 +193,31 @@ def design_checks(
     """
     rows = np.flatnonzero(answers == UNANSWERED)
     rows = rows[np.argsort(-confidence[rows], kind="stable")]
-    labels, doubts = labels[rows], (1 - confidence[rows] + _LEAST_DOUBT).clip(max=1)
-    failure, counts = (1 - level) / (1 + len(per_class)), []
-    kept, rates = np.ones(len(rows)), np.zeros(len(rows))
+    labels = labels[rows]
+    risks = (1 - confidence[rows] + _LEAST_RISK).clip(max=1)
+    failure = (1 - level) / (1 + len(per_class))
+    counts = []
+    kept = np.ones(len(rows))
+    rates = np.zeros(len(rows))
     for label, error in per_class.items():
         members = labels == label
-        size = (answers == label).sum() + _CLASS_SIZE_MARGIN * (1 - doubts[members]).sum()
+        size = (answers == label).sum() + _CLASS_SIZE_MARGIN * (1 - risks[members]).sum()
         allowed = _allowed(error, size)
         rate, catches, kept[members] = _cheapest(
-            doubts[members], allowed, failure, kept[members], rates[members]
+            risks[members], allowed, failure, kept[members], rates[members]
         )
         rates[members] = rate
         counts.append(Count(label, error, allowed, rate, catches))
     allowed = _allowed(max_error, len(answers))
-    rate, catches, reached = _cheapest(doubts, allowed, failure, kept, rates)
+    rate, catches, reached = _cheapest(risks, allowed, failure, kept, rates)
     counts.append(Count(None, max_error, allowed, rate, catches))
     rates = np.maximum(rates, rate)
     leftover = ((1 - rates) * (1 - kept * reached)).sum()
-    return Design(rows, labels, doubts, tuple(counts), float(rates.sum()), float(leftover))
+    return Design(rows, labels, risks, tuple(counts), float(rates.sum()), float(leftover))
 
 
-def _flat(name: str, given: ArrayLike | Tensor) -> np.ndarray:
-    values = np.atleast_1d(given.tolist() if isinstance(given, Tensor) else given)
+def _flat(name: str, array: ArrayLike | Tensor) -> np.ndarray:
+    values = np.atleast_1d(array.tolist() if isinstance(array, Tensor) else array)
     if values.ndim != 1:
         raise ValueError(f"{name} needs one value an example; got the shape {values.shape}")
     return values
@@ -239,7 +248,8 @@ class SpotChecks:
         level: float = 0.95,
         seed: int | None = None,
     ) -> None:
-        labels, confidence = _flat("labels", labels), _flat("confidence", confidence).astype(float)
+        labels = _flat("labels", labels)
+        confidence = _flat("confidence", confidence).astype(float)
         if len(labels) != len(confidence) or not len(labels):
             raise ValueError(
                 f"give at least one label, and a confidence for each; got {len(labels)} labels "
@@ -266,32 +276,34 @@ class SpotChecks:
 
     def _numbered(self, labels: np.ndarray) -> np.ndarray:
         numbers = self._numbers
-        found = (
+        numbered = (
             CANNOT_TELL if label is None else numbers.setdefault(label, len(numbers))
             for label in labels.tolist()
         )
-        return np.fromiter(found, int)
+        return np.fromiter(numbered, int)
 
     def next(self, count: int = 1) -> np.ndarray:
         """Up to `count` rows for the person, the same until they are answered. Empty when done."""
         check_count("count", count)
         plan = self._plan
         unanswered = self._answers[plan.rows] == UNANSWERED
-        if (checks := plan.heads & unanswered).any():
+        checks = plan.heads & unanswered
+        if checks.any():
             return plan.rows[checks][:count]
         return plan.rows[unanswered & ~plan.model_share(self._answers)][:count]
 
     def answer(self, rows: ArrayLike | Tensor, labels: ArrayLike | Tensor | list[Any]) -> None:
         """Record the person's labels for any rows. `None` is "cannot tell". The last one stands."""
-        rows, labels = _flat("rows", rows), _flat("labels", labels)
+        rows = _flat("rows", rows)
+        labels = _flat("labels", labels)
         if len(rows) != len(labels):
             raise ValueError(f"got {len(labels)} labels for {len(rows)} rows")
         if not len(rows):
             return
         if rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= len(self._answers):
             raise ValueError(f"rows are integers from 0 to {len(self._answers) - 1}, as in next()")
-        given = (label for label in labels.tolist() if label is not None)
-        if labels.dtype.kind == "f" or any(isinstance(x, str) != self._is_text for x in given):
+        said = (label for label in labels.tolist() if label is not None)
+        if labels.dtype.kind == "f" or any(isinstance(x, str) != self._is_text for x in said):
             kind = "strings" if self._is_text else "integers"
             raise ValueError(f"answer with {kind}, as the model did, or with None")
         self._answers[rows] = self._numbered(labels)

@@ -1,9 +1,9 @@
 """Temperatures, fitted by likelihood or by accuracy versus uncertainty (AvUTS)."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, get_args
 
 import numpy as np
@@ -16,11 +16,11 @@ from bayes_avu._support.seeding import seeded_generator
 from bayes_avu.core.avuc import BatchScores, avuc_from_scores, score_batch
 from bayes_avu.core.choices import Objective, Uncertainty, check_choice
 from bayes_avu.core.outcomes import require_labels
-from bayes_avu.core.prediction import Maps, Prediction, Scored
+from bayes_avu.core.prediction import Maps, Prediction
 from bayes_avu.core.regression import RegressionPrediction
 from bayes_avu.core.uncertainty import log_probabilities, pool_views
 from bayes_avu.errors import TemperatureBoundWarning, warn
-from bayes_avu.metrics import midpoint_threshold, require_both_outcomes
+from bayes_avu.metrics import fit_threshold, require_both_outcomes
 
 
 @dataclass(frozen=True)
@@ -129,24 +129,6 @@ class AdaptiveCalibration(Calibration):
         return torch.maximum((math.log(self.temperature) + rise).clamp_max(high), floor).exp()
 
 
-def calibration_from(fields: Mapping[str, Any]) -> Calibration:
-    """The calibration that a file stored as these fields."""
-    return (AdaptiveCalibration if "slopes" in fields else Calibration)(**fields)
-
-
-def fit_threshold(prediction: Scored, *, uncertainty: Uncertainty = "entropy") -> float:
-    """Halfway between the mean uncertainty of the accurate and of the inaccurate examples.
-
-    Args:
-        prediction: Labelled validation data, with both right and wrong predictions.
-        uncertainty: `entropy` or `mutual_information`.
-
-    Returns:
-        The threshold in nats.
-    """
-    return midpoint_threshold(prediction, uncertainty)
-
-
 # The weight of the squared slopes, each for a unit of its layer's spread, beside the summed NLL.
 RIDGE = 10.0
 # Chosen on validation images, leaving out one perturbation at a time: more raised the risk.
@@ -158,9 +140,6 @@ _FLOOR = 1.1
 _WEIGHTS = (0.25, 0.75)
 _STRANGE_QUANTILE = 0.99
 _MOST_LOGITS = 2**22
-
-_Term = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From each draw's logits, their pooled answer and the labels."""
 
 
 class _Part:
@@ -177,13 +156,19 @@ class _Part:
         draws = views * max(2, _MOST_LOGITS // prediction.logits[:views].numel())
         # Finite, so that a class with probability 0 has a gradient.
         self.logits = log_probabilities(prediction.logits[:draws]).clamp_min(-1e4).double()
-        self.labels, self.layers = require_labels(prediction.labels).clone(), layers.double()
+        self.labels = require_labels(prediction.labels).clone()
+        self.layers = layers.double()
 
-    def cost(self, log_temperature: Tensor, term: _Term) -> Tensor:
+    def cost(self, log_temperature: Tensor, term: Calibration | None) -> Tensor:
+        """The NLL, plus the AvUC term with the variant, uncertainty and threshold of `term`."""
         logits = self.logits / log_temperature.exp()[:, None]
         log_mean = pool_views(log_probabilities(logits), self.views)[0]
-        truth = log_mean.gather(1, self.labels[:, None])
-        return term(logits, log_mean, self.labels) - truth.clamp_min(-100).mean()
+        nll = -log_mean.gather(1, self.labels[:, None]).clamp_min(-100).mean()
+        if term is None:
+            return nll
+        scored = log_mean if term.uncertainty == "entropy" else logits
+        scores = score_batch(scored, self.labels, term.uncertainty)
+        return AVUC_WEIGHT * avuc_from_scores(scores, term.threshold, term.objective) + nll
 
 
 def _minimise(cost: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
@@ -218,16 +203,10 @@ def fit_adaptive(
         raise ValueError("the two predictions need the same classes and the same novelty")
     centre = parts[0].layers.mean(0)
     spread = torch.cat([part.layers for part in parts]).std(0).clamp_min(1e-3)
-    low, high = min(_FLOOR * plain.temperature, bounds[1]), bounds[1]
+    low = min(_FLOOR * plain.temperature, bounds[1])
+    high = bounds[1]
 
-    def cost(values: Tensor, threshold: float | None = None, floor: float = low) -> Tensor:
-        def term(logits: Tensor, log_mean: Tensor, labels: Tensor) -> Tensor:
-            if variant is None or threshold is None:
-                return logits.new_zeros(())
-            scored = log_mean if plain.uncertainty == "entropy" else logits
-            scores = score_batch(scored, labels, plain.uncertainty)
-            return AVUC_WEIGHT * avuc_from_scores(scores, threshold, variant)
-
+    def cost(values: Tensor, term: Calibration | None = None, floor: float = low) -> Tensor:
         total = RIDGE * values[1:].square().sum() / len(clean)
         for part, weight in zip(parts, _WEIGHTS, strict=True):
             linear = values[0] + (part.layers - centre) / spread @ values[1:]
@@ -235,10 +214,11 @@ def fit_adaptive(
         return total
 
     def calibration(values: Tensor) -> AdaptiveCalibration:
-        usual, slopes = min(max(values[0].exp().item(), low), high), values[1:] / spread
+        usual = min(max(values[0].exp().item(), low), high)
+        slopes = values[1:] / spread
         # The same line, written from the point where it reaches `usual`.
         along = (math.log(usual) - values[0]) / slopes.square().sum().clamp_min(1e-12)
-        return AdaptiveCalibration(
+        fit = AdaptiveCalibration(
             usual,
             plain.threshold,
             plain.uncertainty,
@@ -250,19 +230,15 @@ def fit_adaptive(
             strange=parts[0].layers.mean(1).quantile(_STRANGE_QUANTILE).item(),
             strange_floor=max(1.0, usual),
         )
-
-    def threshold_of(fit: Calibration, data: Prediction) -> float:
-        return fit_threshold(fit.apply(data), uncertainty=plain.uncertainty)
+        return replace(fit, threshold=fit_threshold(fit.apply(clean), uncertainty=fit.uncertainty))
 
     start = torch.cat([centre.new_tensor([math.log(plain.temperature)]), 0 * centre])
     # On the floor there is no gradient, so the search begins with a lower one.
-    values = _minimise(lambda trial: cost(trial, floor=plain.temperature / 2), start)
+    values = _minimise(partial(cost, floor=plain.temperature / 2), start)
     values = _minimise(cost, values)
     if variant is not None:
-        threshold = threshold_of(calibration(values), clean)
-        values = _minimise(lambda trial: cost(trial, threshold), values)
-    fit = calibration(values)
-    return replace(fit, threshold=threshold_of(fit, clean))
+        values = _minimise(partial(cost, term=calibration(values)), values)
+    return calibration(values)
 
 
 Bounds = tuple[float, float]

@@ -144,8 +144,8 @@ class WeightDraws(Draws):
             self._numbers = range(other.samples.count)
             sampling = sampling.but(antithetic=False)
         elif samples is not None:
-            self._numbers = latents.numbers_to_use(samples, sampling.num_samples)
-            samples = samples.thinned(sampling.num_samples)
+            self._numbers = samples.numbers(sampling.num_samples)
+            samples = samples.thinned(len(self._numbers))
             # Samples are what they are: no seed changes them, and they come in no pairs.
             sampling = sampling.but(seed=bnn.sampling.seed, antithetic=False)
         else:
@@ -353,7 +353,8 @@ class PyroDraws(Draws):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """`[example, ..., class]` logits, and the latents that all examples share."""
         x = x.to(self._device())
-        model, guide = self._model, self._source.guide
+        model = self._model
+        guide = self._source.guide
         with latents.drawing(self._sampling.seed, draw), _evaluating_whatever_runs():
             if guide is not None:
                 guided = latents.trace_of(guide, x)
@@ -417,8 +418,8 @@ def as_networks(model: Any) -> BayesianNetwork | Networks:
 def novelty_of(
     model: Model,
     novelty: Novelty | bool | None,
-    guide: Callable | None = None,
-    samples: GivenSamples | None = None,
+    guide: Callable | None,
+    samples: GivenSamples | None,
 ) -> Novelty | None:
     """The model's own describes its own posterior means, so other draws do not get it."""
     if novelty is not None and novelty is not True:

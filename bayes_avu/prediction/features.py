@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from bayes_avu._support.torch_internals import batch_norm_layers
 from bayes_avu.core.choices import check_count
+from bayes_avu.core.outcomes import join_columns
 from bayes_avu.networks.functional import chunk_size, matched_to, run_in_chunks
-from bayes_avu.posthoc.novelty import Novelty, Tap
-from bayes_avu.prediction.descriptors import Describer, choose_taps, summarise, watch
+from bayes_avu.posthoc.novelty import Novelty, WatchedLayer
+from bayes_avu.prediction.descriptors import Describer, choose_watched, summarise, watch
 from bayes_avu.prediction.draws import as_networks
 from bayes_avu.prediction.predictive import Data, batches
 
@@ -20,7 +21,7 @@ MOST_EXAMPLES = 5000
 MOST_MOMENTS = 2**21
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ClassMoments:
     """The mean and the mean square of each BatchNorm layer's input, for each class.
 
@@ -30,17 +31,10 @@ class ClassMoments:
 
     layers: dict[str, Tensor]
 
-    @property
-    def order(self) -> list[str]:
-        return list(self.layers)
-
     def at_mix(self, layer: str, mix: Tensor) -> tuple[Tensor, Tensor]:
         """The `[channel]` mean and variance of training images with these `[class]` shares."""
         mean, square = (mix.cpu()[:, None] * self.layers[layer]).sum(1)
         return mean, (square - mean.square()).clamp_min(0)
-
-    def __repr__(self) -> str:
-        return f"ClassMoments({len(self.layers)} layers)"
 
 
 class Extractor:
@@ -49,20 +43,26 @@ class Extractor:
     Args:
         head: The name of its last layer.
         example: `[example, ...]` inputs of the shape to come. Only the first is used.
-        taps: The layers that novelty watches. By default they are chosen here.
+        watched: The layers that novelty watches. By default they are chosen here.
     """
 
     @torch.no_grad()
     def __init__(
-        self, net: nn.Module, head: str, example: Tensor, taps: Sequence[Tap] | None = None
+        self,
+        net: nn.Module,
+        head: str,
+        example: Tensor,
+        watched: Sequence[WatchedLayer] | None = None,
     ) -> None:
         pair = matched_to(net, example[[0, 0]])
-        self.net, self.head = net, head
-        self.taps = tuple(taps or choose_taps(net, pair, head=head))
+        self.net = net
+        self.head = head
+        self.watched = tuple(watched or choose_watched(net, pair, head=head))
         self.chunk = chunk_size(net, pair)
-        by_layer, norms = {tap.layer: tap for tap in self.taps}, batch_norm_layers(net)
-        inputs = watch(net, pair, {*by_layer, *norms}, lambda _, given: given)[1]
-        self._sizes = [summarise(tap, inputs[tap.layer]).shape[1] for tap in self.taps]
+        by_layer = {entry.layer: entry for entry in self.watched}
+        norms = batch_norm_layers(net)
+        inputs = watch(net, pair, {*by_layer, *norms}, lambda _, tensor: tensor)[1]
+        self._sizes = [summarise(entry, inputs[entry.layer]).shape[1] for entry in self.watched]
         # In the order in which they run, and only those whose input has one row an example.
         self._channels = {n: x.shape[1] for n, x in inputs.items() if n in norms and len(x) == 2}
 
@@ -73,24 +73,26 @@ class Extractor:
     def __call__(self, x: Tensor, moments: bool = False) -> dict[str, Tensor]:
         """`head_inputs`, `descriptors` and perhaps `moments`, each `[example, dimension]`."""
         parts = [self._run(part, moments) for part in matched_to(self.net, x).split(self.chunk)]
-        return {kind: torch.cat([part[kind] for part in parts]) for kind in parts[0]}
+        return join_columns(parts)
 
     def _run(self, x: Tensor, moments: bool) -> dict[str, Tensor]:
-        taps, norms = {tap.layer: tap for tap in self.taps}, self._channels if moments else {}
+        watched = {entry.layer: entry for entry in self.watched}
+        norms = self._channels if moments else {}
 
-        def look(layer: str, given: Tensor) -> dict[str, Tensor]:
-            seen = {"descriptors": summarise(taps[layer], given)} if layer in taps else {}
+        def look(layer: str, inputs: Tensor) -> dict[str, Tensor]:
+            seen = {"descriptors": summarise(watched[layer], inputs)} if layer in watched else {}
             if layer == self.head:
-                seen["head_inputs"] = given.float().clone()
+                seen["head_inputs"] = inputs.float().clone()
             if layer in norms:
-                values, positions = given.float()[..., None], tuple(range(2, given.ndim + 1))
+                values = inputs.float()[..., None]
+                positions = tuple(range(2, inputs.ndim + 1))
                 seen["moments"] = torch.cat(
                     [values.mean(positions), values.square().mean(positions)], 1
                 )
             return seen
 
-        seen = watch(self.net, x, {*taps, *norms, self.head}, look)[1]
-        layers = {"head_inputs": [self.head], "descriptors": list(taps), "moments": list(norms)}
+        seen = watch(self.net, x, {*watched, *norms, self.head}, look)[1]
+        layers = {"head_inputs": [self.head], "descriptors": list(watched), "moments": list(norms)}
         return {
             kind: torch.cat([seen[layer][kind] for layer in names], 1).cpu()
             for kind, names in layers.items()
@@ -127,7 +129,7 @@ def fit_novelty(model: Any, data: Data, *, max_examples: int = MOST_EXAMPLES) ->
     check_count("max_examples", max_examples)
     net = as_networks(model).mean_network()
     generator = torch.Generator().manual_seed(0)
-    taps: tuple[Tap, ...] = ()
+    watched: tuple[WatchedLayer, ...] = ()
     kept: list[Tensor] = []
     lots = torch.empty(0, device="cpu")
     for x, _ in batches(data):
@@ -137,8 +139,8 @@ def fit_novelty(model: Any, data: Data, *, max_examples: int = MOST_EXAMPLES) ->
         if not chosen.any():
             continue
         x = matched_to(net, x[chosen])
-        taps = taps or choose_taps(net, x)
-        describer = Describer(taps)
+        watched = watched or choose_watched(net, x)
+        describer = Describer(watched)
         run_in_chunks(net, x, chunk_size(net, x), describer)
         described = describer.descriptors()
         kept = list(map(torch.cat, zip(kept, described, strict=True))) if kept else described
@@ -147,4 +149,4 @@ def fit_novelty(model: Any, data: Data, *, max_examples: int = MOST_EXAMPLES) ->
             staying = lots.argsort()[:max_examples].sort().values
             kept = [points[staying] for points in kept]
             lots = lots[staying]
-    return Novelty.fit(taps, kept)
+    return Novelty.fit(watched, kept)

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +21,6 @@ from bayes_avu._support.seeding import SeededLocally
 from bayes_avu.core.checks import as_inputs
 from bayes_avu.core.choices import Sampling
 from bayes_avu.core.prediction import Samples
-from bayes_avu.errors import warn
 from bayes_avu.inference.elbo import beta_of, owner_of
 from bayes_avu.inference.network import BayesianNetwork
 from bayes_avu.networks.copies import State
@@ -55,7 +54,7 @@ class GivenLatents(NamedTuple):
     def read(self, shapes: Mapping[str, torch.Size]) -> Samples:
         """A checked copy of as many of the samples as are to be used, at the sites in `shapes`."""
         samples = _read_samples(self.samples, shapes)
-        return samples.thinned(len(numbers_to_use(samples, self.wanted or samples.count)))
+        return samples.thinned(self.wanted or samples.count)
 
 
 @contextmanager
@@ -210,7 +209,8 @@ def _checked_draw(
 
 def _chain_statistics(mcmc: MCMC) -> dict[str, Tensor]:
     """All that Pyro keeps. Its acceptance rate is one number for a whole chain."""
-    chains, shape = chain_diagnostics(mcmc), (mcmc.num_chains, mcmc.num_samples)
+    chains = chain_diagnostics(mcmc)
+    shape = (mcmc.num_chains, mcmc.num_samples)
     stats = {}
     if "divergences" in chains[0]:
         stats["diverging"] = torch.zeros(shape, dtype=torch.bool, device="cpu")
@@ -222,28 +222,29 @@ def _chain_statistics(mcmc: MCMC) -> dict[str, Tensor]:
     return {name: values.flatten().clone() for name, values in stats.items()}
 
 
-def by_site(given: Any) -> Mapping[str, Any]:
-    if isinstance(given, MCMC):
-        if chain_diagnostics(given)[0] is None:
+def by_site(samples: Any) -> Mapping[str, Any]:
+    if isinstance(samples, MCMC):
+        if chain_diagnostics(samples)[0] is None:
             raise ValueError("this MCMC has no samples yet; call its run(x, y) first")
-        return given.get_samples(group_by_chain=True)
-    if not isinstance(given, Mapping):
+        return samples.get_samples(group_by_chain=True)
+    if not isinstance(samples, Mapping):
         raise ValueError(
             "samples must be an MCMC, or a dict as its get_samples() gives; got a "
-            f"{type(given).__name__}"
+            f"{type(samples).__name__}"
         )
-    return given
+    return samples
 
 
-def _read_samples(given: Any, shapes: Mapping[str, torch.Size]) -> Samples:
-    sites = by_site(given)
-    stats = _chain_statistics(given) if isinstance(given, MCMC) else {}
+def _read_samples(samples: Any, shapes: Mapping[str, torch.Size]) -> Samples:
+    sites = by_site(samples)
+    stats = _chain_statistics(samples) if isinstance(samples, MCMC) else {}
     if missing := [name for name in shapes if name not in sites]:
         raise ValueError(
             f"the samples lack the site {missing[0]!r}; they have "
             f"{', '.join(list(sites)[:8]) or 'none'}. Were they drawn for this model?"
         )
-    tensors, leading = {}, None
+    tensors = {}
+    leading = None
     for name, shape in shapes.items():
         values = as_inputs(sites[name]).detach()
         axes = values.shape[: max(0, values.ndim - len(shape))]
@@ -262,12 +263,3 @@ def _read_samples(given: Any, shapes: Mapping[str, torch.Size]) -> Samples:
     # Pyro's Predictive gives [draw, 1, ...], where the 1 is the place of the examples' plate.
     chains = leading[0] if len(leading) == 2 and leading[1] > 1 else 1
     return Samples(tensors, leading.numel(), chains, stats)
-
-
-def numbers_to_use(samples: Samples, wanted: int) -> Sequence[int]:
-    if wanted > samples.count:
-        warn(
-            f"{wanted} draws were asked for, but there are only {samples.count} samples; "
-            "all of them are used"
-        )
-    return samples.numbers(wanted)

@@ -88,7 +88,8 @@ def _from_mapping(batch: Mapping) -> tuple[dict, Any]:
 
 
 def _checked(batch: Any) -> tuple[Inputs, Tensor | None]:
-    x, y = batch, None
+    x = batch
+    y = None
     if isinstance(batch, Mapping):
         x, y = _from_mapping(batch)
     elif (
@@ -146,7 +147,7 @@ def logits_and_novelty(
     source: Draws, x: Inputs, draws: range, novelty: Novelty | None
 ) -> tuple[Tensor, Tensor | None]:
     """`[draw, example, ..., class]`, and `[example, layer]` if there is a novelty to score."""
-    describer = None if novelty is None else Describer(novelty.taps)
+    describer = None if novelty is None else Describer(novelty.watched)
     logits = source.logits(x, draws, describer)
     checks.check_logit_shape(logits)
     return logits, novelty.score(describer.descriptors()) if novelty and describer else None

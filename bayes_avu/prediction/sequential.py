@@ -24,7 +24,9 @@ from bayes_avu.prediction.predictive import Data, batches, logits_and_novelty
 DEFAULT_MOST_DRAWS = 128
 # Entropy's figures here were chosen on CIFAR-10 validation images, for 99% of the same decisions.
 DEFAULT_STANDARD_ERRORS = {"entropy": 2.25, "min_entropy": 2.25, "mutual_information": 3.0}
-_PRIOR_DRAWS, _PRIOR_FACTOR, _BIAS = 4, 3.0, 0.2
+_PRIOR_DRAWS = 4
+_PRIOR_FACTOR = 3.0
+_BIAS = 0.2
 # An antithetic pair cancels what is linear in the weights. This share of the variance stays.
 _LEFT_BY_PAIRING = 0.35
 
@@ -34,9 +36,11 @@ SequentialPrediction = Verdict
 
 def _checkpoints(most: int, uncertainty: str, antithetic: bool, views: int) -> list[int]:
     """…, 8, 12, 16, 24, 32, 48, …, most: those at which all views have had as many draws."""
-    first, fewest = [2, 3, 4, 6, 8], views
+    first = [2, 3, 4, 6, 8]
+    fewest = views
     if uncertainty == "mutual_information":
-        first, fewest = [4, 8], 2 * views
+        first = [4, 8]
+        fewest = 2 * views
     counts = [count for count in first if not (antithetic and count % 2)]
     while counts[-1] < most:
         counts.append(counts[-1] + 2 ** (counts[-1].bit_length() - 2))
@@ -64,7 +68,9 @@ def _entropy_gap(
     Args:
         terms: `[1 + draw, example]`: the uncertainty of the answer, and then each draw's part.
     """
-    entropy, terms, count = terms[0].double().clamp_min(1e-30), terms[1:], len(log_probs)
+    entropy = terms[0].double().clamp_min(1e-30)
+    terms = terms[1:]
+    count = len(log_probs)
     logits = log_probs.clamp_min(-100)
     usual = _PRIOR_FACTOR * _variance(logits - logits.mean(-1, keepdim=True), views).mean(-1)
     seen = _variance(terms / terms.mean(0).double().clamp_min(1e-30), views)
@@ -90,7 +96,8 @@ def _assess(
     if count == most:
         return verdict, torch.ones_like(verdict.accept)
     log_probs = policy.log_probs(logits, layer_novelty)
-    probs, (log_mean, by_view) = log_probs.exp(), pool_views(log_probs, views)
+    probs = log_probs.exp()
+    (log_mean, by_view) = pool_views(log_probs, views)
     threshold = rule.thresholds_for(verdict.label)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.
@@ -107,7 +114,8 @@ def _assess(
         terms = (probs * (log_probs - by_view.repeat(count // views, 1, 1))).sum(-1)
         # It behaves like a variance, whose error few draws understate: allow for a chi-square's.
         spread = _variance(terms, views).sqrt().double().clamp_min(math.sqrt(2) * threshold)
-        gap, freedom = (verdict.mutual_information - threshold).abs(), count - views
+        gap = (verdict.mutual_information - threshold).abs()
+        freedom = count - views
     # Student's t, since the spread of a few draws is itself a rough estimate.
     margin = stats.t.isf(stats.norm.sf(standard_errors), freedom)
     # The goal is the decision after `most` draws, which includes the draws already made.
@@ -131,14 +139,18 @@ def decide_sequentially(
     standard_errors: float | None = None,
 ) -> Verdict:
     """The verdict on `[example, ...]` inputs, each from the draws that it needed."""
-    uncertainty, most, views = policy.rule.uncertainty, source.num_draws, len(source.views)
+    uncertainty = policy.rule.uncertainty
+    most = source.num_draws
+    views = len(source.views)
     check_score(uncertainty, most // views)
     standard_errors = standard_errors or DEFAULT_STANDARD_ERRORS[uncertainty]
     # The two draws of a pair see different views, so they cancel less.
     antithetic = source.origin is not None and source.origin.antithetic and views == 1
-    unsettled, logits = torch.arange(len(x), device="cpu"), torch.empty(0, device="cpu")
+    unsettled = torch.arange(len(x), device="cpu")
+    logits = torch.empty(0, device="cpu")
     layers = None
-    rows, parts = [], []
+    rows = []
+    parts = []
     for count in _checkpoints(most, uncertainty, antithetic, views):
         draws = range(len(logits), count)
         new, scores = logits_and_novelty(
@@ -147,7 +159,8 @@ def decide_sequentially(
         if new.ndim != 3:
             raise ValueError(f"sequential stopping needs one answer an input; got {new.shape}")
         check_logit_values(new)
-        logits, layers = torch.cat([logits, new]), layers if draws.start else scores
+        logits = torch.cat([logits, new])
+        layers = layers if draws.start else scores
         remaining = None if layers is None else layers[unsettled]
         verdict, settled = _assess(
             logits, remaining, policy, most, standard_errors, antithetic, views
@@ -155,7 +168,8 @@ def decide_sequentially(
         verdict = replace(verdict, draws_used=torch.full_like(unsettled, count))
         parts.append(verdict[settled])
         rows.append(unsettled[settled])
-        unsettled, logits = unsettled[~settled], logits[:, ~settled]
+        unsettled = unsettled[~settled]
+        logits = logits[:, ~settled]
         if not len(unsettled):
             break
     return replace(Verdict.concatenate(parts), num_draws=most // views)[torch.cat(rows).argsort()]
@@ -200,7 +214,8 @@ def predict_sequential(
     check_choice("uncertainty", rule.uncertainty, DEFAULT_STANDARD_ERRORS)
     if math.isnan(rule.threshold) or not (standard_errors is None or standard_errors > 0):
         raise ValueError("threshold must be a number, and standard_errors must be positive")
-    policy, parts = Policy(calibration, rule), []
+    policy = Policy(calibration, rule)
+    parts = []
     novelty = novelty_of(model, novelty, options.get("guide"), options.get("samples"))
     rest = batches(data)
     first = next(rest)

@@ -286,7 +286,9 @@ class DrawBank:
         self, drawn: State, shares_backbone: bool, pairs: dict, layout: torch.memory_format
     ) -> None:
         snapshot = self.snapshot
-        self._shares_backbone, self._pairs, self._layout = shares_backbone, pairs, layout
+        self._shares_backbone = shares_backbone
+        self._pairs = pairs
+        self._layout = layout
         self._net = batchnorm.without_batch_norms(snapshot.net, pairs)
         if shares_backbone:
             for weight in self._net.parameters():

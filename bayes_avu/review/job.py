@@ -16,17 +16,18 @@ import torch
 from PIL import Image
 
 from bayes_avu._support import files
+from bayes_avu._support.seeding import digest
 from bayes_avu.core.choices import check_count
 from bayes_avu.data.decoding import upright_image
 from bayes_avu.data.images import Images
+from bayes_avu.data.names import some
 from bayes_avu.errors import DataWarning, SkippedImageWarning, UnreadableImageError, warn
 from bayes_avu.posthoc.spot_checks import UNANSWERED
-from bayes_avu.review.origin import Origin, settings_for
 from bayes_avu.review.result import Result, Statement, statement_of, take_in_tables
 from bayes_avu.review.settings import JOB_FILE, Request
+from bayes_avu.review.starting import StartingModel, settings_for
 from bayes_avu.review.state import Key, Problem, State
 from bayes_avu.review.teacher import FITTING, Teaching, round_size
-from bayes_avu.workflow.store.identity import digest
 
 Stage = Literal["teaching", "checking", "finishing", "done", "paused"]
 Source = Literal["person", "model"]
@@ -37,7 +38,6 @@ _SECONDS_HELD = 60
 _SECONDS_BETWEEN_LOOKS = 1
 _REST_PER_LOOK = 20
 _MOST_TAUGHT_AT_ONCE = 20
-_NAMED_IN_WARNING = 5
 _OPEN_JOBS: dict[Path, "Job"] = {}
 
 
@@ -117,8 +117,8 @@ class Job:
         with ExitStack() as stack:
             stack.enter_context(files.locked(self.path, ".review.lock"))
             self._state = state = State(self.path, settings_for(request))
-            self._origin = Origin(self.path, state.settings, device)
-            state.change(recipe=self._origin.recipe.model_dump())
+            self._starting = StartingModel(self.path, state.settings, device)
+            state.change(recipe=self._starting.recipe.model_dump())
             take_in_tables(state, edited_only=False)
             state.pictures.save()
             self._file_lock = stack.pop_all()
@@ -131,7 +131,7 @@ class Job:
         self._warned_of: set[Problem] = set()
         self._saved_revision = -1
         self._save_error: Exception | None = None
-        self._teaching = Teaching(state, self._origin, self._lock)
+        self._teaching = Teaching(state, self._starting, self._lock)
         with self._lock:
             self._teaching.nudge()
         threading.Thread(target=self._keep_up, name="review", daemon=True).start()
@@ -411,7 +411,7 @@ class Job:
         """The whole image as the model's decoder reads it. One that cannot be read is left out."""
         state = self._state
         pictures = state.pictures
-        value_range = self._origin.backbone.preprocessing.value_range
+        value_range = self._starting.backbone.preprocessing.value_range
         with self._lock:
             picture = state.number_of(picture)
         while True:
@@ -477,7 +477,7 @@ class Job:
     def _warn_of_problems(self) -> None:
         if new := [problem for problem in self.problems() if problem not in self._warned_of]:
             self._warned_of.update(new)
-            named = "; ".join(f"{p.name} ({p.reason})" for p in new[:_NAMED_IN_WARNING])
+            named = some([f"{problem.name} ({problem.reason})" for problem in new])
             message = f"left out {len(new):,} of the images: {named}. job.problems() lists all"
             warn(message, SkippedImageWarning)
 
@@ -530,4 +530,4 @@ class Job:
                 images = Images(paths, names, labels, class_names=self.classes, chances=chances)
                 checksums = list(map(state.pictures.checksum, taught))
                 key = digest([checksums, labels.tolist(), self.classes, chances.tolist()])
-            self._origin.write_run(images, key, state.settings.images)
+            self._starting.write_run(images, key, state.settings.images)

@@ -51,7 +51,7 @@ class Pictures:
         self._record = job / "pictures.json"
         self._files: list[_File] = []
         if self._record.exists():
-            stored = files.read_json(self._record, *PICTURES_FORMAT)["files"]
+            stored = files.read_json(self._record, PICTURES_FORMAT)["files"]
             self._files = [_File(*entry) for entry in stored]
         if len(self) < len(planned) or any(
             checksum not in (None, file.checksum)
@@ -206,5 +206,5 @@ class Pictures:
     def save(self) -> None:
         if self._unsaved:
             entries = [(file.name, file.checksum, file.stamp) for file in self._files]
-            files.write_json(self._record, *PICTURES_FORMAT, {"files": entries})
+            files.write_json(self._record, PICTURES_FORMAT, {"files": entries})
             self._unsaved = False

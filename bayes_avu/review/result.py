@@ -240,7 +240,7 @@ class Result:
             "problems": list(map(asdict, self._problems)),
             "files": {name: file_checksum(self._folder / name) for name in contents},
         }
-        files.write_json(self._folder / "statement.json", *STATEMENT_FORMAT, record)
+        files.write_json(self._folder / "statement.json", STATEMENT_FORMAT, record)
         if kept:
             message = f"your changes in {self._folder} are kept as {' and '.join(kept)}"
             warn(message, DataWarning)
@@ -261,7 +261,7 @@ class Result:
         is gone. One that has no label any more moves to `unlabelled/`.
         """
         record = self._folder / "copies.json"
-        placed = files.read_json(record, *COPIES_FORMAT)["files"] if record.exists() else {}
+        placed = files.read_json(record, COPIES_FORMAT)["files"] if record.exists() else {}
         homes = _folder_names(self._classes)
         contents = {
             path.relative_to(self._folder).as_posix(): file_checksum(path)
@@ -299,14 +299,14 @@ class Result:
                             raise OSError(f"{self._pictures.path(picture)} changed; copy again")
                 placed[key] = place.as_posix(), target.relative_to(self._folder).as_posix()
         finally:
-            files.write_json(record, *COPIES_FORMAT, {"files": placed})
+            files.write_json(record, COPIES_FORMAT, {"files": placed})
 
 
 def edited_files(folder: Path, names: list[str] | tuple[str, ...] = _TABLES) -> list[str]:
     """Those of these files that are there, and are not known to be as the job wrote them."""
     written = {}
     with suppress(OSError, ValueError):
-        written = files.read_json(folder / "statement.json", *STATEMENT_FORMAT).get("files", {})
+        written = files.read_json(folder / "statement.json", STATEMENT_FORMAT).get("files", {})
     present = [name for name in names if (folder / name).exists()]
     return [name for name in present if file_checksum(folder / name) != written.get(name)]
 

@@ -25,7 +25,6 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, FiniteFloat
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bayes_avu._support import files
@@ -132,7 +131,7 @@ def build_app(job: Job, refitter: Refitter) -> FastAPI:
     for kind in (RequestValidationError, ValueError, OSError):
         app.add_exception_handler(kind, _explain)
     keys_file = job.path / "keys.json"
-    keys = files.read_json(keys_file, *_KEYS_FORMAT).get("keys", {}) if keys_file.exists() else {}
+    keys = files.read_json(keys_file, _KEYS_FORMAT).get("keys", {}) if keys_file.exists() else {}
 
     def named(record: Question | Label) -> dict[str, Any]:
         return asdict(record) | {"name": job.name(record.image)}
@@ -161,7 +160,7 @@ def build_app(job: Job, refitter: Refitter) -> FastAPI:
         nonlocal keys
         refusals = [refusal for step in request.steps for refusal in _apply(job, step)]
         if request.keys is not None:
-            files.write_json(keys_file, *_KEYS_FORMAT, {"keys": request.keys})
+            files.write_json(keys_file, _KEYS_FORMAT, {"keys": request.keys})
             keys = request.keys
         questions = job.questions(request.count, request.tab)
         progress = job.progress()
@@ -239,8 +238,8 @@ def _json(content: object, status: int = 200) -> Response:
 def _explain(_request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        return _json({"detail": f"{first['msg']}: {first['loc'][-1]}."}, 422)
-    return _json({"detail": _sentence(error)}, 503 if isinstance(error, OSError) else 400)
+        return _refuse(422, f"{first['msg']}: {first['loc'][-1]}.")
+    return _refuse(503 if isinstance(error, OSError) else 400, _sentence(error))
 
 
 def _sentence(error: Exception) -> str:
@@ -314,7 +313,8 @@ class _Guard:
     """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._root = app, f"/{token}"
+        self._app = app
+        self._root = f"/{token}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -325,7 +325,7 @@ class _Guard:
         answer = self._refusal(scope["path"], Headers(scope=scope)) or self._app
         await answer({**scope, "root_path": self._root}, receive, send_with_headers)
 
-    def _refusal(self, path: str, headers: Headers) -> JSONResponse | None:
+    def _refusal(self, path: str, headers: Headers) -> Response | None:
         host = headers.get("host", "")
         # A web site can point a name of its own at 127.0.0.1, but cannot hide that name.
         if not _LOOPBACK.fullmatch(host):
@@ -343,5 +343,5 @@ class _Guard:
         return None
 
 
-def _refuse(status: int, reason: str) -> JSONResponse:
-    return JSONResponse({"detail": reason}, status)
+def _refuse(status: int, reason: str) -> Response:
+    return _json({"detail": reason}, status)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bayes_avu._support import files
-from bayes_avu.core.choices import check_choice, did_you_mean
+from bayes_avu.core.choices import did_you_mean
 from bayes_avu.workflow.config.options import as_share, shares_by_class
 from bayes_avu.workflow.config.paths import RECORD_FILE
 
@@ -17,15 +17,14 @@ JOB_FORMAT = ("review job", 3)
 LOG_FILE = "answers.sqlite"
 PLAN_FILE = "plan.safetensors"
 CONFIDENCE = 0.95
-CHOICES = ("margin", "mutual_information")
 _LONGEST_NAME = 200
 
 # A recipe's name, and the changes to its keys.
 Asked = tuple[str | None, dict[str, Any]]
 
 
-def class_name(given: object) -> str:
-    name = unicodedata.normalize("NFC", str(given)).strip()
+def class_name(text: object) -> str:
+    name = unicodedata.normalize("NFC", str(text)).strip()
     if not 0 < len(name) <= _LONGEST_NAME or any(
         unicodedata.category(c) in ("Cc", "Cs") for c in name
     ):
@@ -53,11 +52,13 @@ class Request:
     asked: Asked | None
     max_error: float | None
     per_class: Any
-    choose_by: str | None
     seed: int | None
 
     def __post_init__(self) -> None:
-        images, out, run, classes = self.images, self.out, self.run, self.classes
+        images = self.images
+        out = self.out
+        run = self.run
+        classes = self.classes
         if not images.is_dir():
             raise ValueError(f"{images} is a file; review takes a folder of images")
         if images.is_relative_to(out):
@@ -66,20 +67,18 @@ class Request:
             )
         if run and out.is_relative_to(run):
             raise ValueError(f"review leaves {run} as it was, so --out must lie outside it")
-        if not (out / JOB_FILE).exists() and (found := sorted(out.glob("[!.]*"))):
+        if not (out / JOB_FILE).exists() and (visible := sorted(out.glob("[!.]*"))):
             content = (
                 "a run; to start from it, give it as --run"
-                if out / RECORD_FILE in found
+                if out / RECORD_FILE in visible
                 else "other files"
             )
             raise ValueError(f"{out} holds {content}. Choose another --out")
-        given = classes.split(",") if isinstance(classes, str) else classes
-        names = [] if given is None else list(map(class_name, given))
+        typed = classes.split(",") if isinstance(classes, str) else classes
+        names = [] if typed is None else list(map(class_name, typed))
         if len(set(names)) < len(names):
             raise ValueError(f"the class {max(names, key=names.count)!r} is given twice")
         self.classes = names
-        if self.choose_by is not None:
-            check_choice("choose_by", self.choose_by, CHOICES)
         if self.max_error is not None:
             self.max_error = as_share("max_error", self.max_error)
         bounds = shares_by_class("per_class", self.per_class or {})
@@ -111,7 +110,6 @@ class Settings:
     recipe: dict[str, Any] | None = None
     max_error: float = 0.05
     per_class: list[tuple[int, float]] = field(default_factory=list)
-    choose_by: str = CHOICES[0]
     seed: int = field(default_factory=lambda: secrets.randbits(48))
     renames: list[tuple[int, int, str]] = field(default_factory=list)
     suggested: list[str] = field(default_factory=list)
@@ -119,12 +117,12 @@ class Settings:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            return cls(**files.read_json(folder / JOB_FILE, *JOB_FORMAT))
+            return cls(**files.read_json(folder / JOB_FILE, JOB_FORMAT))
         except TypeError as error:
             raise ValueError(f"{folder / JOB_FILE} is damaged: {error}") from error
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / JOB_FILE, *JOB_FORMAT, asdict(self))
+        files.write_json(folder / JOB_FILE, JOB_FORMAT, asdict(self))
 
     def number_of(self, name: object) -> int:
         if name not in self.classes and (name := class_name(name)) not in self.classes:
@@ -159,7 +157,6 @@ class Settings:
         for name, value, fixed in (
             ("max_error", request.max_error, checking),
             ("per_class", bounds, checking),
-            ("choose_by", request.choose_by, False),
             ("seed", request.seed, begun),
             ("asked", request.asked, begun),
         ):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from bayes_avu.review.settings import (
 from bayes_avu.workflow.store.answers import Answer, AnswerLog
 
 PLAN_FORMAT = ("spot checks", 3)
+# The file's names for the arrays of a `CheckPlan`, in their order.
 _PLAN_COLUMNS = ("rows", "labels", "doubts", "coins")
 
 # A picture's number, or the checksum of its content.
@@ -111,9 +112,11 @@ class State:
 
         header: dict = {}
         if (folder / PLAN_FILE).exists():
-            tensors, header = read_tensors(folder / PLAN_FILE, *PLAN_FORMAT)
-            columns = {name: tensors[name].numpy() for name in _PLAN_COLUMNS}
-            self._take(CheckPlan(**columns, counts=tuple(Count(*c) for c in header["counts"])))
+            tensors, header = read_tensors(folder / PLAN_FILE, PLAN_FORMAT)
+            rows, labels, risks, coins = (tensors[name].numpy() for name in _PLAN_COLUMNS)
+            self._take(
+                CheckPlan(rows, labels, risks, coins, tuple(Count(*c) for c in header["counts"]))
+            )
         elif any(answer.chosen == "random" for answer in logged):
             raise ValueError(
                 f"{folder / PLAN_FILE} is gone, and its coins must not be tossed again; put it back"
@@ -354,11 +357,11 @@ class State:
             labels, sureness, answers[pictures], settings.max_error, per_class, CONFIDENCE
         )
         plan = replace(design, rows=pictures[design.rows]).toss(settings.seed)
-        tensors = {name: torch.from_numpy(getattr(plan, name)) for name in _PLAN_COLUMNS}
+        tensors = dict(zip(_PLAN_COLUMNS, map(torch.from_numpy, astuple(plan)), strict=False))
         images = list(map(self.pictures.checksum, range(self.size)))
         header = {"counts": plan.counts, "pictures": self.size, "images": images}
         self.pictures.save()
-        write_tensors(self.folder / PLAN_FILE, *PLAN_FORMAT, tensors, header)
+        write_tensors(self.folder / PLAN_FILE, PLAN_FORMAT, tensors, header)
         self._take(plan)
 
     # What follows

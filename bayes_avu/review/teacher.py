@@ -12,11 +12,9 @@ from torch import Tensor, nn
 
 from bayes_avu._support.runtime import progress_bar
 from bayes_avu._support.seeding import derive_seed
-from bayes_avu.core.choices import Sampling
-from bayes_avu.core.uncertainty import mutual_information
 from bayes_avu.posthoc.spot_checks import UNANSWERED, Design, design_checks
-from bayes_avu.review.origin import Origin
 from bayes_avu.review.settings import CONFIDENCE, Settings
+from bayes_avu.review.starting import StartingModel
 from bayes_avu.review.state import State
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
@@ -161,15 +159,6 @@ class Teacher:
             self._centres = self._pool[places[nearest]].tolist()
         return self._centres
 
-    def _uncertainty(self, probabilities: Tensor, settings: Settings) -> Tensor:
-        """`[pool]`: the higher, the more an answer would teach."""
-        if settings.choose_by == "margin":
-            best = nn.functional.pad(probabilities, (0, 1)).topk(2).values
-            return best[:, 1] - best[:, 0]
-        sampling = Sampling(num_samples=32, seed=settings.seed)
-        logits = (self._head.logits(chunk[None], sampling) for chunk in self._inputs.split(_CHUNK))
-        return torch.cat(list(map(mutual_information, logits)))
-
     def _checks_if_stopped(
         self, probabilities: Tensor, answers: np.ndarray, settings: Settings, size: int
     ) -> Design:
@@ -219,7 +208,9 @@ class Teacher:
         if taught:
             self._learn(taught, answers, settings.seed)
         probabilities = self._probabilities(self._inputs, self._temperature(answers))
-        order = np.argsort(-self._uncertainty(probabilities, settings).numpy(), kind="stable")
+        # An answer teaches most where the two likeliest classes are closest.
+        best = nn.functional.pad(probabilities, (0, 1)).topk(2).values
+        order = (best[:, 0] - best[:, 1]).argsort(stable=True).numpy()
         order = np.append(np.flatnonzero(np.isin(pool, typical)), order[is_open[order]][:_PICKS])
         labels = probabilities.argmax(1)[order]
         picks = dict(zip(pool[order].tolist(), labels.tolist(), strict=True))
@@ -243,12 +234,12 @@ class Teaching:
         error: What stopped a thread.
     """
 
-    def __init__(self, state: State, origin: Origin, lock: threading.RLock) -> None:
+    def __init__(self, state: State, starting: StartingModel, lock: threading.RLock) -> None:
         self._state = state
         self._lock = lock
-        self._backbone = origin.backbone
-        self._features = torch.empty(state.size, origin.width)
-        self._teacher = Teacher(self._features, origin.recipe, origin.earlier)
+        self._backbone = starting.backbone
+        self._features = torch.empty(state.size, starting.width)
+        self._teacher = Teacher(self._features, starting.recipe, starting.earlier)
         self.prepared = np.zeros(state.size, bool)
         self.advice = Advice({})
         self.error: Exception | None = None

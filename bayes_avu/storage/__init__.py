@@ -95,13 +95,13 @@ def save(
         assert isinstance(model, Ensemble)
         _store_unmerged(stored, list(model.members))
         stored.header["dropout"] = model.dropout
-    write_tensors(Path(path), *MODEL_FORMAT, *stored)
+    write_tensors(Path(path), MODEL_FORMAT, *stored)
 
 
 def _with_draws(bnn: nn.Module, fits: dict[str, Any], **source: Any) -> BayesianModel:
     if not isinstance(bnn, BayesianModel):
         raise ValueError("guide= and samples= can be saved only with a BayesianClassifier")
-    if dropped := [name for name, given in fits.items() if not given and getattr(bnn, name)]:
+    if dropped := [name for name, fit in fits.items() if not fit and getattr(bnn, name)]:
         warn(
             f"bnn.{dropped[0]} belongs to bnn's own posterior, and is not saved with other draws. "
             f"If it was fitted to these, pass it as {dropped[0]}="
@@ -130,19 +130,21 @@ def load(path: str | Path, *, net: nn.Module | None = None, prior: Prior | None 
     """
     path = Path(path).expanduser()
     path = path / "model.safetensors" if (path / "run.json").is_file() else path
-    stored = read_tensors(path, *MODEL_FORMAT)
+    stored = read_tensors(path, MODEL_FORMAT)
     if net is not None and stored.header.get("unmerged"):
         (net := copy_network(net)).train()
     if net is not None and stored.header.get("task") == {"heteroscedastic": False}:
         net = with_noise(net, len(stored.tensors["net0/log_noise"]))
-    header, nets = stored.header, restore_networks(path, stored, net)
+    header = stored.header
+    nets = restore_networks(path, stored, net)
     model: FittedModel
     if header.get("posterior"):
         model = restore_posterior(path, stored, nets[0], prior)
         restore_reference(path, stored, model)
     else:
         model = Ensemble(nets, dropout=header["dropout"])
-    model.class_names, model.run_id = header["class_names"], header.get("run")
+    model.class_names = header["class_names"]
+    model.run_id = header.get("run")
     if header["preprocessing"]:
         model.preprocessing = Preprocessing(**header["preprocessing"])
     model.sampling = Sampling(**header["sampling"])
@@ -153,24 +155,24 @@ def load(path: str | Path, *, net: nn.Module | None = None, prior: Prior | None 
 def _store_fits(
     stored: Stored, model: FittedModel, policy: Policy, novelty: Novelty | None
 ) -> None:
-    stored.header.update(policy.to_dict())
+    stored.header.update(asdict(policy))
     if novelty is not None:
-        stored.header["novelty"] = novelty.taps
+        stored.header["novelty"] = novelty.watched
         stored.put("novelty", novelty.tensors())
     if model.validation is not None:
         outcomes = model.validation.outcomes
         stored.header["validation"] = [outcomes.num_draws, outcomes.num_classes]
         stored.put("validation", outcomes.tensors())
     if model.class_moments is not None:
-        stored.header["class_moments"] = model.class_moments.order
+        stored.header["class_moments"] = list(model.class_moments.layers)
         stored.put("class_moments", model.class_moments.layers)
 
 
 def _restore_fits(stored: Stored, model: FittedModel) -> None:
     header = stored.header
     model.policy = Policy.from_dict(header)
-    if taps := header.get("novelty"):
-        model.novelty = Novelty.from_tensors(taps, stored.under("novelty"))
+    if watched := header.get("novelty"):
+        model.novelty = Novelty.from_tensors(watched, stored.under("novelty"))
     if sizes := header.get("validation"):
         model.validation = Outcomes(sizes[0], sizes[1], **stored.under("validation"))
     if order := header.get("class_moments"):

@@ -22,7 +22,8 @@ def store_networks(stored: Stored, nets: Sequence[nn.Module]) -> None:
     architectures, changes = zip(*map(architecture_and_change, nets), strict=True)
     stored.header["architectures"] = [known and asdict(known) for known in architectures]
     stored.header["network_changes"] = changes
-    known, names = architectures[0], stored.header["class_names"]
+    known = architectures[0]
+    names = stored.header["class_names"]
     if names is not None and known and len(names) != known.num_classes:
         raise ValueError(f"{len(names)} class names for {known.num_classes} classes")
     for index, net in enumerate(nets):
@@ -52,14 +53,16 @@ def _follow_transformers(stored: Stored, net: nn.Module) -> None:
     Scales, novelty and BatchNorm statistics are stored by those names too. To see where each
     tensor goes, the library's loader is given tensors that hold their own number.
     """
-    state, published = stored.under("net0"), stored.header.get("checkpoint_names", {})
+    state = stored.under("net0")
+    published = stored.header.get("checkpoint_names", {})
 
     def converted(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return library("transformers").converted(
             net, {published.get(n, n): t for n, t in tensors.items()}
         )
 
-    old_names, wanted = list(state), net.state_dict()
+    old_names = list(state)
+    wanted = net.state_dict()
     numbered = {name: torch.full(state[name].shape, float(i)) for i, name in enumerate(old_names)}
     sources = {
         name: [old_names[int(i)] for i in tensor.flatten().unique_consecutive().unique()]
@@ -100,11 +103,11 @@ def _follow_transformers(stored: Stored, net: nn.Module) -> None:
     stored.header["noise_names"] = {new: seeds.get(old, old) for new, old in kept_whole.items()}
 
 
-def _network(path: Path, stored: Stored, index: int, given: nn.Module | None) -> nn.Module:
+def _network(path: Path, stored: Stored, index: int, users_net: nn.Module | None) -> nn.Module:
     architecture = stored.header["architectures"][index]
     home = architecture and architecture.get("library")
-    if given is not None:
-        net = copy_network(given)
+    if users_net is not None:
+        net = copy_network(users_net)
     elif architecture is None:
         raise ValueError(f"{path} holds a network of your own; call load(path, net=YourNetwork())")
     else:
@@ -114,13 +117,14 @@ def _network(path: Path, stored: Stored, index: int, given: nn.Module | None) ->
             if renamed and home == "transformers":
                 _follow_transformers(stored, net)
     state = stored.under(f"net{index}")
-    if len(dtypes := {t.dtype for t in state.values() if t.is_floating_point()}) == 1:
+    dtypes = {t.dtype for t in state.values() if t.is_floating_point()}
+    if len(dtypes) == 1:
         net.to(dtypes.pop())
     try:
         load_state(net, state)
     except RuntimeError as error:
         advice = "pass the one it was saved from as net="
-        if home and given is None:
+        if home and users_net is None:
             saved = stored.header.get("versions", {}).get(home)
             advice = f"in place of {home} {version(home)}, install "
             advice += f"{home}=={saved}, which saved it" if saved else "the release that saved it"
@@ -128,17 +132,17 @@ def _network(path: Path, stored: Stored, index: int, given: nn.Module | None) ->
     return net
 
 
-def _check_change(path: Path, change: str, given: nn.Module | None) -> None:
+def _check_change(path: Path, change: str, users_net: nn.Module | None) -> None:
     changed = f"{path} holds a network that was changed after it was built ({change})"
-    if given is None:
+    if users_net is None:
         raise ValueError(f"{changed}; make the same changes, and call load(path, net=that_network)")
-    if architecture_and_change(given)[0] is not None:
+    if architecture_and_change(users_net)[0] is not None:
         warn(f"{changed}, but net= is unchanged, so its logits may differ")
 
 
-def restore_networks(path: Path, stored: Stored, given: nn.Module | None) -> list[nn.Module]:
+def restore_networks(path: Path, stored: Stored, users_net: nn.Module | None) -> list[nn.Module]:
     """Read the rest of `stored` only after this, which may rewrite its names."""
     if change := next(filter(None, stored.header.get("network_changes", [])), None):
-        _check_change(path, change, given)
+        _check_change(path, change, users_net)
     count = len(stored.header["architectures"])
-    return [_network(path, stored, index, given) for index in range(count)]
+    return [_network(path, stored, index, users_net) for index in range(count)]

@@ -24,9 +24,9 @@ _NO_PARAMETERS = ("validate_args", "cache_size")
 
 def _library_class(name: str) -> type:
     for library in (pyro.distributions, pyro.distributions.transforms):
-        found = getattr(library, name, None)
-        if isinstance(found, type) and issubclass(found, Distribution | Transform):
-            return found
+        kind = getattr(library, name, None)
+        if isinstance(kind, type) and issubclass(kind, Distribution | Transform):
+            return kind
     raise ValueError(f"this version of Pyro has no distribution called {name!r}; upgrade pyro-ppl")
 
 
@@ -70,17 +70,19 @@ def rebuilt(description: Any, tensors: dict[str, Tensor]) -> Any:
 
 def describe(distribution: Distribution, tensors: dict[str, Tensor]) -> dict | None:
     """JSON that `rebuilt` turns into the same density, or `None`. Its tensors join `tensors`."""
-    found = dict(tensors)
+    with_arguments = dict(tensors)
     try:
-        description = _described(distribution, found)
+        description = _described(distribution, with_arguments)
         with SeededLocally("priors"):
             points = distribution.sample((4,))
-        given, again = (d.log_prob(points) for d in (distribution, rebuilt(description, found)))
-        same = torch.allclose(given, again, rtol=1e-4, atol=1e-5)
+        original, again = (
+            d.log_prob(points) for d in (distribution, rebuilt(description, with_arguments))
+        )
+        same = torch.allclose(original, again, rtol=1e-4, atol=1e-5)
     except (AttributeError, NotImplementedError, TypeError, ValueError):
         return None
     if same:
-        tensors.update(found)
+        tensors.update(with_arguments)
     return description if same else None
 
 
@@ -130,7 +132,8 @@ def _given_priors(path: Path, stored: Stored, prior: Prior | None) -> dict[str, 
             if prior is None
             else f"{path} holds its prior already; leave prior= out"
         )
-    arguments, tensors = {"prior": prior}, stored.under("prior_argument")
+    arguments = {"prior": prior}
+    tensors = stored.under("prior_argument")
     for key, by_name in described.items():
         if by_name and arguments.get(key) is None:
             arguments[key] = {name: rebuilt(one, tensors) for name, one in by_name.items()}
@@ -160,7 +163,8 @@ def store_posterior(stored: Stored, bnn: BayesianModel) -> None:
 def restore_posterior(
     path: Path, stored: Stored, net: nn.Module, prior: Prior | None
 ) -> BayesianModel:
-    header, tensors = stored.header, stored.tensors
+    header = stored.header
+    tensors = stored.tensors
     settings = header["posterior"]
     kind = BayesianRegressor if "heteroscedastic" in header["task"] else BayesianClassifier
     bnn = kind(
@@ -204,7 +208,8 @@ def store_reference(stored: Stored, bnn: BayesianModel, include_inputs: bool) ->
 def restore_reference(path: Path, stored: Stored, bnn: BayesianModel) -> None:
     bnn.reference.inputs = stored.tensors.get("reference")
     bnn.reference.fixed = stored.header.get("reference_fixed", False)
-    if not (settings := stored.header.get("draw_statistics")):
+    settings = stored.header.get("draw_statistics")
+    if not settings:
         return
     bnn.reference.statistics = DrawStatistics(
         stored.under("draw_statistics"), frozen=bnn.frozen_batch_norms, **settings
@@ -212,7 +217,7 @@ def restore_reference(path: Path, stored: Stored, bnn: BayesianModel) -> None:
     if bnn.reference.inputs is None and path.name == "model.safetensors":
         # Only other draws need them, and `predict` says so if those are asked for.
         with suppress(OSError, ValueError):
-            inputs = read_tensors(path.with_name(REFERENCE_FILE), *REFERENCE_FORMAT).tensors
+            inputs = read_tensors(path.with_name(REFERENCE_FILE), REFERENCE_FORMAT).tensors
             if checksum(inputs.values()) == settings["reference_checksum"]:
                 bnn.reference.fix(inputs["inputs"])
 
@@ -221,4 +226,4 @@ def write_reference_beside(path: Path, bnn: BayesianModel) -> None:
     """A run keeps these training images in its folder, and out of the file that is handed on."""
     if bnn.reference.inputs is not None:
         tensors = {"inputs": bnn.reference.inputs}
-        write_tensors(path.with_name(REFERENCE_FILE), *REFERENCE_FORMAT, tensors, {})
+        write_tensors(path.with_name(REFERENCE_FILE), REFERENCE_FORMAT, tensors, {})

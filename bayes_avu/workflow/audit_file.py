@@ -21,7 +21,7 @@ from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.evaluation import scores_of
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.report.page import Report, write_report
-from bayes_avu.workflow.report.results import MethodResults, Origin
+from bayes_avu.workflow.report.results import MethodResults, Provenance
 from bayes_avu.workflow.run import Fitted
 from bayes_avu.workflow.store.cases import HeldOut
 from bayes_avu.workflow.summary import summary_table
@@ -82,8 +82,10 @@ def _restored(stored: np.ndarray, depth: float) -> np.ndarray:
         return stored  # `Prediction` says what is wrong with it.
     total = np.quantile(stored.sum(-1), 0.9)
     scale = next((full for full in (100, 255) if 0.6 < total / full < 1.1), 1)
-    probs, kept = stored / np.float32(scale), stored > 0
-    counts, lacking = kept.sum(-1, keepdims=True), 1 - probs.sum(-1, keepdims=True)
+    probs = stored / np.float32(scale)
+    kept = stored > 0
+    counts = kept.sum(-1, keepdims=True)
+    lacking = 1 - probs.sum(-1, keepdims=True)
     zeros = probs.shape[-1] - counts
     smallest = probs.min(-1, keepdims=True, initial=1, where=kept)
     step = smallest.min()
@@ -146,7 +148,8 @@ def _splits(
         # Shifted copies of the examples that fit the temperature are no test data.
         if shifted is not None and len(shifted) == len(test):
             shifted = shifted[places]
-        validation, test = test[fitting], test[places]
+        validation = test[fitting]
+        test = test[places]
     elif test.groups is not None and validation.groups is None:
         raise ValueError("the test examples have groups, so a bound needs val_groups too")
     half = _random_half(validation)
@@ -168,8 +171,7 @@ def _has_zeros(arrays: dict[str, np.ndarray]) -> bool:
     return any((arrays[key] == 0).any() for key in keys if key in arrays)
 
 
-def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults], list[dict]]:
-    """The results for the report, and the scores in the shape of `evaluation.json`'s sets."""
+def audit_file(path: Path, settings: CalibrationSettings, page: Path) -> Audit:
     arrays = read_npz(path)
     try:
         has_zeros = _has_zeros(arrays)
@@ -180,7 +182,8 @@ def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults
         sets, places = _splits(arrays, depth)
     except ValueError as error:
         raise ValueError(f"{error}. {path} holds {describe(arrays)}") from error
-    fitting, test = (sets.pop("calibration"), sets.pop("deferral")), sets["clean"]
+    fitting = (sets.pop("calibration"), sets.pop("deferral"))
+    test = sets["clean"]
     names = arrays.get("class_names", np.arange(test.num_classes)).astype(str).tolist()
     facts = {
         "Data": describe(arrays),
@@ -193,12 +196,15 @@ def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults
             "Some probabilities are 0, as after rounding or a cut to the top few. They were given "
             "small values, so the NLL and the temperatures are estimates. Logits give exact ones."
         )
-    origin = Origin(path.name, names, facts)
+    origin = Provenance(path.name, names, facts)
     origin.thumbnails = {i: (f"example {place}", None) for i, place in enumerate(places.tolist())}
 
-    results, scores = [], [dict[str, Any](kind=kind, scores={}) for kind in sets]
+    results = []
+    scores = [dict[str, Any](kind=kind, scores={}) for kind in sets]
     for method, posthoc in _POSTHOC.items():
         fitted = fit_method(HeldOut.split(*fitting), posthoc, settings, names)
+        for note in fitted.notes:
+            warn(f"{method}: {note}", CalibrationWarning)
         outcomes = {kind: fitted.calibration.apply(part).outcomes for kind, part in sets.items()}
         for entry in scores:
             clean = None if entry["kind"] == "clean" else outcomes["clean"]
@@ -206,13 +212,5 @@ def audit(path: Path, settings: CalibrationSettings) -> tuple[list[MethodResults
         shifted = {("shifted", 1): outcomes["shift"]} if "shift" in sets else {}
         ood = {"ood": outcomes["ood"]} if "ood" in sets else {}
         results.append(MethodResults(method, origin, fitted, outcomes["clean"], shifted, ood))
-    return results, scores
-
-
-def audit_file(file: Path, settings: CalibrationSettings, page: Path) -> Audit:
-    results, sets = audit(file, settings)
-    for result in results:
-        for note in result.fitted.notes:
-            warn(f"{result.label}: {note}", CalibrationWarning)
     methods = {result.label: result.fitted for result in results}
-    return Audit(methods, sets, write_report(results, page))
+    return Audit(methods, scores, write_report(results, page))

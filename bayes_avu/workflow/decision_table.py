@@ -28,7 +28,7 @@ from bayes_avu.data.names import file_checksum
 from bayes_avu.data.sources import is_table, open_labelled
 from bayes_avu.data.tables import answered_rows, listed_images, read_rows
 from bayes_avu.deploy.classifier import BayesianClassifier, Classifier
-from bayes_avu.deploy.decisions import Decisions, decide_in_batches, decisions_from, judge_drift
+from bayes_avu.deploy.decisions import Decisions, decide_in_batches, judge_drift, verdict_on
 from bayes_avu.errors import DataWarning, UnreadableImageError, warn
 from bayes_avu.posthoc.policy import even_batches
 from bayes_avu.workflow.config.recipe_files import changed
@@ -77,7 +77,8 @@ class Predicted:
 
 
 def image_files(images: Path) -> list[Path]:
-    if not (files := list(walk_images(images)) if images.is_dir() else [images]):
+    files = list(walk_images(images)) if images.is_dir() else [images]
+    if not files:
         raise ValueError(f"{images} holds no readable images")
     return files
 
@@ -101,32 +102,28 @@ def decide_files(
             if skip_unreadable:
                 continue
             raise
-        names, answers = list(map(str, read.items)), answers_from(model, features)
-        yield decisions_from(model, names, answers)
+        names = list(map(str, read.items))
+        answers = answers_from(model, features)
+        yield Decisions(verdict_on(model.policy, answers), names, model.class_names)
 
 
 def _remembered(run: Run) -> dict[str, list[str]]:
     content: dict[str, Any] = {"folders": [], "tables": []}
     with suppress(OSError, ValueError):
-        content |= read_json(run.path / "predicted.json", *PREDICTED_FORMAT)
+        content |= read_json(run.path / "predicted.json", PREDICTED_FORMAT)
     return content
-
-
-def predicted_folders(run: Run) -> list[Path]:
-    """Where the paths in the run's CSV files start, latest first."""
-    return list(map(Path, _remembered(run)["folders"]))
 
 
 def inherit_predicted(run: Run, parent: Run) -> None:
     """So that an updated run knows the tables that its parent wrote, and their images."""
-    write_json(run.path / "predicted.json", *PREDICTED_FORMAT, _remembered(parent))
+    write_json(run.path / "predicted.json", PREDICTED_FORMAT, _remembered(parent))
 
 
 def _remember(run: Run, **latest: str) -> None:
     known = _remembered(run)
     content = {n: list(dict.fromkeys([new, *known[n]]))[:_REMEMBERED] for n, new in latest.items()}
     with suppress(OSError):  # A run may be read-only; `--images` then names the folder.
-        write_json(run.path / "predicted.json", *PREDICTED_FORMAT, content)
+        write_json(run.path / "predicted.json", PREDICTED_FORMAT, content)
 
 
 def _backed_up(table: Path, new: Path, run: Run) -> Path | None:
@@ -156,19 +153,19 @@ def write_decisions(
     out: Path,
     device: torch.device,
     *,
-    overrides: dict | None = None,
-    precision: str = "fp32",
-    byte_order_mark: bool = False,
+    overrides: dict,
+    precision: str,
+    bom: bool,
     **options: Any,
 ) -> Predicted:
     """Write a row for each image below `images`. `options` are the switches of `decide`."""
     run = Run.finished(run_folder)
-    overrides = overrides or {}
     changed(run.recipe, overrides)  # Refuses values out of range.
     model = run.load_model().to(device)
     draws, memory = map(overrides.get, ("prediction.draws", "prediction.max_memory_mb"))
     model.sampling = model.sampling.but(num_samples=draws, max_memory_mb=memory)
-    files, root = image_files(images), images if images.is_dir() else images.parent
+    files = image_files(images)
+    root = images if images.is_dir() else images.parent
     parts = []
     checksums: list[str] = []
     with progress_bar("Predicting", len(files), "image") as bar, autocast(device, precision):
@@ -186,18 +183,20 @@ def write_decisions(
     )
     with replacing(out) as scratch:
         columns = [*decisions.columns, "checksum", "guess", "answer"]
-        write_rows(scratch, rows, columns, byte_order_mark)
+        write_rows(scratch, rows, columns, bom)
         backup = _backed_up(out, scratch, run)
         # Of what was written, and not of `out`, which a person may save again at any moment.
         checksum = file_checksum(scratch) if scratch.is_file() else ""
     _remember(run, folders=str(root.resolve()), tables=checksum)
 
-    bound, statement = run.risk_bound, run.describe_bound()
+    bound = run.risk_bound
+    statement = run.describe_bound()
     drifted = int(decisions.drifted.sum())
     gate = run.own.deferral.novelty_limit or math.inf
     spared = (decisions.accept & (decisions.novelty > gate)).sum()
     if drifted:
-        bound, statement = None, "No bound on the errors applies to images that have drifted."
+        bound = None
+        statement = "No bound on the errors applies to images that have drifted."
     elif bound is not None and (draws or options.get("sequential") or precision != "fp32"):
         statement += " Its rule was fitted on other draws than these, so the bound is approximate."
     if spared and not drifted:
@@ -263,7 +262,8 @@ def read_reviewed(
         rows = read_rows(data)
         predicted = "answer" in rows[0]
         rows = _checked_rows(data, rows, all_reviewed) if predicted else answered_rows(data, rows)
-        listed = listed_images(data, rows, root, predicted_folders(run), f". {advice}")
+        folders = list(map(Path, _remembered(run)["folders"]))
+        listed = listed_images(data, rows, root, folders, f". {advice}")
         images = listed.labelled(listed.columns["label"], class_names, data, new=True)
     else:
         images = open_labelled(str(data), class_names, None, new_classes=True)

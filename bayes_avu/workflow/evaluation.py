@@ -25,7 +25,7 @@ from bayes_avu._support.runtime import (
     wait_for_all_ranks,
     world_size,
 )
-from bayes_avu._support.seeding import derive_seed
+from bayes_avu._support.seeding import derive_seed, weights_digest
 from bayes_avu.core.choices import Uncertainty
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.data.corruptions import corrupt
@@ -38,7 +38,6 @@ from bayes_avu.workflow.config.paths import with_locations
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.features import predict_pixels, readable_thumbnails
 from bayes_avu.workflow.run import EVALUATION_FORMAT, Fitted, Run, locked
-from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.store.outcomes import read_outcomes, write_outcomes, write_thumbnails
 
 
@@ -47,7 +46,8 @@ def _mean(values: Tensor) -> float:
 
 
 def _labelled_scores(outcomes: Outcomes, fitted: Fitted) -> dict[str, float]:
-    threshold, uncertainty = fitted.calibration.threshold, fitted.calibration.uncertainty
+    threshold = fitted.calibration.threshold
+    uncertainty = fitted.calibration.uncertainty
     plain = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.uce)
     at_threshold = (
         metrics.avu,
@@ -146,7 +146,8 @@ def _evaluation_sets(run: Run) -> list[_EvaluationSet]:
         raise ValueError(
             f"{run.path} keeps no test images; check its answers with monitor --reviewed"
         )
-    settings, data = run.recipe.evaluation, run.recipe.data
+    settings = run.recipe.evaluation
+    data = run.recipe.data
     learned = run.read_learned()
     read = partial(Images.cropped, preprocessing=run.preprocessing)
 
@@ -199,9 +200,9 @@ def _evaluation_sets(run: Run) -> list[_EvaluationSet]:
 
 
 def _batch(
-    images: Images, read: Callable, corruption: tuple[str, int] | None, index: int, start: int
+    images: Images, read: Callable, corruption: tuple[str, int] | None, index: int
 ) -> tuple[Tensor, Tensor | None]:
-    batch = images[start : start + IMAGES_PER_BATCH]
+    batch = images[index * IMAGES_PER_BATCH : (index + 1) * IMAGES_PER_BATCH]
     pixels = read(batch) if corruption is None else corrupt(read(batch), *corruption, seed=index)
     return pixels, None if batch.labels is None else torch.tensor(batch.labels)
 
@@ -211,9 +212,9 @@ def _predict(
 ) -> dict[str, Outcomes]:
     images = data.images()
     make = partial(_batch, images, data.read, (data.name, data.level) if data.generated else None)
-    starts = list(enumerate(range(0, data.size, IMAGES_PER_BATCH)))
+    numbers = range(math.ceil(data.size / IMAGES_PER_BATCH))
     parts: dict[str, list[Outcomes]] = {method: [] for method in run.fitted}
-    for pixels, labels in in_workers(make, starts, device):
+    for pixels, labels in in_workers(make, numbers, device):
         with autocast(device, run.recipe.evaluation.precision):
             raw = predict_pixels(model, pixels, run.recipe).with_labels(labels)
         for method, fit in run.fitted.items():
@@ -264,7 +265,7 @@ def _write_results(run: Run, weights: str, sets: list[dict[str, Any]]) -> None:
         "fitted": {method: asdict(fit) for method, fit in run.fitted.items()},
         "sets": sets,
     }
-    files.write_json(run.evaluation_file, *EVALUATION_FORMAT, content)
+    files.write_json(run.evaluation_file, EVALUATION_FORMAT, content)
 
 
 def evaluate(

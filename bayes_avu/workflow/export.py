@@ -27,7 +27,8 @@ from bayes_avu.workflow.pipeline import held_out
 from bayes_avu.workflow.pipeline.refit import Draft, refit
 from bayes_avu.workflow.run import Run
 
-_IMAGES_AT_ONCE, _RANGE_IMAGES = 64, 64
+_IMAGES_AT_ONCE = 64
+_RANGE_IMAGES = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +62,8 @@ class Exported:
                 f"{self.accepted[0]:.0%} accepted; without, {self.accuracy[1]:.1%} and "
                 f"{self.accepted[1]:.0%}."
             )
-        size, shape = self.path.stat().st_size / 1e6, f"[n, {self.side}, {self.side}, 3]"
+        size = self.path.stat().st_size / 1e6
+        shape = f"[n, {self.side}, {self.side}, 3]"
         return f"Wrote {self.path}, {size:,.1f} MB.\nIts input is uint8 {shape}.\n{quality}"
 
 
@@ -88,11 +90,12 @@ def _outputs(
 
 def _by_split(graph: Callable, draft: Draft) -> tuple[Tensor, Tensor | None]:
     """The held-out logits and `layer_novelty`. The draft gets its novelty and perturbed answers."""
-    model, run = draft.model, draft.run
+    model = draft.model
+    run = draft.run
     calibration = run.split("calibration")
     if model.novelty is not None:
         _, descriptors = _outputs(graph, draft, [run.split("train", held_out.NOVELTY_IMAGES)])
-        model.novelty = Novelty.fit(model.novelty.taps, descriptors)
+        model.novelty = Novelty.fit(model.novelty.watched, descriptors)
     if model.novelty is not None and METHODS[run.recipe.method].adaptive:
         copies = held_out.perturbed_copies(calibration)
         logits, descriptors = _outputs(graph, draft, copies, perturbed=True)
@@ -116,7 +119,7 @@ def _by_folds(graph: Callable, exact: Callable, draft: Draft) -> tuple[Tensor, T
     else:
         folds = draft.cases.fold
     logits, descriptors = _outputs(graph, draft, [train])
-    blank = Novelty(draft.model.novelty.taps, ())
+    blank = Novelty(draft.model.novelty.watched, ())
     draft.model.novelty, (layers,) = held_out.cross_fit_novelty(
         blank, 0 * folds, folds, [descriptors]
     )
@@ -138,7 +141,8 @@ def _in_8_bits(run: Run, out: Path) -> Exported:
             "or first change the method: bayes-avu train --from RUN --method svi-ts --out RUN2"
         )
     draft = Draft.read(run)
-    model, before = draft.model, draft.held.answers
+    model = draft.model
+    before = draft.held.answers
     draws = onnx_graph.draws_graph(onnx_graph.OneDraw(model))
     ranges = onnx_file.graph_inputs(model, run.split("train", _RANGE_IMAGES).items)
     network = onnx_graph.quantised(draws, ranges)
@@ -162,7 +166,7 @@ def _in_8_bits(run: Run, out: Path) -> Exported:
     )
 
 
-def export_run(run_path: Path, out: Path, images: Any = None, int8: bool = False) -> Exported:
+def export_run(run_path: Path, out: Path, images: Any, int8: bool) -> Exported:
     onnx_file.require_onnx()
     run = Run.finished(run_path)
     if int8:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from bayes_avu._support import files
 from bayes_avu._support.runtime import progress_bar
+from bayes_avu._support.seeding import digest
 from bayes_avu.core.choices import MAKER
 from bayes_avu.data.copies import copy_groups
 from bayes_avu.data.decoding import decode_many
@@ -23,14 +24,16 @@ from bayes_avu.workflow.decision_table import Reviewed, decide_files, image_file
 from bayes_avu.workflow.pipeline.features import readable_thumbnails
 from bayes_avu.workflow.pipeline.held_out import first_of_each, random_sample
 from bayes_avu.workflow.run import Run
-from bayes_avu.workflow.store.identity import digest
 
 MONITOR_FORMAT = ("monitor state", 3)
 REMEMBERED_IMAGES = 200_000
 _FEW_REFERENCES = 30
-_PLOTTED, _STRANGEST, _THUMBNAIL_SIDE = 2000, 8, 128
+_PLOTTED = 2000
+_STRANGEST = 8
+_THUMBNAIL_SIDE = 128
 # This many files of one picture, or of novelties that vary so much less than usual, are one frame.
-_FROZEN_FRAMES, _FROZEN_SPREAD = 16, 0.05
+_FROZEN_FRAMES = 16
+_FROZEN_SPREAD = 0.05
 _MOST_STUCK_CAMERAS = 8
 
 
@@ -133,7 +136,8 @@ class Watch:
         return quiet
 
     def _on_risk(self) -> str:
-        parts, risk = [], self.reviewed
+        parts = []
+        risk = self.reviewed
         if self.risk_exceeded:
             parts.append("ALARM: reviewed cases exceed the bound. It stays until --reset.")
         if risk is not None and not risk.cases:
@@ -169,7 +173,8 @@ def _new_images(paths: list[Path], state: _State) -> dict[Path, str]:
     """The checksums of those not yet counted, by path. The state notes any repeated frames."""
     marks = dict.fromkeys(state.files)
     counted = set(state.counted)
-    new, in_new_files = {}, set()
+    new = {}
+    in_new_files = set()
     for path, checksum in zip(paths, map(file_checksum, paths), strict=True):
         mark = (
             f"{checksum}/{digest([str(path.absolute()), path.exists() and path.stat().st_mtime])}"
@@ -217,7 +222,8 @@ def _reviewed_risk(run: Run, model: Classifier, reviewed: Reviewed, state: _Stat
         state.reviewed.update(
             zip(cases[accepted].checksums(), wrong[accepted].tolist(), strict=True)
         )
-    errors, total = sum(state.reviewed.values()), len(state.reviewed)
+    errors = sum(state.reviewed.values())
+    total = len(state.reviewed)
     confidence = model.policy.rule.confidence
     interval = anytime_interval(errors, total, 1 - confidence)
     return ReviewedRisk(errors, total, interval, confidence, len(reviewed.images) - len(cases))
@@ -250,7 +256,7 @@ def _figure(run: Run, usual: np.ndarray, recent: list[float], watch: Watch) -> F
 
 def _read_state(path: Path, run_id: str | None) -> _State:
     try:
-        state = _State(**files.read_json(path, *MONITOR_FORMAT))
+        state = _State(**files.read_json(path, MONITOR_FORMAT))
         if state.run != run_id:
             raise ValueError(f"{path} belongs to another run")
     except ValueError as error:
@@ -264,11 +270,10 @@ def monitor(
     state_file: Path,
     out: Path,
     device: torch.device,
-    *,
-    reviewed: Path | None = None,
-    all_reviewed: bool = False,
-    reset: bool = False,
-    skip_unreadable: bool = False,
+    reviewed: Path | None,
+    all_reviewed: bool,
+    reset: bool,
+    skip_unreadable: bool,
 ) -> Watch:
     run = Run.finished(run_path)
     model = run.load_model().to(device)
@@ -288,7 +293,8 @@ def monitor(
             state = _read_state(state_file, run.run_id)
             watcher.load_state_dict(state.monitor)
         new = _new_images(paths, state)
-        parts, strangest = [], []
+        parts = []
+        strangest = []
         with progress_bar("Monitoring", len(new), "image") as bar:
             for part in decide_files(model, list(new), skip_unreadable):
                 parts.append(part)
@@ -326,5 +332,5 @@ def monitor(
             figure = _figure(run, usual, state.novelty, watch)
             figure.savefig(scratch, format="png", metadata={"Software": MAKER})
         state.monitor = watcher.state_dict()
-        files.write_json(state_file, *MONITOR_FORMAT, vars(state))
+        files.write_json(state_file, MONITOR_FORMAT, vars(state))
     return watch

@@ -1,6 +1,5 @@
 """A run: a folder with one trained model, and the record of how it was made."""
 
-import html
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -30,8 +29,7 @@ from bayes_avu.workflow.config.paths import RECORD_FILE, RUN_FORMAT, read_record
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import as_toml, recipe_differences
 from bayes_avu.workflow.store.answers import AnswerLog
-from bayes_avu.workflow.store.cases import Cases, HeldOut, Learned
-from bayes_avu.workflow.store.identity import Membership
+from bayes_avu.workflow.store.cases import Cases, HeldOut, Learned, Membership
 from bayes_avu.workflow.store.outcomes import read_outcomes
 from bayes_avu.workflow.summary import mean_score, summary_table, update_table
 
@@ -120,7 +118,10 @@ class Run(os.PathLike):
         self.thumbnails_file = self.path / "thumbnails.safetensors"
         self.answers = AnswerLog(self.path / "answers.sqlite")
         self.versions = current_versions()
-        self.reused, self.history, self.updates, self.kept = [], [], [], []
+        self.reused = []
+        self.history = []
+        self.updates = []
+        self.kept = []
         self.fitted = {}
         if record:
             vars(self).update(record)
@@ -153,7 +154,7 @@ class Run(os.PathLike):
         visible = [entry.name for entry in path.glob("[!.]*")]
         # The splits are written first, so they alone are what a killed start leaves.
         with suppress(ValueError, OSError):
-            if visible == [_SPLITS_FILE] and files.read_json(path / _SPLITS_FILE, *SPLITS_FORMAT):
+            if visible == [_SPLITS_FILE] and files.read_json(path / _SPLITS_FILE, SPLITS_FORMAT):
                 return None
         if visible:
             raise ValueError(
@@ -188,13 +189,13 @@ class Run(os.PathLike):
         if rank() == 0:
             if membership is not None:
                 content = membership.names | {"contents": membership.contents}
-                files.write_json(self.splits_file, *SPLITS_FORMAT, content)
+                files.write_json(self.splits_file, SPLITS_FORMAT, content)
             if not self.record_file.exists() or Run(self)._record() != self._record():
                 self.write_record()
         wait_for_all_ranks()
 
     def write_record(self) -> None:
-        files.write_json(self.record_file, *RUN_FORMAT, self._record())
+        files.write_json(self.record_file, RUN_FORMAT, self._record())
         toml = as_toml(self.recipe).encode(errors="backslashreplace")
         files.write_bytes(self.path / "recipe.toml", toml)
 
@@ -229,7 +230,7 @@ class Run(os.PathLike):
         return model
 
     def read_membership(self) -> Membership:
-        names = files.read_json(self.splits_file, *SPLITS_FORMAT)
+        names = files.read_json(self.splits_file, SPLITS_FORMAT)
         contents = names.pop("contents", {})
         membership = Membership(names, contents)
         sizes = {split: len(members) for split, members in names.items()}
@@ -268,7 +269,7 @@ class Run(os.PathLike):
         advice = f"run: bayes-avu evaluate {self.path}"
         if not self.evaluation_file.exists():
             raise ValueError(f"{self.path} is not evaluated yet; {advice}")
-        content = files.read_json(self.evaluation_file, *EVALUATION_FORMAT)
+        content = files.read_json(self.evaluation_file, EVALUATION_FORMAT)
         if content.get("run") != run.run_id or _fits_from(content["fitted"]) != run.fitted:
             raise self.refuse(self.evaluation_file, advice)
         return content
@@ -452,6 +453,3 @@ class Run(os.PathLike):
             return f"{self.describe()}\n\n{summary_table([self.sets])}"
         except ValueError:
             return self.describe()
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"

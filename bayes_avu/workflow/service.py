@@ -57,7 +57,7 @@ class Stream:
         self._recent: dict[str, None] = {}
 
     def resume(self) -> None:
-        state = files.read_json(self._state_file, *STATE_FORMAT)
+        state = files.read_json(self._state_file, STATE_FORMAT)
         if state["run"] != self.run.run_id:
             raise ValueError(
                 f"{self._state_file} belongs to another run; start afresh with --reset"
@@ -71,7 +71,7 @@ class Stream:
             "monitor": self.monitor.state_dict(),
             "counts": self.counts,
         }
-        files.write_json(self._state_file, *STATE_FORMAT, state)
+        files.write_json(self._state_file, STATE_FORMAT, state)
 
     def decide(self, content: bytes) -> dict[str, Any]:
         checksum = hashlib.sha256(content).hexdigest()[:CHECKSUM_DIGITS]

@@ -47,14 +47,15 @@ def mean_score(sets: Sets, method: str, kind: str, metric: str) -> float | None:
 
 def _table(headings: Sequence[str], rows: Sequence[tuple[str, list]]) -> str:
     """Shares as percentages."""
-    cells = [(name, ["-" if v is None else f"{100 * v:.1f}" for v in own]) for name, own in rows]
+    cells = [(name, ["-" if v is None else f"{100 * v:.1f}" for v in row]) for name, row in rows]
     lines = [("%", list(headings)), *cells]
     width = max(14, *(len(name) for name, _ in lines))
-    return "\n".join(name.ljust(width) + "".join(c.rjust(11) for c in own) for name, own in lines)
+    return "\n".join(name.ljust(width) + "".join(c.rjust(11) for c in row) for name, row in lines)
 
 
 def summary_table(evaluations: Iterable[Sets]) -> str:
-    rows, shifts = [], dict[str, list]()
+    rows = []
+    shifts = dict[str, list]()
     for sets in evaluations:
         for method in sets[0]["scores"]:
             rows.append((method, [mean_score(sets, method, *column[1:]) for column in _COLUMNS]))
@@ -66,7 +67,9 @@ def summary_table(evaluations: Iterable[Sets]) -> str:
     used = [i for i in range(len(_COLUMNS)) if any(values[i] is not None for _, values in rows)]
     shown = [(method, [values[i] for i in used]) for method, values in rows]
     tables = [_table([_COLUMNS[i][0] for i in used], shown)]
-    tables += [f"{name}\n{_table(list(_OWN_COLUMNS), own)}" for name, own in shifts.items()]
+    tables += [
+        f"{name}\n{_table(list(_OWN_COLUMNS), of_shift)}" for name, of_shift in shifts.items()
+    ]
     return "\n\n".join(tables) + f"\n{_RISK_NOTE}" * bool(shifts)
 
 
@@ -74,15 +77,15 @@ def update_table(update: Mapping[str, Any]) -> str:
     """From one of a record's `updates`."""
     rows = [
         (
-            f"{own['examples']:,} {name}, {when}",
+            f"{counts['examples']:,} {name}, {when}",
             [
-                own["right"] / own["examples"],
-                own["accepted"] / own["examples"],
-                own["errors"] / own["accepted"] if own["accepted"] else None,
+                counts["right"] / counts["examples"],
+                counts["accepted"] / counts["examples"],
+                counts["errors"] / counts["accepted"] if counts["accepted"] else None,
             ],
         )
         for name, pair in update["scores"].items()
-        for when, own in pair.items()
+        for when, counts in pair.items()
     ]
     lines = [
         _table(["accuracy", "accepted", "risk"], rows),

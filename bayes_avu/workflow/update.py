@@ -16,6 +16,7 @@ from scipy.stats import binom
 from torch import Tensor
 
 from bayes_avu._support.runtime import current_versions
+from bayes_avu._support.seeding import digest
 from bayes_avu.core.choices import DEFAULT_GATE, did_you_mean
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.images import Images
@@ -32,7 +33,6 @@ from bayes_avu.workflow.pipeline.refit import Draft, cases_of, count_outcomes, r
 from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.answers import Answer
 from bayes_avu.workflow.store.cases import NO_DOMAIN
-from bayes_avu.workflow.store.identity import digest
 
 _FEWEST_OF_A_NEW_CLASS = 3
 _WORSE_BY_CHANCE = 0.01
@@ -43,7 +43,8 @@ _WORSE = "the updated model is worse on the run's held-out cases"
 def _take_corrections(draft: Draft, images: Images) -> tuple[Images, int]:
     """Relabel the draft's own cases. Returns the images new to it, and how many changed."""
     assert images.labels is not None
-    cases, tested = draft.cases, draft.membership.checksums("test")
+    cases = draft.cases
+    tested = draft.membership.checksums("test")
     rows = {} if cases is None else {name: row for row, name in enumerate(cases.features.checksums)}
     places: dict[str, int] = {}
     corrected = 0
@@ -76,7 +77,8 @@ def _padded(answers: Prediction, labels: Tensor, num_classes: int) -> Prediction
 
 def _refuse_if_worse(before: Prediction, after: Prediction) -> None:
     """McNemar's exact test, on the run's earlier held-out cases."""
-    then, now = before.outcomes.correct, after.outcomes.correct
+    then = before.outcomes.correct
+    now = after.outcomes.correct
     lost = int((then & ~now).sum())
     won = int((now & ~then).sum())
     if binom.sf(lost - 1, lost + won, 0.5) < _WORSE_BY_CHANCE:
@@ -105,7 +107,10 @@ def learn(
         source: Where they came from.
         may_admit: Whether unfamiliar images may become familiar.
     """
-    model, parent, old, earlier = draft.model, draft.run, draft.cases, draft.held
+    model = draft.model
+    parent = draft.run
+    old = draft.cases
+    earlier = draft.held
     num_classes = len(images.class_names)
     added_classes = images.class_names[len(parent.class_names) :]
     facts = {"key": key, "data": source, "images": len(images), "added_classes": added_classes}
@@ -148,7 +153,8 @@ def learn(
             )
 
     refit(draft, cases, unfamiliar if may_admit else None)
-    answers, cases = draft.held.answers, draft.cases
+    answers = draft.held.answers
+    cases = draft.cases
     if refuse_worse and "earlier held-out cases" in compared:
         _refuse_if_worse(before, answers[cases.certifies & ~is_new])
     facts["reviewed"] = int(is_new.sum()) + corrected
@@ -191,7 +197,7 @@ def _refuse_if_uncertified(parent: Run, draft: Draft) -> None:
     earned = (parent.own.deferral.max_risk, earlier.per_class, earlier.max_miss)
     asked = (settings.max_risk, settings.per_class, settings.max_miss)
     must_hold = parent.risk_bound is not None and earned == asked
-    if must_hold and not draft.run.own.deferral.coverage and not draft.held.vetoes.any():
+    if must_hold and not draft.run.own.deferral.coverage and not draft.held.must_suit.any():
         raise ValueError(
             f"{_WORSE}: they no longer certify its rule. Nothing is written. Go on with the run, "
             "and update it when more are reviewed"

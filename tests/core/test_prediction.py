@@ -57,7 +57,7 @@ def test_it_is_immutable_and_owns_its_data():
     logits[0, 0] = 9
     prediction.entropy.zero_()
     assert prediction.entropy.tolist() == pytest.approx([math.log(3)] * 2)
-    with pytest.raises(AttributeError, match="immutable"):
+    with pytest.raises(AttributeError, match="cannot assign"):
         prediction.logits = logits
 
 

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 
 from bayes_avu.data.copies import copy_groups, thumbnails
 from bayes_avu.data.images import Images
-from bayes_avu.data.splits import fold_numbers, make_splits
+from bayes_avu.data.splits import fold_numbers, joined_groups, make_splits
 
 
 def small(pictures):
@@ -133,7 +133,8 @@ def test_splits_and_folds_keep_copies_and_groups_whole(seed, grouped):
     for number, split in enumerate(splits):
         homes[split.items.ravel()] = number
     assert np.bincount(homes) == pytest.approx([100, 30, 30, 40], abs=8)
-    for parts in (homes, fold_numbers(images, 5, seed, pictures)):
+    groups = joined_groups(images.groups, pictures) if grouped else pictures
+    for parts in (homes, fold_numbers(replace(images, groups=groups), 5, seed)):
         assert (parts == parts[pictures]).all()
         assert not grouped or (parts[::2] == parts[1::2]).all()
 
@@ -146,4 +147,3 @@ def test_without_copies_the_splits_are_the_same(seed, grouped):
         for numbers in (None, pictures)
     )
     assert [s.names.tolist() for s in plain] == [s.names.tolist() for s in told]
-    assert (fold_numbers(images, 5, seed) == fold_numbers(images, 5, seed, pictures)).all()

@@ -140,7 +140,7 @@ def test_a_phones_photo_is_turned_once(tmp_path):
     heif = pillow_heif.from_bytes("L", (16, 32), np.rot90(upright).tobytes())
     (exif := Image.Exif())[274] = 6
     heif.save(tmp_path / "a.heic", exif=exif.tobytes(), quality=95)
-    found = np.array(upright_image(tmp_path / "a.heic", channels=1))
+    found = np.array(upright_image(tmp_path / "a.heic").convert("L"))
     assert np.abs(found - upright.astype(int)).mean() < 2
 
 

@@ -204,7 +204,7 @@ def test_no_code_runs_and_nothing_is_unpickled_for_a_folder(folders, tmp_path, m
 
 def test_a_model_file_cannot_ask_for_other_files_or_modules(folders, tmp_path):
     save(tmp_path / "m", resolve_backbone(str(folders["timm-resnet"][0])).build(2))
-    tensors, header = read_tensors(tmp_path / "m", *MODEL_FORMAT)
+    tensors, header = read_tensors(tmp_path / "m", MODEL_FORMAT)
     (stock,) = header["architectures"]
     config = json.loads(stock["config"]) | {"arguments": {"checkpoint_path": "a.pth"}}
     for keys, message in (
@@ -212,7 +212,7 @@ def test_a_model_file_cannot_ask_for_other_files_or_modules(folders, tmp_path):
         ({"library": "os"}, "os"),
     ):
         changed = header | {"architectures": [stock | keys]}
-        write_tensors(tmp_path / "m", *MODEL_FORMAT, tensors, changed)
+        write_tensors(tmp_path / "m", MODEL_FORMAT, tensors, changed)
         with pytest.raises(ValueError, match=message):
             load(tmp_path / "m")
 
@@ -314,10 +314,10 @@ def rewrite_file(path, pairs, **header_keys):
             text = text.replace(new, old)
         return text
 
-    tensors, header = read_tensors(path, *MODEL_FORMAT)
+    tensors, header = read_tensors(path, MODEL_FORMAT)
     kept = {"checkpoint_names": {renamed(k): v for k, v in header["checkpoint_names"].items()}}
     header = json.loads(renamed(json.dumps(header))) | kept | header_keys
-    write_tensors(path, *MODEL_FORMAT, {renamed(k): t for k, t in tensors.items()}, header)
+    write_tensors(path, MODEL_FORMAT, {renamed(k): t for k, t in tensors.items()}, header)
 
 
 @pytest.mark.parametrize(
@@ -337,7 +337,7 @@ def test_a_model_answers_alike_after_its_library_renames_layers(pairs, recorded,
     bnn = load(path)
     rewrite_file(path, pairs, **{} if recorded else {"checkpoint_names": {}})
     # The draws of that release were seeded by its names.
-    old_names = read_tensors(path, *MODEL_FORMAT).header["posterior"]["names"]
+    old_names = read_tensors(path, MODEL_FORMAT).header["posterior"]["names"]
     bnn.noise_names = dict(zip(bnn.bayesian_names, old_names, strict=True))
     assert old_names != list(bnn.bayesian_names)
     wanted = predict(bnn, x, num_samples=2)

@@ -18,7 +18,7 @@ from bayes_avu import (
     predict,
     save,
 )
-from bayes_avu.posthoc.novelty import Gaussian, Novelty, Tap
+from bayes_avu.posthoc.novelty import Gaussian, Novelty, WatchedLayer
 
 
 def test_the_distance_is_ledoit_and_wolfs():
@@ -45,7 +45,7 @@ def test_a_few_junk_frames_change_no_novelty(count, junk, size):
     clean, strange = torch.randn(count, 24), torch.randn(100, 24) + 2
     frames = size * (1 + 0.1 * torch.randn(junk, 24))
     wanted, found = (
-        Novelty.fit([Tap("layer")], [points]).score([strange])
+        Novelty.fit([WatchedLayer("layer")], [points]).score([strange])
         for points in (clean, torch.cat([frames, clean]))
     )
     assert wanted.median() > 3
@@ -54,7 +54,10 @@ def test_a_few_junk_frames_change_no_novelty(count, junk, size):
 
 def test_a_small_class_that_looks_different_stays_familiar():
     points = torch.randn(200, 24) + 20 * (torch.arange(200) < 20)[:, None]
-    assert Novelty.fit([Tap("layer")], [points]).score([torch.randn(50, 24) + 20]).median() < 3
+    assert (
+        Novelty.fit([WatchedLayer("layer")], [points]).score([torch.randn(50, 24) + 20]).median()
+        < 3
+    )
 
 
 def test_it_ignores_neighbours_and_is_stored_with_the_model(tmp_path):

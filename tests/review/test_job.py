@@ -197,7 +197,7 @@ def test_classes_are_added_and_renamed_midway(review):
 
 
 def test_a_class_has_its_own_bound(review):
-    job = review(per_class="red=0.04", choose_by="mutual_information")
+    job = review(per_class="red=0.04")
     work(job)
     assert job.export().text.endswith('are wrong, and at most 4% of the labels "red".')
     red = [path for path, row in table(job).items() if row[0] == "red"]

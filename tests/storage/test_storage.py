@@ -70,8 +70,8 @@ def test_files_that_do_not_fit_are_named(tmp_path):
     save(tmp_path / "own", bayesian_convnet())
     (tmp_path / "cut").write_bytes((tmp_path / "own").read_bytes()[:-9])
     torch.save({}, tmp_path / "pickle")
-    write_tensors(tmp_path / "future", "model", 99, {}, {})
-    write_tensors(tmp_path / "other", "checkpoint", 1, {}, {})
+    write_tensors(tmp_path / "future", ("model", 99), {}, {})
+    write_tensors(tmp_path / "other", ("checkpoint", 1), {}, {})
     for name, net, message in (
         ("own", None, "net=YourNetwork"),
         ("own", convnet(5), r"(?s)does not fit.*6\.weight"),

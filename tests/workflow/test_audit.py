@@ -1,11 +1,14 @@
+import warnings
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from support import calibrated, cli
 
+from bayes_avu import runs
 from bayes_avu.cli import main
-from bayes_avu.workflow.audit_file import audit
-from bayes_avu.workflow.config.recipe import CalibrationSettings
+from bayes_avu.errors import CalibrationWarning
 
 SOURCE = calibrated(3000, spread=6)
 LOGITS, LABELS = 2 * SOURCE.logits[0].numpy(), SOURCE.labels.numpy()
@@ -27,8 +30,9 @@ LOGITS, LABELS = 2 * SOURCE.logits[0].numpy(), SOURCE.labels.numpy()
 )
 def test_each_layout_finds_the_temperature(tmp_path, arrays):
     np.savez(tmp_path / "own.npz", **arrays)
-    results, (clean,) = audit(tmp_path / "own.npz", CalibrationSettings())
-    assert results[1].fitted.calibration.temperature == pytest.approx(2, rel=0.12)
+    audit = audited(tmp_path / "own.npz")
+    (clean,) = audit.sets
+    assert audit.methods["temp-scaling"].calibration.temperature == pytest.approx(2, rel=0.12)
     assert clean["scores"]["temp-scaling"]["ece"] < clean["scores"]["uncalibrated"]["ece"] / 2
 
 
@@ -38,14 +42,21 @@ def test_copies_of_a_few_patients_certify_nothing(tmp_path):
     bounds = []
     for groups in ({}, {"groups": np.char.add("patient ", rows.astype(str))}):
         np.savez(tmp_path / "own.npz", **arrays, **groups)
-        results, _ = audit(tmp_path / "own.npz", CalibrationSettings(max_risk=0.05))
-        bounds.append(results[0].fitted.deferral.risk_bound)
+        audit = audited(tmp_path / "own.npz", max_risk=0.05)
+        bounds.append(audit.methods["uncalibrated"].deferral.risk_bound)
     assert bounds[0] == 0.05
     assert bounds[1] is None or bounds[1] > 0.15
 
 
 def top(probs, count):
     return probs * (probs >= np.sort(probs)[:, -count, None])
+
+
+def audited(file, **options):
+    """Without the page, whose plots take seconds, and its notes."""
+    with patch("bayes_avu.workflow.audit_file.write_report"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", CalibrationWarning)
+        return runs.audit(file, out=file.with_suffix(".html"), **options)
 
 
 STORED = {
@@ -64,9 +75,12 @@ def test_stored_probabilities_give_the_audit_of_exact_ones(tmp_path, store):
     exact, found = (2 * SOURCE.logits[0]).softmax(-1).numpy(), []
     for probs in (exact, store(exact)):
         np.savez(tmp_path / "a.npz", probs=probs, labels=LABELS)
-        results, (clean,) = audit(tmp_path / "a.npz", CalibrationSettings())
+        audit = audited(tmp_path / "a.npz")
+        (clean,) = audit.sets
         before, after = (clean["scores"][name] for name in ("uncalibrated", "temp-scaling"))
-        found.append((results[1].fitted.calibration.temperature, before["ece"], after["ece"]))
+        found.append(
+            (audit.methods["temp-scaling"].calibration.temperature, before["ece"], after["ece"])
+        )
     assert found[1][0] == pytest.approx(found[0][0], rel=0.25)
     assert found[1][1:] == pytest.approx(found[0][1:], abs=0.015)
 

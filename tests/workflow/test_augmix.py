@@ -7,9 +7,9 @@ from scipy.spatial.distance import jensenshannon
 from support import CPU
 
 from bayes_avu import load
+from bayes_avu._support.seeding import weights_digest
 from bayes_avu.data.augmentation import Augmentation
 from bayes_avu.runs import Run
-from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.trainer import disagreement
 

@@ -288,7 +288,7 @@ def test_a_new_domain_stays_deferred_if_its_rule_would_accept_far_less(
     def trial(draft, held, method=None):
         if method is not None:
             return fit(draft, held, method)
-        share = coverage if held.vetoes.any() else 0.6
+        share = coverage if held.must_suit.any() else 0.6
         return SimpleNamespace(deferral=SimpleNamespace(coverage=share))
 
     fit = refit.Draft.fit

@@ -11,7 +11,7 @@ from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.evaluation import evaluate
 from bayes_avu.workflow.report import results, verdict
 from bayes_avu.workflow.report.page import write_report
-from bayes_avu.workflow.report.results import NO_VERDICT, Check, MethodResults, Origin, gather
+from bayes_avu.workflow.report.results import NO_VERDICT, Check, MethodResults, Provenance, gather
 from bayes_avu.workflow.run import Fitted
 
 
@@ -57,7 +57,7 @@ def test_a_low_ece_does_not_make_up_for_lost_accuracy():
         "slightly-off": 1.6 * honest.logits,
         "guessing": 0.01 * calibrated(2000, seed=1).logits,
     }
-    rows, origin = [], Origin("", [], {})
+    rows, origin = [], Provenance("", [], {})
     for label, logits in sources.items():
         outcomes = Prediction(logits, honest.labels).outcomes
         fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.25), [])
@@ -91,7 +91,7 @@ def test_small_data_gets_exact_intervals_and_no_false_winner():
         fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.1), [])
         wrong = replace(outcomes, labels=labels.roll(1))
         results = MethodResults(
-            label, Origin("", [], {}), fitted, outcomes, natural_shifts={"night": wrong}
+            label, Provenance("", [], {}), fitted, outcomes, natural_shifts={"night": wrong}
         )
         rows.append(results)
     assert rows[0].scores["clean"]["accuracy"] == pytest.approx((1, 0.025 ** (1 / 60), 1))
@@ -121,7 +121,7 @@ def test_repeated_images_earn_no_verdict_and_an_unearned_bound_is_not_stated():
     outcomes = calibrated(200, spread=8).outcomes
     fitted = Fitted(Calibration(1, 1), fit_deferral(outcomes, review_budget=0.25), [])
     levels = {("fog", level): outcomes for level in range(1, 6)}
-    results = MethodResults("a", Origin("", [], {}), fitted, outcomes, levels)
+    results = MethodResults("a", Provenance("", [], {}), fitted, outcomes, levels)
     found = verdict.checks(results)
     assert found["corrupted"][0].risk == pytest.approx(found["clean"][0].risk)
     grouped = replace(outcomes, groups=torch.arange(200))[torch.arange(200).repeat(5)]

@@ -12,8 +12,8 @@ from support import CPU, TINY_FLAGS, cli
 
 from bayes_avu import load
 from bayes_avu._support import files
+from bayes_avu._support.seeding import weights_digest
 from bayes_avu.workflow.run import Run
-from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.trainer import Trainer
 

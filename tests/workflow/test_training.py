@@ -9,6 +9,7 @@ from support import CPU
 
 from bayes_avu import Prediction, load
 from bayes_avu._support import runtime
+from bayes_avu._support.seeding import weights_digest
 from bayes_avu.data import images as images_module
 from bayes_avu.errors import CalibrationWarning
 from bayes_avu.models import resnet8
@@ -16,7 +17,6 @@ from bayes_avu.workflow.config.methods import PAPER_METHODS
 from bayes_avu.workflow.pipeline.finalize import fit_method
 from bayes_avu.workflow.run import Run, locked
 from bayes_avu.workflow.store.cases import HeldOut
-from bayes_avu.workflow.store.identity import weights_digest
 from bayes_avu.workflow.training import job
 from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.reuse import reuse

@@ -52,9 +52,9 @@ def sharing_training_with(method: str) -> list[str]:
 
     An adaptive temperature costs passes over perturbed images, so it is fitted only if asked for.
     """
-    own = METHODS[method]
+    asked = METHODS[method]
     return [
         name
         for name, other in METHODS.items()
-        if other.trained_as == own.trained_as and (name == method or not other.adaptive)
+        if other.trained_as == asked.trained_as and (name == method or not other.adaptive)
     ]

@@ -33,6 +33,7 @@ OPTIONS = [
     Option("out", "compare", Path, "Gets a folder for each run.", required=True),
     Option("out", "predict", Path, "The CSV file.", required=True),
     Option("out", "export", Path, "The .onnx file.", required=True),
+    Option("out", "review", Path, "The job's folder. The same one resumes.", required=True),
     Option("out", "demo", Path, "By default bayes-avu-demo."),
     Option("out", "report", Path, "By default RUN/report.html, or report.html for several."),
     Option("out", "audit", Path, "By default FILE's name with .html, in this folder."),
@@ -165,6 +166,14 @@ OPTIONS = [
     Option("token", "serve", str, "That clients must send. By default BAYES_AVU_TOKEN."),
     Option("keep", "serve", Path, "A folder for the deferred images, and a random sample of all."),
     Option("state", "serve", Path, "The alarm's, kept across restarts. By default RUN/serve.json."),
+    # Reviewing
+    Option("run", "review", Path, "A run whose model and classes to start from."),
+    Option("classes", "review", str, "Joined by commas. More can be added in the page."),
+    Option("max_error", "review", float, "The share of all labels that may be wrong: 0.05."),
+    Option("per_class", "review", list, "CLASS=RATE: a further bound, on that label. Repeatable."),
+    Option("port", "review", int, "By default a free one."),
+    Option("no_browser", "review", bool, "Only print the page's address."),
+    Option("seed", "review", int, "Of the spot checks. By default random."),
     # Computing
     Option("precision", "train", str, "fp32 or bf16.", "training.precision"),
     Option("precision", "evaluate predict", str, "fp32 or bf16.", "evaluation.precision"),

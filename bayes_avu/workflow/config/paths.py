@@ -39,7 +39,8 @@ def with_locations(recipe: SomeRecipe) -> SomeRecipe:
         "evaluation.shifted": [locate(source) for source in recipe.evaluation.shifted],
     }
     for key in ("model.pretrained", "evaluation.corrupted_data"):
-        if (given := recipe.settings()[key]) and (path := Path(given).expanduser()).exists():
+        typed = recipe.settings()[key]
+        if typed and (path := Path(typed).expanduser()).exists():
             located[key] = str(path.resolve())
     return changed(recipe, located)
 
@@ -47,7 +48,8 @@ def with_locations(recipe: SomeRecipe) -> SomeRecipe:
 def ready_to_train(recipe: Recipe) -> Recipe:
     """As `with_locations`, with the model's name and weights checked too."""
     recipe = with_locations(changed(recipe, {"model.name": check_model_name(recipe.model.name)}))
-    if (weights := recipe.model.pretrained) and weights.endswith(".safetensors"):
+    weights = recipe.model.pretrained
+    if weights and weights.endswith(".safetensors"):
         existing(weights)
     return recipe
 
@@ -63,13 +65,14 @@ def meant_for(recipe: Recipe, out: Path) -> Recipe:
 
 def read_record(run: Path) -> dict[str, Any]:
     """The content of a run's `run.json`, with its recipe checked."""
-    record = read_json(check_run(run) / RECORD_FILE, *RUN_FORMAT)
+    record = read_json(check_run(run) / RECORD_FILE, RUN_FORMAT)
     return record | {"recipe": stored_recipe(record["recipe"])}
 
 
 def check_run(run: str | os.PathLike) -> Path:
-    if not ((path := existing(Path(run))) / RECORD_FILE).is_file():
-        inside = sorted(str(found.parent) for found in path.glob(f"*/{RECORD_FILE}"))
+    path = existing(Path(run))
+    if not (path / RECORD_FILE).is_file():
+        inside = sorted(str(record.parent) for record in path.glob(f"*/{RECORD_FILE}"))
         hint = f"; it holds the runs {', '.join(inside)}" if inside else ""
         raise ValueError(f"{path} is no run folder: it has no {RECORD_FILE}{hint}")
     return path
@@ -77,16 +80,16 @@ def check_run(run: str | os.PathLike) -> Path:
 
 def _belongs_to_run(path: Path) -> bool:
     folder = path.parent.parent if path.parent.name == "outcomes" else path.parent
-    own = path.name.lower() in _RUN_FILES or path.suffix == ".safetensors"
-    return own and (folder / RECORD_FILE).is_file()
+    has_its_name = path.name.lower() in _RUN_FILES or path.suffix == ".safetensors"
+    return has_its_name and (folder / RECORD_FILE).is_file()
 
 
-def _with_contents(given: Path) -> list[Path]:
+def _with_contents(source: Path) -> list[Path]:
     """A run stands for its files too, and for the table that it was trained on."""
-    if not (given / RECORD_FILE).is_file():
-        return [given]
-    files = [path for path in given.iterdir() if _belongs_to_run(path)]
-    return [*files, Path(read_record(given)["recipe"].data.path)]
+    if not (source / RECORD_FILE).is_file():
+        return [source]
+    files = [path for path in source.iterdir() if _belongs_to_run(path)]
+    return [*files, Path(read_record(source)["recipe"].data.path)]
 
 
 def check_output(
@@ -101,13 +104,14 @@ def check_output(
     path = Path(out).expanduser()
     if path.is_dir():
         raise ValueError(f"{out} is a folder; name a file for the result")
-    if not (above := next(p for p in path.absolute().parents if p.exists())).is_dir():
+    above = next(p for p in path.absolute().parents if p.exists())
+    if not above.is_dir():
         raise ValueError(f"cannot write {out}: {above} is a file")
     cause = "is one of a run's own files" if _belongs_to_run(path.resolve()) else None
     if cause is None and path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             opening = file.read(_OPENING_BYTES)
-        read = (file for given in inputs for file in _with_contents(Path(given)))
+        read = (file for source in inputs for file in _with_contents(Path(source)))
         foreign = path.resolve().suffix.lower() in _NEVER_REPLACED or b"\0" in opening
         if any(file.exists() and path.samefile(file) for file in read):
             cause = "is one of this command's inputs"

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from bayes_avu.core.choices import (
     DEFAULT_BETA,
@@ -27,9 +36,8 @@ from bayes_avu.errors import warn
 from bayes_avu.models.backbones import BACKBONES
 from bayes_avu.workflow.config.methods import METHODS
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+Side = Annotated[int, Field(ge=8, le=1024)]
+Several = Annotated[int, Field(ge=2)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Precision = Literal["fp32", "bf16"]
 
@@ -46,12 +54,12 @@ class DataSettings(Section):
     test: Share = 0.2
     cut_from: Literal["train", "val", "test"] = "train"
     split_seed: int = 0
-    train_limit: Count | None = None
-    size: Annotated[int, Field(ge=8, le=1024)] | None = None
+    train_limit: PositiveInt | None = None
+    size: Side | None = None
     channels: Literal[1, 3] | None = None
     value_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     whole_picture: bool = True
-    folds: Annotated[int, Field(ge=2)] = 5
+    folds: Several = 5
     skip_unreadable: bool = False
     download_folder: str = DOWNLOAD_FOLDER
 
@@ -61,7 +69,7 @@ class ModelSettings(Section):
     pretrained: str | None = None
     frozen: bool = False
     dropout: Share = 0.1
-    ensemble_size: Annotated[int, Field(ge=2)] = 3
+    ensemble_size: Several = 3
 
     @property
     def has_weights(self) -> bool:
@@ -70,24 +78,24 @@ class ModelSettings(Section):
 
 
 class PosteriorSettings(Section):
-    prior_scale: Positive | None = None
-    init_scale: Positive | None = None
-    moped_delta: Positive = DEFAULT_MOPED_DELTA
-    kl_weight: NonNegative = DEFAULT_KL_WEIGHT
+    prior_scale: PositiveFloat | None = None
+    init_scale: PositiveFloat | None = None
+    moped_delta: PositiveFloat = DEFAULT_MOPED_DELTA
+    kl_weight: NonNegativeFloat = DEFAULT_KL_WEIGHT
     select: list[str] | None = None
     moped_select: list[str] | None = None
     noise: Literal["shared", "local", "flipout"] = "shared"
-    particles: Count = 1
+    particles: PositiveInt = 1
 
 
 class AvUCSettings(Section):
-    beta: NonNegative = DEFAULT_BETA
+    beta: NonNegativeFloat = DEFAULT_BETA
     variant: Variant = DEFAULT_VARIANT
     uncertainty: Uncertainty = "entropy"
-    threshold: NonNegative | None = None
-    warmup_epochs: NonNegative | None = None
-    ramp_epochs: NonNegative | None = None
-    refit_epochs: NonNegative = 0
+    threshold: NonNegativeFloat | None = None
+    warmup_epochs: NonNegativeFloat | None = None
+    ramp_epochs: NonNegativeFloat | None = None
+    refit_epochs: NonNegativeFloat = 0
 
 
 class AugmentationSettings(Section):
@@ -95,21 +103,21 @@ class AugmentationSettings(Section):
     flip: bool = True
     heavy_share: Annotated[float, Field(ge=0, le=1)] = 0
     augmix: bool = False
-    consistency: NonNegative = 3
+    consistency: NonNegativeFloat = 3
 
 
 class TrainingSettings(Section):
-    epochs: Annotated[int, Field(ge=0)] = 30
-    batch_size: Annotated[int, Field(ge=2)] = 128
+    epochs: NonNegativeInt = 30
+    batch_size: Several = 128
     optimizer: Literal["adam", "sgd"] = "adam"
-    learning_rate: Positive | None = None
-    head_factor: Positive | None = None
-    scale_learning_rate: Positive | None = None
+    learning_rate: PositiveFloat | None = None
+    head_factor: PositiveFloat | None = None
+    scale_learning_rate: PositiveFloat | None = None
     freeze_batchnorm: bool = False
-    weight_decay: NonNegative = 0
+    weight_decay: NonNegativeFloat = 0
     schedule: Literal["one-cycle", "steps"] = "one-cycle"
-    milestones: list[Count] = []
-    factors: list[Positive] = []
+    milestones: list[PositiveInt] = []
+    factors: list[PositiveFloat] = []
     precision: Precision = "fp32"
 
     @model_validator(mode="after")
@@ -122,11 +130,11 @@ class TrainingSettings(Section):
 
 
 class PredictionSettings(Section):
-    draws: Annotated[int, Field(ge=2)] = DEFAULT_DRAWS
+    draws: Several = DEFAULT_DRAWS
     batchnorm: BatchNormMode = "per_draw"
     antithetic: bool = True
     views: bool | None = None
-    max_memory_mb: Count = DEFAULT_MEMORY_MB
+    max_memory_mb: PositiveInt = DEFAULT_MEMORY_MB
 
 
 class CalibrationSettings(Section):
@@ -165,8 +173,8 @@ class CalibrationSettings(Section):
 
 
 class EvaluationSettings(Section):
-    limit: Count | None = None
-    shift_limit: Count = 500
+    limit: PositiveInt | None = None
+    shift_limit: PositiveInt = 500
     corruptions: list[Literal[CORRUPTIONS]] = list(CORRUPTIONS)  # type: ignore[valid-type]
     levels: list[Literal[1, 2, 3, 4, 5]] = list(LEVELS)  # type: ignore[arg-type]
     corrupted_data: str | None = None
@@ -217,7 +225,8 @@ class Recipe(Section):
 
     def sampling(self) -> Sampling:
         """Views are on unless the backbone is frozen, where each would cost another pass."""
-        prediction, augmentation = self.prediction, self.augmentation
+        prediction = self.prediction
+        augmentation = self.augmentation
         viewed = not self.model.frozen if prediction.views is None else prediction.views
         views = views_from(flip=augmentation.flip, crop=augmentation.crop) if viewed else ()
         others = prediction.model_dump(exclude={"draws", "views"})
@@ -225,7 +234,9 @@ class Recipe(Section):
 
     def avuc_term(self, steps_per_epoch: int) -> dict[str, Any]:
         """The arguments of `AvUCElbo` for the term, whose weight is 0 if the method has none."""
-        avuc, epochs, applies = self.avuc, self.training.epochs, METHODS[self.method].avuc
+        avuc = self.avuc
+        epochs = self.training.epochs
+        applies = METHODS[self.method].avuc
         warmup = avuc.warmup_epochs
         if warmup is None:
             warmup = min(DEFAULT_WARMUP_PASSES, epochs / 3) if avuc.threshold is None else 0
@@ -256,13 +267,13 @@ class Recipe(Section):
 
 class ResolvedData(DataSettings):
     path: str
-    size: Annotated[int, Field(ge=8, le=1024)]
+    size: Side
     channels: Literal[1, 3]
 
 
 class ResolvedTraining(TrainingSettings):
-    learning_rate: Positive
-    head_factor: Positive
+    learning_rate: PositiveFloat
+    head_factor: PositiveFloat
 
 
 class ResolvedRecipe(Recipe):

@@ -1,6 +1,5 @@
 """Recipes as TOML files, with overrides from the command line."""
 
-import json
 import os
 import re
 import tomllib
@@ -10,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import tomli_w
 from pydantic import ValidationError
 
 from bayes_avu.core.choices import did_you_mean
@@ -89,7 +89,8 @@ def changed(recipe: SomeRecipe, overrides: Mapping[str, Any]) -> SomeRecipe:
 
 def recipe_differences(old: Recipe, new: Recipe, ignored: tuple[str, ...] = ()) -> str:
     """In words, but for harmless keys and those that begin with one of `ignored`."""
-    before, after = old.settings(), new.settings()
+    before = old.settings()
+    after = new.settings()
     return "; ".join(
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in after.items()
@@ -115,9 +116,9 @@ def recipes_to_compare(recipe: Recipe, methods: Iterable[str]) -> list[Recipe]:
     """
     recipes: dict[str, Recipe] = {}
     for name in methods:
-        own = changed(recipe, {"method": name})
+        of_method = changed(recipe, {"method": name})
         if METHODS[name].adaptive or METHODS[name].trained_as not in recipes:
-            recipes[METHODS[name].trained_as] = own
+            recipes[METHODS[name].trained_as] = of_method
     return list(recipes.values())
 
 
@@ -176,14 +177,4 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def as_toml(recipe: Recipe) -> str:
-    """Its values are numbers, strings, lists and tables, which TOML writes much as JSON does."""
-    lines = []
-    for name, value in recipe.model_dump(exclude_none=True).items():
-        if isinstance(value, dict):
-            lines += ["", f"[{name}]"]
-        pairs = value.items() if isinstance(value, dict) else [(name, value)]
-        for key, item in pairs:
-            lines.append(
-                f"{key} = {json.dumps(item, ensure_ascii=False, separators=(', ', ' = '))}"
-            )
-    return "\n".join(lines) + "\n"
+    return tomli_w.dumps(recipe.model_dump(exclude_none=True))

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 import bayes_avu
 from bayes_avu._support.runtime import progress_bar
+from bayes_avu._support.seeding import digest, weights_digest
+from bayes_avu.core.outcomes import join_columns
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.copies import thumbnails
@@ -26,19 +28,15 @@ from bayes_avu.prediction.snapshot import estimated_layers
 from bayes_avu.workflow.config.recipe import Recipe
 from bayes_avu.workflow.store.cases import Features
 from bayes_avu.workflow.store.features import PARTS, FeatureStore, Row
-from bayes_avu.workflow.store.identity import digest, weights_digest
 
 # Of a large backbone, this many images are seconds of work: all that a kill can lose.
-_PIXELS_AT_ONCE, _FEWEST_AT_ONCE = 2**19, 16
+_PIXELS_AT_ONCE = 2**19
+_FEWEST_AT_ONCE = 16
 _USUAL_PARTS = PARTS[:3]
 
 
 def head_name(net: nn.Module) -> str:
     return vars(net)["architecture"].head
-
-
-def _batch_size(preprocessing: Preprocessing) -> int:
-    return min(IMAGES_PER_BATCH, max(_FEWEST_AT_ONCE, _PIXELS_AT_ONCE // preprocessing.size**2))
 
 
 def readable_thumbnails(
@@ -58,7 +56,7 @@ def predict_pixels(model: Classifier, pixels: Tensor, recipe: Recipe, **options:
 
 
 def pixel_batches(
-    sets: list[Images], preprocessing: Preprocessing, title: str = "", perturbed: bool = False
+    sets: list[Images], preprocessing: Preprocessing, title: str, perturbed: bool = False
 ) -> Iterator[Tensor]:
     """uint8 `[image, channel, size, size]`, set after set. Each is `perturbed` in its own way."""
     with progress_bar(title, sum(map(len, sets)), "image", shown=bool(title)) as bar:
@@ -108,10 +106,16 @@ class Backbone:
 
     def __init__(self, model: Classifier, stored: bool | None = None) -> None:
         assert model.preprocessing is not None
-        self.model, self.preprocessing, net = model, model.preprocessing, model.mean_network()
-        self.batch_size, head = _batch_size(self.preprocessing), head_name(net)
+        self.model = model
+        self.preprocessing = model.preprocessing
+        net = model.mean_network()
+        fitting = _PIXELS_AT_ONCE // self.preprocessing.size**2
+        self.batch_size = min(IMAGES_PER_BATCH, max(_FEWEST_AT_ONCE, fitting))
+        head = head_name(net)
         blank = torch.zeros(1, self.preprocessing.channels, *[self.preprocessing.size] * 2)
-        self.extractor = Extractor(net, head, blank, model.novelty.taps if model.novelty else None)
+        self.extractor = Extractor(
+            net, head, blank, model.novelty.watched if model.novelty else None
+        )
         stored = has_frozen_backbone(model) if stored is None else stored
         self.store = FeatureStore(self._checksum(net, head) if stored else None)
 
@@ -121,7 +125,7 @@ class Backbone:
             weights_digest(net, without=head),
             [built.name, built.config, built.size],
             asdict(self.preprocessing),
-            self.extractor.taps,
+            self.extractor.watched,
             "each vector ends in its CRC-32",
             [bayes_avu.__version__, torch.is_autocast_enabled(next(net.parameters()).device.type)],
         ]
@@ -188,9 +192,12 @@ class Backbone:
         self, images: Images, skip_unreadable: bool = False, num_classes: int = 0, bar: bool = True
     ) -> tuple[Images, Features, ClassMoments | None]:
         """The readable images, their features and, given `num_classes`, each class's moments."""
-        parts, places, checksums = self._wanted(num_classes), list[int](), list[str]()
+        parts = self._wanted(num_classes)
+        places = list[int]()
+        checksums = list[str]()
         # Made whole at the start: many small arrays would pin down the backbone's freed memory.
-        tables, sums = dict[str, np.ndarray](), dict[int, np.ndarray]()
+        tables = dict[str, np.ndarray]()
+        sums = dict[int, np.ndarray]()
         with progress_bar("Computing features", len(images), "image", shown=bar) as progress:
             for place, checksum, row in self._rows(images, parts, skip_unreadable=skip_unreadable):
                 for kind in _USUAL_PARTS:
@@ -222,13 +229,9 @@ class Backbone:
     def perturbed(self, images: Images, features: Features) -> Features:
         """`features`, of these images, once each is perturbed."""
         batches = pixel_batches([images], self.preprocessing, "Perturbing", perturbed=True)
-        parts = [self.extractor(self.preprocessing(pixels)) for pixels in batches]
-        inputs, descriptors = (
-            torch.cat([p[k] for p in parts]) for k in ("head_inputs", "descriptors")
-        )
-        return replace(
-            features, head_inputs=inputs[None], descriptors=self.extractor.by_layer(descriptors)
-        )
+        vectors = join_columns([self.extractor(self.preprocessing(pixels)) for pixels in batches])
+        descriptors = self.extractor.by_layer(vectors["descriptors"])
+        return replace(features, head_inputs=vectors["head_inputs"][None], descriptors=descriptors)
 
     @torch.no_grad()
     def in_each_draw(self, images: Images, features: Features) -> Features:

@@ -12,12 +12,12 @@ from torch import Tensor
 from bayes_avu.core.choices import check_choice
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.errors import CalibrationWarning, DeferralWarning, warn
-from bayes_avu.metrics import require_both_outcomes
+from bayes_avu.metrics import fit_threshold, require_both_outcomes
 from bayes_avu.posthoc.bounds import DEFER_ALL
 from bayes_avu.posthoc.deferral import DeferralRule, fit_deferral
 from bayes_avu.posthoc.drift import MOST_REFERENCES
 from bayes_avu.posthoc.policy import fit_sets
-from bayes_avu.posthoc.temperature import Calibration, fit_avuts, fit_temperature, fit_threshold
+from bayes_avu.posthoc.temperature import Calibration, fit_avuts, fit_temperature
 from bayes_avu.workflow.config.methods import Posthoc
 from bayes_avu.workflow.config.recipe import CalibrationSettings
 from bayes_avu.workflow.run import Fitted
@@ -47,7 +47,8 @@ def _calibration(
     unfittable = not held.calibrates.any() or (posthoc == "adaptive" and held.perturbed is None)
     if unfittable and held.earlier is not None:
         return held.earlier
-    data, uncertainty = held.answers[held.calibrates], settings.uncertainty
+    data = held.answers[held.calibrates]
+    uncertainty = settings.uncertainty
     try:
         require_both_outcomes(data, "a temperature or a threshold")
     except ValueError as error:
@@ -71,7 +72,7 @@ def _fit_rule(
 ) -> DeferralRule:
     """From calibrated answers. Only the certifying cases ever give the rule a bound."""
     sample = outcomes[held.certifies]
-    vetoes = held.vetoes
+    must_suit = held.must_suit
     fit: Any = partial(
         fit_deferral,
         uncertainty=settings.score,
@@ -88,16 +89,18 @@ def _fit_rule(
     def for_risk(confidence: float) -> DeferralRule:
         classes = bounded_classes(settings, class_names)
         certify = partial(fit, max_risk=settings.max_risk, confidence=confidence, **classes)
-        widest = certify(outcomes[vetoes], within=held.widest) if vetoes.any() else held.widest
+        within = (
+            certify(outcomes[must_suit], within=held.within) if must_suit.any() else held.within
+        )
         if len(sample):
-            return certify(sample, within=widest)
-        as_strict = widest is not None and (widest.max_risk or 1) <= (settings.max_risk or 1)
+            return certify(sample, within=within)
+        as_strict = within is not None and (within.max_risk or 1) <= (settings.max_risk or 1)
         if (
-            widest is not None
+            within is not None
             and as_strict
-            and classes["max_miss"].items() <= widest.max_miss.items()
+            and classes["max_miss"].items() <= within.max_miss.items()
         ):
-            return unproven(widest)
+            return unproven(within)
         warn(
             "no labelled case was chosen at random, so none can certify a bound, and the rule "
             "defers every case. Label all of some period's images, and update with --all-reviewed.",
@@ -106,18 +109,18 @@ def _fit_rule(
         return DeferralRule(DEFER_ALL, settings.score, 0.0, None, confidence, 0, settings.max_risk)
 
     def for_budget(budget: float, confidence: float) -> DeferralRule:
-        pool = held.certifies | vetoes
+        pool = held.certifies | must_suit
         within_budget = partial(
-            fit, review_budget=budget, confidence=confidence, within=held.widest
+            fit, review_budget=budget, confidence=confidence, within=held.within
         )
         if len(sample):
             # The bound must hold for a newer kind of case on its own too.
-            samples = (held.certifies, held.certifies & vetoes)
+            samples = (held.certifies, held.certifies & must_suit)
             rules = [within_budget(outcomes[pool], certifies=s[pool]) for s in samples if s.any()]
             return max(rules, key=lambda rule: rule.risk_bound)
         if pool.any():
             return unproven(within_budget(outcomes[pool]))
-        return unproven(held.widest or within_budget(outcomes))
+        return unproven(held.within or within_budget(outcomes))
 
     if settings.review_budget:
         return for_budget(settings.review_budget, settings.confidence)
@@ -162,7 +165,8 @@ def fit_method(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         calibration = _calibration(held, posthoc, settings)
-        calibrated, sets = calibration.apply(held.answers), None
+        calibrated = calibration.apply(held.answers)
+        sets = None
         rule = _fit_rule(calibrated.outcomes, held, settings, class_names)
         if settings.sure_passes and rule.cautious_thresholds and not settings.max_miss:
             rule = replace(rule, sure_passes=True)

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from bayes_avu.deploy.classifier import BayesianClassifier
 from bayes_avu.inference.elbo import AvUCElbo
 from bayes_avu.inference.guide import raw_from_scale, scale_from_raw, seeded_draw
 from bayes_avu.inference.network import NARROW_SCALE
-from bayes_avu.models.architecture import StandardisedLinear, head_of
+from bayes_avu.models.architecture import StandardisedLinear, head_of, set_head
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.features import count_views, head_name
@@ -126,14 +126,9 @@ class Head:
 
     def put_into(self, model: BayesianClassifier) -> None:
         """Make it the model's last layer. The two then share their tensors."""
-        net = model.net
-        net.set_submodule(head_name(net), self.layer.to(head_of(net).weight.device))
+        set_head(model.net, self.layer.to(head_of(model.net).weight.device))
         self._lend_distributions(model, self.prefix)
         model.beta = self.beta
-        attributes = vars(net)
-        attributes["architecture"] = replace(
-            attributes["architecture"], num_classes=self.layer.out_features
-        )
 
     def _means(self) -> dict[str, Tensor]:
         """Views of the Bayesian parameters."""

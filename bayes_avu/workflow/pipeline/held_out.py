@@ -22,7 +22,8 @@ from bayes_avu.workflow.store.cases import NO_FOLD, Cases, Features
 
 FEWEST_CASES = 2 * FEWEST_EXAMPLES
 NOVELTY_IMAGES = 3000
-_PERTURBED_IMAGES, _MOST_PERTURBED_COPIES = 4000, 8
+_PERTURBED_IMAGES = 4000
+_MOST_PERTURBED_COPIES = 8
 
 
 def first_of_each(groups: np.ndarray) -> Tensor:
@@ -129,7 +130,7 @@ def cross_fit_novelty(
         domain: `[example]` numbers, as in `Cases`.
         sets: The cases' descriptors, and perhaps those of perturbed copies.
     """
-    layers = [torch.empty(len(domain), len(fixed.taps)) for _ in sets]
+    layers = [torch.empty(len(domain), len(fixed.watched)) for _ in sets]
     for allowed, answered in _rounds(folds):
         novelty = fixed
         for number in range(len(fixed.domains), int(domain.max()) + 1):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_avu._support.seeding import digest, weights_digest
 from bayes_avu.core.outcomes import Outcomes
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.copies import copy_groups
@@ -29,8 +30,7 @@ from bayes_avu.workflow.pipeline.features import Backbone, count_views
 from bayes_avu.workflow.pipeline.finalize import alarm_reference, fit_method, without_labels
 from bayes_avu.workflow.pipeline.head import Head, with_rows
 from bayes_avu.workflow.run import Fitted, Run
-from bayes_avu.workflow.store.cases import NO_DOMAIN, Cases, HeldOut, Learned
-from bayes_avu.workflow.store.identity import Membership, digest, weights_digest
+from bayes_avu.workflow.store.cases import NO_DOMAIN, Cases, HeldOut, Learned, Membership
 
 # Some of the usual images are unfamiliar by chance, and all of those are among the deferred ones.
 _LEAST_UNFAMILIAR_SHARE = 0.2
@@ -76,7 +76,8 @@ class Draft:
 
     def write(self) -> None:
         """The record is written last: it is what marks a run as finished."""
-        run, model = self.run, self.model
+        run = self.run
+        model = self.model
         run.run_id = model.run_id = digest(
             [weights_digest(model), asdict(run.own), asdict(model.sampling), run.class_names]
         )
@@ -108,7 +109,8 @@ def cases_of(draft: Draft, images: Images, at_random: Tensor) -> Cases:
     Args:
         at_random: `[image]` booleans, from `random_sample`.
     """
-    model, run = draft.model, draft.run
+    model = draft.model
+    run = draft.run
     backbone = Backbone(model)
     # The images of an update are too few, and too unusual, to show what each class is like.
     num_classes = 0 if run.updates else len(run.class_names)
@@ -125,7 +127,7 @@ def cases_of(draft: Draft, images: Images, at_random: Tensor) -> Cases:
     if model.novelty is not None:
         domain = torch.full_like(cases.domain, NO_DOMAIN)
         return replace(cases, domain=domain, fixed_domains=len(model.novelty.domains))
-    model.novelty = Novelty(backbone.extractor.taps, ())
+    model.novelty = Novelty(backbone.extractor.watched, ())
     if METHODS[run.recipe.method].adaptive and not run.updates:
         return replace(cases, perturbed=backbone.perturbed(read, features))
     return cases
@@ -139,12 +141,13 @@ def refit(draft: Draft, cases: Cases | None = None, unfamiliar: Tensor | None = 
             them, and `draft.held` becomes their cross-fitted answers. Else it is used as it is.
         unfamiliar: `[example]` booleans: the new cases that the model's gate has stopped.
     """
-    model, run = draft.model, draft.run
+    model = draft.model
+    run = draft.run
     if cases is not None:
         _cross_fit(draft, cases, unfamiliar)
     method = run.recipe.method
     # A rule to stay within is on the scale of one calibration, and says nothing of the others.
-    methods = [method] if draft.held.widest else sharing_training_with(method)
+    methods = [method] if draft.held.within else sharing_training_with(method)
     run.fitted = {name: draft.fit(draft.held, name) for name in methods}
     model.policy = run.own.policy
     outcomes = run.own.calibration.apply(draft.held.answers).outcomes
@@ -193,7 +196,9 @@ def _grow(model: BayesianClassifier, head: Head, num_classes: int) -> None:
 
 def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
     """Give the draft its new head, novelty, cases and held-out answers."""
-    model, run, old = draft.model, draft.run, draft.cases
+    model = draft.model
+    run = draft.run
+    old = draft.cases
     features = cases.features
     is_new = torch.arange(len(cases)) >= len(old or ())
     copies = copy_groups(features.thumbnails, features.head_inputs[0], cases.labels)
@@ -210,9 +215,9 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
     sets = [features] if cases.perturbed is None else [features, cases.perturbed]
     logits, history = held_out.cross_fit_head(model, head, cases, run.recipe, sets)
     run.history = run.history or history
-    fixed = Novelty(model.novelty.taps, model.novelty.domains[: cases.fixed_domains])
+    fixed = Novelty(model.novelty.watched, model.novelty.domains[: cases.fixed_domains])
 
-    def answered(cases: Cases, vetoes: Tensor) -> tuple[Novelty, HeldOut]:
+    def answered(cases: Cases, must_suit: Tensor) -> tuple[Novelty, HeldOut]:
         descriptors = [part.descriptors for part in sets]
         novelty, layers = held_out.cross_fit_novelty(fixed, cases.domain, cases.fold, descriptors)
         parts = (
@@ -220,7 +225,7 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
             for part, by_layer in zip(logits, layers, strict=True)
         )
         answers = next(parts).with_groups(groups if (cases.groups != "").any() else None)
-        held = HeldOut(answers, cases.calibrates, cases.certifies, vetoes, next(parts, None))
+        held = HeldOut(answers, cases.calibrates, cases.certifies, must_suit, next(parts, None))
         return novelty, _beside_earlier_fit(held, cases, run)
 
     novelty, held = answered(cases, torch.zeros_like(is_new))
@@ -230,24 +235,28 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
         number = max(int(cases.domain.max()) + 1, cases.fixed_domains)
         domain = cases.domain.masked_fill(unfamiliar, number)
         wider_cases = replace(cases, domain=domain, calibrates=cases.calibrates | unfamiliar)
-        vetoes = unfamiliar & counts_once
-        if (vetoes & cases.certifies).sum() >= held_out.FEWEST_CASES:
-            vetoes &= (
+        must_suit = unfamiliar & counts_once
+        if (must_suit & cases.certifies).sum() >= held_out.FEWEST_CASES:
+            must_suit &= (
                 cases.certifies
             )  # These show the new kind fairly. The others are its hard cases.
-        wider_novelty, wider = answered(wider_cases, vetoes)
+        wider_novelty, wider = answered(wider_cases, must_suit)
         least_coverage = _LEAST_COVERAGE_KEPT * draft.fit(held).deferral.coverage
         if not run.recipe.calibration.gate or draft.fit(wider).deferral.coverage > least_coverage:
-            cases, novelty, held = wider_cases, wider_novelty, wider
+            cases = wider_cases
+            novelty = wider_novelty
+            held = wider
 
     sample = cases.certifies & is_new
     if old is not None and sample.any():
         # Many old cases must not outvote new ones which show that the rule's risk is exceeded.
         fitted = draft.fit(held)
         if _exceeds_bounds(held.answers[sample], fitted):
-            held = replace(held, vetoes=sample | held.vetoes)
+            held = replace(held, must_suit=sample | held.must_suit)
 
-    model.novelty, draft.cases, draft.held = novelty, cases, held
+    model.novelty = novelty
+    draft.cases = cases
+    draft.held = held
     was_learned = np.isin(features.checksums, list(draft.learned.checksums))
     taught = cases.learns.numpy() & ~was_learned
     draft.learned = draft.learned.plus(features.checksums[taught], features.thumbnails[taught])
@@ -266,7 +275,7 @@ def _beside_earlier_fit(held: HeldOut, cases: Cases, run: Run) -> HeldOut:
         held = replace(held, earlier=run.own.calibration)
     if cases.lacks_first_domain:
         rule = run.own.deferral
-        held = replace(held, calibrates=torch.zeros_like(held.calibrates), widest=rule)
+        held = replace(held, calibrates=torch.zeros_like(held.calibrates), within=rule)
         limits.append(rule.novelty_limit if gate else None)
     limit = max((limit for limit in limits if limit is not None), default=None)
     return replace(held, novelty_limit=limit)
@@ -277,7 +286,8 @@ def _reference_of_domains(cases: Any, outcomes: Outcomes, earlier: Outcomes | No
     familiar = cases.domain != NO_DOMAIN
     if earlier is not None and not familiar.any():
         return earlier
-    outcomes, domain = outcomes[familiar], cases.domain[familiar]
+    outcomes = outcomes[familiar]
+    domain = cases.domain[familiar]
     if earlier is not None and cases.lacks_first_domain:
         domain = torch.cat([domain.new_zeros(len(earlier)), domain])
         # The earlier reference has no groups, and parts that are joined need the same columns.

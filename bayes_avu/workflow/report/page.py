@@ -91,7 +91,8 @@ def _picture(
 ) -> _Picture:
     """The page shows one legend for the methods, so plots go without their own."""
     figure = Figure((10.5, 3) if wide else (3.6, 3), _DOTS_PER_INCH, layout="constrained")
-    if (drawn := draw(ax=figure.subplots()).get_legend()) and not legend:
+    drawn = draw(ax=figure.subplots()).get_legend()
+    if drawn and not legend:
         drawn.remove()
     content = io.BytesIO()
     figure.savefig(content, format="tiff")

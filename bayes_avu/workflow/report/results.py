@@ -25,8 +25,11 @@ from bayes_avu.workflow.summary import is_own_shift
 
 RESAMPLES = 400
 _BINS = 15
-HELD, EXCEEDED, UNCLEAR = "held", "exceeded", "too few cases to tell"
-NOTHING_ACCEPTED, NO_VERDICT = "nothing accepted", "–"
+HELD = "held"
+EXCEEDED = "exceeded"
+UNCLEAR = "too few cases to tell"
+NOTHING_ACCEPTED = "nothing accepted"
+NO_VERDICT = "–"
 
 
 class Estimate(NamedTuple):
@@ -48,7 +51,8 @@ def _weights(examples: int, stream: str) -> Tensor:
 
 def _estimate(figures: Tensor) -> Estimate:
     """Resampling inflates binned errors, so the percentiles are moved back by that bias."""
-    value, resampled = figures[0], figures[1:]
+    value = figures[0]
+    resampled = figures[1:]
     shares = torch.tensor([0.025, 0.975], dtype=figures.dtype)
     low, high = (resampled.nanquantile(shares) + value - resampled.nanmean()).clamp_min(0).tolist()
     return Estimate(value.item(), low, high)
@@ -76,10 +80,12 @@ def score_estimates(sets: Sequence[Outcomes]) -> dict[str, Estimate]:
     estimates = dict(zip(("accuracy", "nll", "ece", "uce"), map(_estimate, means.T), strict=True))
     # Resampling 60 right answers of 60 gives an interval of no width. Corrupted sets repeat the
     # same images, so together they count as one set.
-    value, count = fmean(map(accuracy, sets)), len(sets[0])
+    value = fmean(map(accuracy, sets))
+    count = len(sets[0])
     low, high = exact_interval(round(value * count), count)
     if len(sets) > 1 and 0 < value < 1:
-        low, high = estimates["accuracy"].low, min(estimates["accuracy"].high, 1.0)
+        low = estimates["accuracy"].low
+        high = min(estimates["accuracy"].high, 1.0)
     return estimates | {"accuracy": Estimate(value, low, high)}
 
 
@@ -96,7 +102,8 @@ def _auroc(low: Tensor, low_weights: Tensor, high: Tensor, high_weights: Tensor)
 
 
 def error_auroc(outcomes: Outcomes) -> Estimate | None:
-    right, weights = outcomes.correct, _weights(len(outcomes), "test")
+    right = outcomes.correct
+    weights = _weights(len(outcomes), "test")
     if right.all() or not right.any():
         return None
     entropy = outcomes.entropy
@@ -104,7 +111,8 @@ def error_auroc(outcomes: Outcomes) -> Estimate | None:
 
 
 def detection_auroc(inside: Outcomes, outside: Outcomes) -> Estimate:
-    inside_weights, outside_weights = _weights(len(inside), "test"), _weights(len(outside), "ood")
+    inside_weights = _weights(len(inside), "test")
+    outside_weights = _weights(len(outside), "ood")
     return _auroc(inside.entropy, inside_weights, outside.entropy, outside_weights)
 
 
@@ -136,7 +144,8 @@ class Check:
         """It needs the risk's whole interval on one side of the bound."""
         if self.errors is None or self.bound is None:
             return NO_VERDICT
-        if (risk := self.risk) is None:
+        risk = self.risk
+        if risk is None:
             return NOTHING_ACCEPTED
         if risk.high <= self.bound:
             return HELD
@@ -150,7 +159,7 @@ class Check:
 
 
 @dataclass(eq=False)
-class Origin:
+class Provenance:
     """Where some methods' results come from: one run, or one audited file.
 
     Attributes:
@@ -178,7 +187,7 @@ class MethodResults:
     """
 
     label: str
-    origin: Origin
+    origin: Provenance
     fitted: Fitted
     clean: Outcomes
     shifted: dict[tuple[str, int], Outcomes] = field(default_factory=dict)
@@ -217,7 +226,9 @@ class MethodResults:
 
 
 def _facts(run: Run, evaluation: dict[str, Any]) -> dict[str, str]:
-    recipe, sizes, sets = run.recipe, run.split_sizes, evaluation["sets"]
+    recipe = run.recipe
+    sizes = run.split_sizes
+    sets = evaluation["sets"]
     shifted = [entry for entry in sets if entry["level"]]
     start = "pretrained" if recipe.model.has_weights else "from scratch"
     if recipe.model.pretrained:
@@ -262,7 +273,7 @@ def _facts(run: Run, evaluation: dict[str, Any]) -> dict[str, str]:
 def _read_run(run: Run, evaluation: dict[str, Any]) -> dict[str, MethodResults]:
     sets = evaluation["sets"]
     clean = run.outcomes(sets[0])
-    origin = Origin(
+    origin = Provenance(
         run.path.resolve().name,
         run.class_names,
         _facts(run, evaluation),
@@ -296,7 +307,8 @@ def gather(runs: Sequence[str | Path]) -> list[MethodResults]:
             kept.bound_in_words = kept.bound_in_words or results.bound_in_words
     order = {name: place for place, name in enumerate(METHODS)}
     gathered = sorted(distinct.values(), key=lambda results: order.get(results.label, len(order)))
-    repeats, numbers = Counter(results.label for results in gathered), Counter[str]()
+    repeats = Counter(results.label for results in gathered)
+    numbers = Counter[str]()
     for results in gathered:
         if repeats[results.label] > 1:
             label = f"{results.label} ({results.origin.title})"

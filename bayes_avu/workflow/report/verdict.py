@@ -15,23 +15,24 @@ def checks(results: MethodResults) -> dict[str, list[Check]]:
         levels.setdefault(name, []).append(outcomes)
     return {
         "clean": [results.check("clean test data", results.clean)],
-        "natural": [results.check(name, found) for name, found in results.natural_shifts.items()],
+        "natural": [results.check(*named) for named in results.natural_shifts.items()],
         "corrupted": [results.check(name, *versions) for name, versions in levels.items()],
-        "ood": [results.check(name, found) for name, found in results.ood.items()],
+        "ood": [results.check(*named) for named in results.ood.items()],
     }
 
 
-def _on_one(found: Check) -> str:
+def _on_one(check: Check) -> str:
     conclusions = {
         HELD: " The bound held.",
         EXCEEDED: " The bound was exceeded.",
         UNCLEAR: " Those are too few to tell whether the bound held.",
     }
-    return f"On {found.name} {found}.{conclusions.get(found.verdict, '')}"
+    return f"On {check.name} {check}.{conclusions.get(check.verdict, '')}"
 
 
 def on_bound(results: MethodResults) -> str:
-    rule, bound = results.fitted.deferral, results.risk_bound
+    rule = results.fitted.deferral
+    bound = results.risk_bound
     if not rule.coverage and rule.max_risk is not None:
         return (
             f"Its rule defers every case: {rule.examples:,} validation examples could not certify "
@@ -66,12 +67,15 @@ def _on_shift(results: MethodResults, by_kind: dict[str, list[Check]]) -> str:
 
 def class_rows(results: MethodResults) -> list[dict]:
     """What the rule did with each class of the clean data. Of many, those with the most misses."""
-    outcomes, rule = results.clean, results.fitted.deferral
-    labels, accepted = require_labels(outcomes.labels), rule.accept(outcomes)
+    outcomes = results.clean
+    rule = results.fitted.deferral
+    labels = require_labels(outcomes.labels)
+    accepted = rule.accept(outcomes)
     wrong = accepted & ~outcomes.correct
     rows: list[dict] = []
     for label, name in enumerate(results.origin.class_names):
-        actual, predicted = labels == label, outcomes.predicted == label
+        actual = labels == label
+        predicted = outcomes.predicted == label
         members = {
             "examples": actual,
             "deferred": actual & ~accepted,

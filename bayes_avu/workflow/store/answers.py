@@ -57,7 +57,8 @@ class AnswerLog:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(sqlite3.connect(self.path, _SECONDS_TO_WAIT)) as database, database:
-                if (version := database.execute("PRAGMA user_version").fetchone()[0]) > LOG_VERSION:
+                version = database.execute("PRAGMA user_version").fetchone()[0]
+                if version > LOG_VERSION:
                     raise ValueError(f"{self.path} has format {version}; upgrade bayes-avu")
                 if not version:
                     database.executescript(_SCHEMA)

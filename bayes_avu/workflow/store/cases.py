@@ -1,7 +1,7 @@
 """What a run keeps of its images and its held-out answers, so that a refit can do without them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayes_avu._support.seeding import digest
 from bayes_avu._support.tensor_files import Stored, read_tensors, write_tensors
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.data.copies import copy_groups
-from bayes_avu.data.images import Images
+from bayes_avu.data.images import Images, Source
+from bayes_avu.data.splits import Splits
 from bayes_avu.posthoc.deferral import DeferralRule
 from bayes_avu.posthoc.temperature import Calibration
-from bayes_avu.workflow.store.identity import digest
 
 CASES_FORMAT = ("cases", 3)
 LEARNED_FORMAT = ("learned images", 3)
@@ -38,9 +39,6 @@ class Features:
     head_inputs: Tensor
     descriptors: list[Tensor]
     thumbnails: Tensor
-
-    def __len__(self) -> int:
-        return len(self.checksums)
 
     def followed_by(self, other: "Features") -> "Features":
         return Features(
@@ -108,14 +106,16 @@ class Cases:
         lists = {"checksums": features.checksums.tolist(), "groups": self.groups.tolist()}
         stored = Stored({name: getattr(self, name) for name in _COLUMNS}, header | lists)
         stored.tensors.update(head_inputs=features.head_inputs, thumbnails=features.thumbnails)
-        stored.put("descriptors", {str(i): own for i, own in enumerate(features.descriptors)})
-        write_tensors(path, *CASES_FORMAT, *stored)
+        stored.put("descriptors", {str(i): layer for i, layer in enumerate(features.descriptors)})
+        write_tensors(path, CASES_FORMAT, *stored)
 
     @classmethod
     def read(cls, path: Path) -> tuple[Self, str | None]:
         """The cases, and the id of their run."""
-        stored = read_tensors(path, *CASES_FORMAT)
-        tensors, header, layers = stored.tensors, stored.header, stored.under("descriptors")
+        stored = read_tensors(path, CASES_FORMAT)
+        tensors = stored.tensors
+        header = stored.header
+        layers = stored.under("descriptors")
         features = Features(
             np.array(header["checksums"]),
             tensors["head_inputs"],
@@ -165,16 +165,16 @@ class Learned:
 
     def write(self, path: Path, run_id: str | None) -> None:
         # As numbers, since a header has no room for a million of them.
-        numbers = np.array([int(own, 16) for own in sorted(self.checksums)], np.uint64)
+        numbers = np.array([int(checksum, 16) for checksum in sorted(self.checksums)], np.uint64)
         tensors = {"checksums": torch.from_numpy(numbers.view(np.int64))}
         if self.thumbnails is not None:
             tensors["thumbnails"] = self.thumbnails
-        write_tensors(path, *LEARNED_FORMAT, tensors, {"run": run_id})
+        write_tensors(path, LEARNED_FORMAT, tensors, {"run": run_id})
 
     @classmethod
     def read(cls, path: Path) -> tuple[Self, str | None]:
         """The images, and the id of their run."""
-        tensors, header = read_tensors(path, *LEARNED_FORMAT)
+        tensors, header = read_tensors(path, LEARNED_FORMAT)
         numbers = tensors["checksums"].numpy().view(np.uint64).tolist()
         checksums = frozenset(f"{number:016x}" for number in numbers)
         return cls(checksums, tensors.get("thumbnails")), header["run"]
@@ -191,21 +191,21 @@ class HeldOut:
     Attributes:
         calibrates: `[example]` booleans: those that fit the temperature.
         certifies: Those that were chosen at random, and count in the risk bound.
-        vetoes: Newer ones, which the rule must suit too. They may narrow it, and state no bound.
+        must_suit: Newer ones, which the rule must suit too. They may narrow it, and state no bound.
         perturbed: Answers on perturbed copies of the first kind, for an adaptive temperature.
         novelty_limit: The gate, where more images than the certifying ones have set it.
         earlier: The calibration to keep if these answers cannot fit one.
-        widest: A rule that the new one may not exceed.
+        within: A rule that the new one may not exceed.
     """
 
     answers: Prediction
     calibrates: Tensor
     certifies: Tensor
-    vetoes: Tensor
+    must_suit: Tensor
     perturbed: Prediction | None = None
     novelty_limit: float | None = None
     earlier: Calibration | None = None
-    widest: DeferralRule | None = None
+    within: DeferralRule | None = None
 
     @classmethod
     def split(cls, calibration: Prediction, deferral: Prediction) -> Self:
@@ -216,20 +216,20 @@ class HeldOut:
 
     def write(self, path: Path, run_id: str | None) -> None:
         columns = {name: getattr(self.answers, name) for name in _ANSWER_COLUMNS}
-        columns |= {name: getattr(self, name) for name in ("calibrates", "certifies", "vetoes")}
+        columns.update(calibrates=self.calibrates, certifies=self.certifies, vetoes=self.must_suit)
         header = {
             "run": run_id,
             "views": self.answers.views,
             "novelty_limit": self.novelty_limit,
-            "widest": self.widest and asdict(self.widest),
+            "widest": self.within and asdict(self.within),
         }
         tensors = {name: column for name, column in columns.items() if column is not None}
-        write_tensors(path, *VALIDATION_FORMAT, tensors, header)
+        write_tensors(path, VALIDATION_FORMAT, tensors, header)
 
     @classmethod
     def read(cls, path: Path) -> tuple[Self, str | None]:
         """The answers, and the id of their run."""
-        tensors, header = read_tensors(path, *VALIDATION_FORMAT)
+        tensors, header = read_tensors(path, VALIDATION_FORMAT)
         columns: dict = {name: tensors.get(name) for name in _ANSWER_COLUMNS}
         held = cls(
             Prediction(**columns, views=header["views"]),
@@ -237,6 +237,61 @@ class HeldOut:
             tensors["certifies"],
             tensors.get("vetoes", torch.zeros_like(tensors["certifies"])),
             novelty_limit=header["novelty_limit"],
-            widest=header["widest"] and DeferralRule(**header["widest"]),
+            within=header["widest"] and DeferralRule(**header["widest"]),
         )
         return held, header.get("run")
+
+
+def _marks(images: Images) -> list[str]:
+    assert images.labels is not None
+    return [
+        f"{checksum}:{label}"
+        for checksum, label in zip(images.checksums(), images.labels, strict=True)
+    ]
+
+
+def _empty_splits() -> dict[str, list[str]]:
+    return {split: [] for split in Splits._fields}
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The content of `splits.json`.
+
+    Attributes:
+        names: The images of each split.
+        contents: For each of those, `checksum:label`. Empty in a run of format 1.
+    """
+
+    names: dict[str, list[str]] = field(default_factory=_empty_splits)
+    contents: dict[str, list[str]] = field(default_factory=_empty_splits)
+
+    @classmethod
+    def of(cls, source: Source, names: dict[str, list[str]]) -> "Membership":
+        """What the source holds under these names now."""
+        return cls(names, {split: _marks(source.select(names[split])) for split in names})
+
+    @property
+    def digest(self) -> str:
+        return digest([self.names, self.contents])
+
+    def checksums(self, split: str) -> frozenset[str]:
+        return frozenset(mark.partition(":")[0] for mark in self.contents.get(split, ()))
+
+    def check(self, split: str, images: Images) -> None:
+        """Refuse images of `split`, as the source holds them, that are not what they were."""
+        if not self.contents:
+            return
+        recorded = dict(zip(self.names[split], self.contents[split], strict=True))
+        pairs = [
+            (name, recorded[name].split(":"), mark.split(":"))
+            for name, mark in zip(images.names, _marks(images), strict=True)
+        ]
+        for column, part in enumerate(("content", "label")):
+            altered = [name for name, then, now in pairs if then[column] != now[column]]
+            if altered:
+                raise ValueError(
+                    f"the {part} of {len(altered)} of the run's {split} images has changed since "
+                    f"it began, such as {altered[:3]}. Put them back, or score them as new data "
+                    "with evaluate --shifted"
+                )

@@ -28,12 +28,12 @@ def write_outcomes(path: Path, by_method: Mapping[str, Outcomes]) -> None:
     }
     first = next(iter(by_method.values()))
     header = {"num_draws": first.num_draws, "num_classes": first.num_classes, "key": path.stem}
-    write_tensors(path, *OUTCOMES_FORMAT, tensors, header)
+    write_tensors(path, OUTCOMES_FORMAT, tensors, header)
 
 
 def read_outcomes(path: Path) -> dict[str, Outcomes]:
     try:
-        tensors, header = read_tensors(path, *OUTCOMES_FORMAT)
+        tensors, header = read_tensors(path, OUTCOMES_FORMAT)
         if header.pop("key", path.stem) != path.stem:
             raise ValueError("it was made for another set or run")
     except (ValueError, FileNotFoundError) as error:
@@ -44,7 +44,7 @@ def read_outcomes(path: Path) -> dict[str, Outcomes]:
     for key, tensor in tensors.items():
         method, name = key.split("/")
         columns.setdefault(method, {})[name] = tensor
-    return {method: Outcomes(**header, **own) for method, own in columns.items()}
+    return {method: Outcomes(**header, **figures) for method, figures in columns.items()}
 
 
 def gallery(outcomes: Outcomes) -> dict[str, list[int]]:
@@ -80,14 +80,14 @@ def write_thumbnails(
             preprocessing.channels, side, preprocessing.value_range, squash=preprocessing.squash
         ),
     }
-    write_tensors(path, *THUMBNAILS_FORMAT, tensors, {"names": chosen.names.tolist(), "key": key})
+    write_tensors(path, THUMBNAILS_FORMAT, tensors, {"names": chosen.names.tolist(), "key": key})
 
 
 def read_thumbnails(
     path: Path, each_method: Iterable[Outcomes], key: str
 ) -> dict[int, tuple[str, Tensor]]:
     """For some of the clean test examples, the name and uint8 `[channel, side, side]`."""
-    tensors, header = read_tensors(path, *THUMBNAILS_FORMAT)
+    tensors, header = read_tensors(path, THUMBNAILS_FORMAT)
     if header.get("key", key) != key or tensors["indices"].tolist() != _shown(each_method):
         raise ValueError(f"{path} belongs to another run or evaluation; evaluate makes it again")
     pictures = zip(header["names"], tensors["pixels"], strict=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from bayes_avu._support.runtime import rank, wait_for_all_ranks, world_size
+from bayes_avu._support.seeding import digest
 from bayes_avu.core.prediction import Prediction
 from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.data.copies import copy_groups
@@ -28,8 +29,7 @@ from bayes_avu.workflow.pipeline.features import Backbone, predict_images, reada
 from bayes_avu.workflow.pipeline.head import answers_from, has_bayesian_head
 from bayes_avu.workflow.pipeline.refit import Draft, cases_of, refit
 from bayes_avu.workflow.run import Run, locked
-from bayes_avu.workflow.store.cases import Cases, HeldOut, Learned
-from bayes_avu.workflow.store.identity import Membership, digest
+from bayes_avu.workflow.store.cases import Cases, HeldOut, Learned, Membership
 from bayes_avu.workflow.training.network import new_model, open_data, preprocessing_of
 from bayes_avu.workflow.training.trainer import CHECKPOINT_SECONDS, Trainer, TrainingBatches
 
@@ -71,19 +71,21 @@ def _first_splits(recipe: ResolvedRecipe, source: Source) -> tuple[Splits, Prepr
     A frozen backbone sees each image once, so its pixels are not kept in memory.
     """
     preprocessing = preprocessing_of(recipe, source.class_names)
-    data, given, thumbnails = recipe.data, {}, []
+    data = recipe.data
+    readable = {}
+    thumbnails = []
     for name, images in source.splits.items():
         if not recipe.model.frozen:
             decoding = preprocessing.decoding
             images = images.decoded(skip_unreadable=data.skip_unreadable, check=False, **decoding)
-        given[name], small = readable_thumbnails(images, preprocessing, data.skip_unreadable)
+        readable[name], small = readable_thumbnails(images, preprocessing, data.skip_unreadable)
         thumbnails.append(small)
     names, labels = (
-        np.concatenate([getattr(i, c) for i in given.values()]) for c in ("names", "labels")
+        np.concatenate([getattr(i, c) for i in readable.values()]) for c in ("names", "labels")
     )
     copies = copy_groups(torch.cat(thumbnails), labels=labels)
     splits = make_splits(
-        given,
+        readable,
         validation=data.validation,
         test=data.test,
         cut_from=data.cut_from,
@@ -134,7 +136,8 @@ def _start_model(run: Run, batches: TrainingBatches, device: torch.device) -> Cl
         device,
         (batches.images, run.preprocessing),
     )
-    model.class_names, model.preprocessing = run.class_names, run.preprocessing
+    model.class_names = run.class_names
+    model.preprocessing = run.preprocessing
     model.sampling = recipe.sampling()
     if isinstance(model, BayesianClassifier) and not recipe.model.frozen:
         size = reference_size(run.preprocessing.channels * run.preprocessing.size**2)
@@ -161,7 +164,8 @@ def _warn_of_weak_data(images: Images, run: Run) -> None:
 
 def _warn_of_outliers(draft: Draft, names: np.ndarray) -> None:
     """Name the labelled images that are most likely junk, from their held-out novelty."""
-    novelty, limit = draft.held.answers.novelty, draft.run.own.deferral.novelty_limit
+    novelty = draft.held.answers.novelty
+    limit = draft.run.own.deferral.novelty_limit
     if novelty is None or limit is None:
         return
     count = int((novelty > max(limit, OUTLIER_NOVELTY) + _FAR_BEYOND_GATE).sum())
@@ -175,7 +179,8 @@ def _warn_of_outliers(draft: Draft, names: np.ndarray) -> None:
 
 
 def _warn_if_one_network(answers: Prediction) -> None:
-    information, entropy = answers.mutual_information.mean(), answers.entropy.mean()
+    information = answers.mutual_information.mean()
+    entropy = answers.entropy.mean()
     if information < LEAST_INFORMATION_SHARE * entropy:
         warn(
             f"the draws are in effect one network: their mutual information is {information:.2g} "
@@ -193,7 +198,7 @@ def learn_familiar(model: Classifier, train: Images) -> None:
         backbone = Backbone(model)
         num_classes = len(model.class_names or ())
         _, features, model.class_moments = backbone.features(images, num_classes=num_classes)
-        model.novelty = Novelty.fit(backbone.extractor.taps, features.descriptors)
+        model.novelty = Novelty.fit(backbone.extractor.watched, features.descriptors)
 
 
 def _keeps_cases(model: Any, count: int) -> bool:
@@ -206,7 +211,8 @@ def _keeps_cases(model: Any, count: int) -> bool:
 
 def answer_validation(draft: Draft, calibration: Images, deferral: Images, source: Source) -> None:
     """Give the draft its trained model's answers on the validation images, and perhaps cases."""
-    model, recipe = draft.model, draft.run.recipe
+    model = draft.model
+    recipe = draft.run.recipe
     images = Images.concatenate([calibration, deferral])
     features = None
     if _keeps_cases(model, len(images)):
@@ -238,7 +244,8 @@ def answer_validation(draft: Draft, calibration: Images, deferral: Images, sourc
 
 def _calibrate(draft: Draft, splits: Splits, source: Source) -> None:
     """A frozen backbone gets its head here, by folds. Another network has its validation images."""
-    run, train = draft.run, splits.train
+    run = draft.run
+    train = splits.train
     if run.recipe.model.frozen:
         _warn_of_weak_data(train, run)
         refit(draft, cases_of(draft, train, held_out.random_sample(train, source.splits.values())))

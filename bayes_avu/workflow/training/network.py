@@ -29,13 +29,16 @@ from bayes_avu.workflow.pipeline.finalize import bounded_classes
 from bayes_avu.workflow.run import Run
 
 _CPU = torch.device("cpu")
-_IMAGES_PER_CLASS, _MOST_IMAGES, _IMAGES_AT_ONCE = 20, 2000, 32
+_IMAGES_PER_CLASS = 20
+_MOST_IMAGES = 2000
+_IMAGES_AT_ONCE = 32
 # A class leaves its place in an order only for more images than this, so not by chance.
 _IMAGES_TO_MOVE = 2.5
 
 
 def backbone_of(recipe: Recipe) -> ResolvedBackbone:
-    model, data = recipe.model, recipe.data
+    model = recipe.model
+    data = recipe.data
     return resolve_backbone(
         model.name, size=data.size, channels=data.channels, pretrained=model.pretrained
     )
@@ -55,17 +58,19 @@ def _trained_network(
     backbone: ResolvedBackbone, class_names: Sequence[str], **options: Any
 ) -> nn.Module | None:
     """With the checkpoint's last layer, if that names these classes or has as many outputs."""
-    if (outputs := _outputs_by_name(backbone.labels, class_names)) is None:
+    outputs = _outputs_by_name(backbone.labels, class_names)
+    if outputs is None:
         return backbone.classifier(len(class_names), **options)
-    if (net := backbone.classifier(len(backbone.labels), **options)) is not None:
+    net = backbone.classifier(len(backbone.labels), **options)
+    if net is not None:
         select_outputs(net, outputs)
     return net
 
 
 def preprocessing_of(recipe: Recipe, class_names: Sequence[str] = ()) -> Preprocessing:
     """A trained last layer that is kept goes on seeing what it saw in its own library."""
-    backbone, given = backbone_of(recipe), recipe.data.value_range
-    value_range = (given[0], given[1]) if given else None
+    backbone = backbone_of(recipe)
+    value_range: Any = recipe.data.value_range
     preprocessing = replace(backbone.preprocessing, value_range=value_range)
     if class_names and not recipe.model.frozen:
         with seeded_globally(_CPU, recipe.seed, "start"):
@@ -105,30 +110,29 @@ def _outputs_by_answers(counts: np.ndarray, class_names: Sequence[str], fixed: b
     def accuracy(outputs: Sequence[int]) -> float:
         return counts[listed, outputs].sum() / counts.sum()
 
-    listed, by_number = list(range(len(class_names))), sorted(class_names, key=as_numbers)
+    listed = list(range(len(class_names)))
+    by_number = sorted(class_names, key=as_numbers)
     likely = max(listed, [by_number.index(name) for name in class_names], key=accuracy)
     scores = counts + _IMAGES_TO_MOVE * np.eye(len(counts))[likely]
     outputs = linear_sum_assignment(scores, maximize=True)[1].tolist()
     if accuracy(outputs) < (1 + 1 / len(outputs)) / 2:  # Nearer to chance than to perfect
         if fixed:
-            _warn_of_head(
+            warn(
                 f"the pretrained last layer gets {accuracy(listed):.0%} of the training images "
                 "right. It may be for other classes, or have them in another order. Train it with "
-                "--epochs above 0"
+                "--epochs above 0",
+                DataWarning,
             )
         return listed
     if outputs != listed:
         moved = next(index for index in listed if outputs[index] != index)
-        _warn_of_head(
+        warn(
             "the pretrained last layer has its classes in another order, as the training images "
             f"show: {class_names[moved]!r} is its output {outputs[moved]}. Its outputs are matched "
-            f"to the classes, and {accuracy(outputs):.0%} are right, not {accuracy(listed):.0%}"
+            f"to the classes, and {accuracy(outputs):.0%} are right, not {accuracy(listed):.0%}",
+            DataWarning,
         )
     return outputs
-
-
-def _warn_of_head(message: str) -> None:
-    warn(message, DataWarning)
 
 
 def _new_networks(
@@ -138,10 +142,12 @@ def _new_networks(
     device: torch.device,
     training: tuple[Images, Preprocessing] | None,
 ) -> list[nn.Module]:
-    kind, frozen = METHODS[recipe.method].network, recipe.model.frozen
+    kind = METHODS[recipe.method].network
+    frozen = recipe.model.frozen
     dropout = recipe.model.dropout if kind == "dropout" else 0.0
     options: dict[str, Any] = {"channels_last": device.type != "mps", "dropout": dropout}
-    nets, kept = [], None
+    nets = []
+    kept = None
     for member in range(recipe.model.ensemble_size if kind == "ensemble" else 1):
         with seeded_globally(_CPU, recipe.seed, member, "start"):
             kept = None if frozen else _trained_network(backbone, class_names, **options)
@@ -154,14 +160,16 @@ def _new_networks(
         for net in nets:
             select_outputs(net, outputs)
     elif kept is None and backbone.pretrained and untrained:
-        _warn_of_head(
+        warn(
             f"{recipe.model.name} gets a new last layer for these {len(class_names)} classes, "
-            "and with no epochs it stays random. Train it with --epochs above 0"
+            "and with no epochs it stays random. Train it with --epochs above 0",
+            DataWarning,
         )
     elif frozen and named and len(backbone.labels) == len(class_names):
-        _warn_of_head(
+        warn(
             f"{recipe.model.name} has a last layer for these classes, and a frozen backbone gets "
-            "a new one. To keep it, train with no recipe, --method temp-scaling and --epochs 0"
+            "a new one. To keep it, train with no recipe, --method temp-scaling and --epochs 0",
+            DataWarning,
         )
     return nets
 
@@ -178,7 +186,9 @@ def new_model(
     Args:
         training: The training images, which show what a pretrained last layer's outputs mean.
     """
-    method, backbone, frozen = METHODS[recipe.method], backbone_of(recipe), recipe.model.frozen
+    method = METHODS[recipe.method]
+    backbone = backbone_of(recipe)
+    frozen = recipe.model.frozen
     nets = _new_networks(recipe, backbone, class_names, device, training)
     if not method.bayesian:
         return Ensemble(nets, dropout=method.network == "dropout")
@@ -186,7 +196,7 @@ def new_model(
     if frozen or not backbone.pretrained:
         settings |= {"moped_delta": None, "moped_select": None}
     if frozen and not recipe.model.has_weights:
-        _warn_of_head(f"{recipe.model.name} is frozen with random weights; give --pretrained")
+        warn(f"{recipe.model.name} is frozen with random weights; give --pretrained", DataWarning)
     if frozen:
         head_of(nets[0].requires_grad_(False)).requires_grad_()
     bnn = BayesianClassifier(nets[0], dataset_size=dataset_size, **settings)
@@ -200,7 +210,8 @@ LEARNING_RATE = {"scratch": 0.01, "pretrained": 0.00005}
 PRETRAINED_HEAD_FACTOR = 400.0
 # The scales' rate times the steps. Under Adam's one cycle they can then widen about e^1.5 times,
 # however long the run: enough for the draws to differ, and too little to drown the features.
-_SCALE_TRAVEL, _FASTEST_SCALE_RATE = 3.0, 0.03
+_SCALE_TRAVEL = 3.0
+_FASTEST_SCALE_RATE = 0.03
 _MOST_LOGITS = 2**25
 
 
@@ -210,16 +221,19 @@ def _pretrained_scale_rate(recipe: Recipe, images: int) -> float | None:
         or recipe.posterior.moped_delta > DEFAULT_MOPED_DELTA
     ):
         return None  # Such draws are noisy enough.
-    training, used = recipe.training, min(images, recipe.data.train_limit or images)
+    training = recipe.training
+    used = min(images, recipe.data.train_limit or images)
     steps = max(1, training.epochs) * max(1, used // training.batch_size)
     return float(f"{min(_FASTEST_SCALE_RATE, _SCALE_TRAVEL / steps):.2g}")
 
 
 def _fitting_draws(recipe: Recipe, source: Source) -> int:
     """Cross-fitting holds every draw's logits for every training image at once."""
-    images, asked = sum(map(len, source.splits.values())), recipe.prediction.draws
+    images = sum(map(len, source.splits.values()))
+    asked = recipe.prediction.draws
     each = min(images, recipe.data.train_limit or images) * len(source.class_names)
-    if (draws := min(asked, max(4, _MOST_LOGITS // max(each, 1) // 4 * 4))) < asked:
+    draws = min(asked, max(4, _MOST_LOGITS // max(each, 1) // 4 * 4))
+    if draws < asked:
         warn(
             f"with {len(source.class_names):,} classes and {images:,} images, the logits of "
             f"{asked} draws would fill the memory, so the run makes {draws}",
@@ -229,13 +243,17 @@ def _fitting_draws(recipe: Recipe, source: Source) -> int:
 
 
 def resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
-    model, train = recipe.model, source.splits["train"]
+    model = recipe.model
+    train = source.splits["train"]
     if model.frozen and not model.pretrained and model.name in BACKBONES:
         recipe = changed(recipe, {"model.pretrained": usual_weights(model.name)})
-    usual, pretrained = backbone_of(recipe).preprocessing, recipe.model.has_weights
-    size, channels = usual.size, usual.channels
+    usual = backbone_of(recipe).preprocessing
+    pretrained = recipe.model.has_weights
+    size = usual.size
+    channels = usual.channels
     if not train.on_disk and not pretrained:
-        side, channels = min(train.items.shape[1:3]), min(3, train.items.shape[3])
+        side = min(train.items.shape[1:3])
+        channels = min(3, train.items.shape[3])
         size = max(8, side) if size == 32 and side <= 64 else size
     whole_network = pretrained and not model.frozen
     protected = whole_network and recipe.training.learning_rate is None
@@ -249,8 +267,8 @@ def resolved(recipe: Recipe, source: Source) -> ResolvedRecipe:
         defaults |= {"posterior.prior_scale": 1.0, "posterior.init_scale": 0.01}
     if protected:
         defaults["training.scale_learning_rate"] = _pretrained_scale_rate(recipe, len(train))
-    given = recipe.settings()
-    filled = changed(recipe, {key: given[key] or value for key, value in defaults.items()})
+    asked = recipe.settings()
+    filled = changed(recipe, {key: asked[key] or value for key, value in defaults.items()})
     if model.frozen:
         filled = changed(filled, {"prediction.draws": _fitting_draws(recipe, source)})
     return stored_recipe(filled.model_dump())

@@ -64,8 +64,10 @@ def _check_reusable(recipe: Recipe, parents: Sequence[Run]) -> None:
 
 def _stored_answers(parents: Sequence[Draft], recipe: Recipe) -> HeldOut:
     """The first parent's, with the draws of all."""
-    held, parent, cases = parents[0].held, parents[0].run, parents[0].cases
-    if held.widest is not None and recipe.method != parent.recipe.method:
+    held = parents[0].held
+    parent = parents[0].run
+    cases = parents[0].cases
+    if held.within is not None and recipe.method != parent.recipe.method:
         raise ValueError(
             f"{parent.path} keeps no random cases to fit {recipe.method} on; train it anew"
         )
@@ -76,7 +78,7 @@ def _stored_answers(parents: Sequence[Draft], recipe: Recipe) -> HeldOut:
     held = replace(held, answers=answers)
     if not recipe.calibration.gate:
         held = replace(held, novelty_limit=None)
-    if METHODS[recipe.method].adaptive or held.widest is not None:
+    if METHODS[recipe.method].adaptive or held.within is not None:
         held = replace(held, earlier=parent.own.calibration)
     return held
 
@@ -112,7 +114,8 @@ def reuse(
         if len(drafts) > 1:
             novelty = model.novelty
             model = Ensemble(net for draft in drafts for net in draft.model.members)
-            model.class_names, model.preprocessing = run.class_names, run.preprocessing
+            model.class_names = run.class_names
+            model.preprocessing = run.preprocessing
             model.novelty = novelty
         model.sampling = recipe.sampling()
         draft = replace(drafts[0], run=run, model=model)

@@ -60,7 +60,8 @@ def _joined_batch_norm(
     eps: float,
     training: bool,
 ) -> Tensor:
-    axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
+    axes = [0, *range(2, x.ndim)]
+    shape = [-1] + [1] * (x.ndim - 2)
     # Squares are summed about the running mean, so that little cancels in the variance.
     origin = (
         x.new_zeros(x.shape[1], dtype=torch.float32)
@@ -131,7 +132,8 @@ class Objective(nn.Module):
 
     def _elbo(self, x: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Also returns each particle's `[example, class]` logits."""
-        bnn, logits = self.trained, []
+        bnn = self.trained
+        logits = []
 
         def model(x: Tensor, y: Tensor) -> None:
             logits.append(bnn.model(x, y))
@@ -158,7 +160,8 @@ class Objective(nn.Module):
 
 CHECKPOINT_SECONDS = 60.0
 # Scores after each epoch only draw the training curves, and should cost little beside it.
-_MONITORED_IMAGES, _MONITORED_DRAWS = 1000, 2
+_MONITORED_IMAGES = 1000
+_MONITORED_DRAWS = 2
 _MONITORED_METRICS = ("accuracy", "nll", "ece", "uce")
 # Reading the loss makes an accelerator finish its queue, so there it is read only this often.
 _STEPS_BETWEEN_READINGS = 50
@@ -179,8 +182,12 @@ class TrainingBatches:
         self, images: Images, recipe: Recipe, preprocessing: Preprocessing, device: torch.device
     ) -> None:
         # A spawned worker belongs to no process group, so it could not ask for these.
-        self.device, self.rank, self.ranks = device, rank(), world_size()
-        self.images, self.seed, self.preprocessing = images, recipe.seed, preprocessing
+        self.device = device
+        self.rank = rank()
+        self.ranks = world_size()
+        self.images = images
+        self.seed = recipe.seed
+        self.preprocessing = preprocessing
         changes = recipe.augmentation.model_dump(exclude={"consistency"})
         self.augmentation = Augmentation(preprocessing.size, **changes)
         self.batch_size = min(recipe.training.batch_size, len(images))
@@ -192,7 +199,8 @@ class TrainingBatches:
         pixels = images.pixels(**self.preprocessing.decoding)
         return self.preprocessing(self.augmentation(pixels, generator))
 
-    def _make(self, order: Tensor, *keys: int) -> tuple[Tensor, Tensor]:
+    def _make(self, job: tuple) -> tuple[Tensor, Tensor]:
+        order, *keys = job
         batch = self.images[order[self.rank :: self.ranks].numpy()]
         generator = seeded_generator(self.seed, *keys, self.rank, "augment")
         labels = torch.tensor(batch.labels).repeat(self.augmentation.views)
@@ -303,7 +311,9 @@ class Trainer:
         return self.progress.history
 
     def _train_member(self, moments: dict[str, Tensor]) -> None:
-        recipe, progress, per_epoch = self.run.recipe, self.progress, self.batches.steps_per_epoch
+        recipe = self.run.recipe
+        progress = self.progress
+        per_epoch = self.batches.steps_per_epoch
         self.objective = Objective(self.model, progress.member, recipe, per_epoch)
         self.optimizer = _new_optimizer(self.objective, recipe.training)
         if progress.step:
@@ -323,7 +333,8 @@ class Trainer:
             ) from error
 
     def _train_epoch(self, epoch: int) -> None:
-        progress, per_epoch = self.progress, self.batches.steps_per_epoch
+        progress = self.progress
+        per_epoch = self.batches.steps_per_epoch
         clock = time.monotonic()
         for batch in self.batches.epoch(progress.member, epoch, progress.step % per_epoch):
             self._step(*(tensor.to(self.device, non_blocking=True) for tensor in batch))
@@ -339,7 +350,8 @@ class Trainer:
         self._save()
 
     def _step(self, x: Tensor, y: Tensor) -> None:
-        progress, recipe = self.progress, self.run.recipe
+        progress = self.progress
+        recipe = self.run.recipe
         rate = learning_rate(recipe.training, progress.step, self.batches.steps_per_epoch)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["factor"]
@@ -368,7 +380,8 @@ class Trainer:
         self.unread.clear()
 
     def _epoch_metrics(self, epoch: int) -> dict:
-        model, progress = self.model, self.progress
+        model = self.model
+        progress = self.progress
         if isinstance(model, Ensemble):
             model = Ensemble([self.objective.trained], dropout=model.dropout)
             model.preprocessing = self.model.preprocessing
@@ -390,14 +403,14 @@ class Trainer:
                 stored.put(f"optimizer/{index}", moments)
             if not all(tensor.isfinite().all() for tensor in stored.tensors.values()):
                 raise NonFiniteError("the weights or their gradients are not finite")
-            write_tensors(self.run.checkpoint_file, *CHECKPOINT_FORMAT, *stored)
+            write_tensors(self.run.checkpoint_file, CHECKPOINT_FORMAT, *stored)
             self.run.write_history(self.progress.history)
         self.saved_at = time.monotonic()
 
     def _load(self) -> dict[str, Tensor]:
         """Take the checkpoint's weights and progress. Returns its optimiser's tensors."""
         run = self.run
-        stored = read_tensors(run.checkpoint_file, *CHECKPOINT_FORMAT)
+        stored = read_tensors(run.checkpoint_file, CHECKPOINT_FORMAT)
         self.progress = Progress(**stored.header)
         refusal = run.refuse(run.checkpoint_file, "delete it to start again")
         if (self.progress.origin, self.progress.term) != (run.origin, run.term):

@@ -5,9 +5,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,11 +15,12 @@ from bayes_avu.data.splits import Splits
 from bayes_avu.deploy.classifier import BayesianClassifier
 from bayes_avu.errors import DriftWarning, warn
 from bayes_avu.models import head_of
+from bayes_avu.models.architecture import set_head
 from bayes_avu.review.settings import JOB_FILE, Request, Settings
 from bayes_avu.workflow.config.paths import RECORD_FILE, ready_to_train
 from bayes_avu.workflow.config.recipe import ResolvedRecipe
 from bayes_avu.workflow.config.recipe_files import changed, read_recipe, stored_recipe
-from bayes_avu.workflow.pipeline.features import Backbone, head_name
+from bayes_avu.workflow.pipeline.features import Backbone
 from bayes_avu.workflow.pipeline.head import Head, has_bayesian_head
 from bayes_avu.workflow.pipeline.refit import Draft
 from bayes_avu.workflow.run import Run, locked
@@ -89,11 +88,11 @@ def _recipe_of(settings: Settings, parent: Run | None) -> ResolvedRecipe:
             f"review trains a head on a frozen backbone, as the recipe {_RECIPE} does, and "
             f"{name} does not. Train a run with it, and give that as --run"
         )
-    on_disk = Images(np.array([Path(settings.images)], object), np.array([""], object))
+    on_disk = Images.from_files([Path(settings.images)])
     return resolved(ready_to_train(recipe), Source({"train": on_disk}))
 
 
-class Origin:
+class StartingModel:
     """
     Attributes:
         recipe: That of a new head on the frozen backbone.
@@ -123,9 +122,7 @@ class Origin:
         """The network lends all but its head."""
         recipe = self.recipe
         net = copy.deepcopy(self._model.mean_network()).cpu().requires_grad_(False)
-        net.set_submodule(head_name(net), Head.blank(self.width, len(classes), 1).layer)
-        changes: dict[str, Any] = {"num_classes": len(classes), "standardised": True}
-        vars(net)["architecture"] = replace(vars(net)["architecture"], **changes)
+        set_head(net, Head.blank(self.width, len(classes), 1).layer)
         scales = recipe.posterior.model_dump(include={"prior_scale", "init_scale", "kl_weight"})
         model = BayesianClassifier(net, dataset_size=1, **scales)
         model.frozen_batch_norms = batch_norm_layers(model.net)
