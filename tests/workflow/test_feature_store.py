@@ -56,7 +56,7 @@ def test_four_commands_pass_each_photo_once(frozen_run, new, passes, tmp_path):
 def test_a_killed_run_keeps_its_batches(
     frozen_run, photos, backbone, passes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(features, "_batch_size", lambda _: 20)
+    monkeypatch.setattr(features, "IMAGES_PER_BATCH", 20)
     options = {"data": photos, "pretrained": backbone, "out": tmp_path / "run", "set": FROZEN}
     write, written = FeatureStore.write, []
 

@@ -1,6 +1,7 @@
 """The loop on a frozen backbone: train, decide, alarm, review, update."""
 
 import csv
+import hashlib
 import shutil
 import warnings
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from support import FROZEN, cli, write_folder
 
 from bayes_avu import DriftMonitor, metrics, predict, runs
 from bayes_avu.errors import DataWarning
+from bayes_avu.workflow import decision_table
 from bayes_avu.workflow.pipeline import head, refit
 from bayes_avu.workflow.store.answers import AnswerLog
 
@@ -81,6 +83,24 @@ def test_held_out_answers_never_saw_their_own_label(photos, backbone, tmp_path):
     pixels, labels = run.images("train")
     assert (run.model.decide(pixels).probs.argmax(1) == labels.numpy()).mean() > 0.6
     assert metrics.accuracy(run.validation) < 0.5
+
+
+def test_a_file_that_is_overwritten_during_predict_keeps_the_checksum_that_was_judged(
+    run, later, tmp_path, monkeypatch
+):
+    images = shutil.copytree(later[0], tmp_path / "images")
+    first, second = sorted(images.glob("c0/*"))[:2]
+    judged = hashlib.sha256(first.read_bytes()).hexdigest()[:16]
+    decide_files = decision_table.decide_files
+
+    def with_a_camera_at_work(*args, **kwargs):
+        yield from decide_files(*args, **kwargs)
+        shutil.copy(second, first)
+
+    monkeypatch.setattr(decision_table, "decide_files", with_a_camera_at_work)
+    rows, _ = predicted(run, images, tmp_path / "decisions.csv")
+    assert first.read_bytes() == second.read_bytes()
+    assert rows[0]["checksum"].lstrip("'") == judged
 
 
 def test_the_heads_posterior_is_that_of_nuts(script, frozen_run):
