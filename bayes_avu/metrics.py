@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
-from sklearn.metrics import auc, average_precision_score, roc_auc_score, roc_curve
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
@@ -272,7 +271,7 @@ def error_auroc(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -
     correct = prediction.outcomes.correct
     if correct.all() or not correct.any():
         return math.nan
-    return float(roc_auc_score((~correct).numpy(), values.numpy()))
+    return detection_scores(values[correct], values[~correct]).auroc
 
 
 def risk_coverage(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -> RiskCoverage:
@@ -323,6 +322,9 @@ def detection_scores(
     inside: Scored | Tensor, outside: Scored | Tensor, *, uncertainty: Uncertainty = "entropy"
 ) -> DetectionScores:
     """Compare two predictions, or two `[example]` tensors in which higher is more uncertain."""
+    # Importing it takes over a second, which no prediction should wait for.
+    from sklearn.metrics import auc, average_precision_score, roc_curve
+
     familiar = _values(inside, uncertainty)
     foreign = _values(outside, uncertainty)
     values = np.concatenate([familiar, foreign])

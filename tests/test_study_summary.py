@@ -100,8 +100,13 @@ def test_the_study_page_holds_the_tables_of_the_committed_results(script, tmp_pa
     script("cifar10_summary.py", "--plots", tmp_path)
     page = (ROOT / "docs" / "study.md").read_text(encoding="utf-8")
     tables = capsys.readouterr().out.strip().split("\n\n")
-    assert len(tables) == 4
-    assert all(table in page for table in tables)
+    rules, steps, parts, methods = tables
+    assert all(table in page for table in (rules, parts, methods))
+    # Of the rule's steps, the page gives only svi-adaptive's gains, in a sentence.
+    rows = [row.split(" | ") for row in steps.splitlines()[2:]]
+    accepted = [float(row[2].partition(",")[0]) for row in rows]
+    assert f"add {accepted[1] - accepted[0]:.1f} points" in page
+    assert f"adds {accepted[2] - accepted[1]:.1f}." in page
     assert (tmp_path / "promise.png").exists()
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor
 from torchvision import datasets
 
@@ -184,6 +183,8 @@ def open_source(
         test, _ = _download(data, "test", download_folder)
         return Source({"train": train, "test": test}, class_names)
     if data == "digits":
+        from sklearn.datasets import load_digits  # Slow to import, and few runs need it.
+
         digits = load_digits()
         pixels = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
         return Source(

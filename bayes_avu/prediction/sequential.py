@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from scipy import stats
+from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
 from bayes_avu.core.checks import check_logit_values
@@ -117,7 +117,7 @@ def _assess(
         gap = (verdict.mutual_information - threshold).abs()
         freedom = count - views
     # Student's t, since the spread of a few draws is itself a rough estimate.
-    margin = stats.t.isf(stats.norm.sf(standard_errors), freedom)
+    margin = -stdtrit(freedom, ndtr(-standard_errors))
     # The goal is the decision after `most` draws, which includes the draws already made.
     tolerance = margin * math.sqrt((1 - count / most) / count)
     side_settled = gap > tolerance * spread

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import binom
+from scipy.special import bdtr
 from torch import Tensor
 
 from bayes_avu._support.runtime import current_versions
@@ -81,7 +81,7 @@ def _refuse_if_worse(before: Prediction, after: Prediction) -> None:
     now = after.outcomes.correct
     lost = int((then & ~now).sum())
     won = int((now & ~then).sum())
-    if binom.sf(lost - 1, lost + won, 0.5) < _WORSE_BY_CHANCE:
+    if bdtr(won, lost + won, 0.5) < _WORSE_BY_CHANCE:
         raise ValueError(
             f"{_WORSE}: it gets {int(now.sum()):,} of {len(now):,} right, and the run "
             f"{int(then.sum()):,}. Nothing is written. Check the reviewed labels, or train again "

@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -46,7 +46,7 @@ def test_with_too_few_defects_it_says_how_many_more_and_that_many_do():
     assert rule.accept(data).equal(data.predicted == 1)
     enough = fit_deferral(data[defects <= 149], max_miss={1: 0.02})
     assert enough.accept(data)[data.predicted == 0].any()
-    stored = json.loads(json.dumps(Policy(deferral=enough).to_dict()))
+    stored = json.loads(json.dumps(asdict(Policy(deferral=enough))))
     assert Policy.from_dict(stored).deferral == enough
     assert enough.cautious.max_miss == {}
 
