@@ -18,10 +18,11 @@ def main() -> None:
     x = torch.randn(options.images, 3, 512, 512)
     y = torch.randint(20, (options.images, 512, 512), dtype=torch.uint8)
     bnn = BayesianClassifier(torch.nn.Conv2d(3, 20, 1), dataset_size=len(x), class_axis=1)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     maps = predict(bnn, (x, y), num_samples=options.draws)
     shapes = [each.shape for each in (maps.predicted, maps.entropy, maps.mutual_information)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"Maps of {tuple(shapes[0])}: the whole process peaks at {peak:,.0f} MB")
+    print(f"Maps of {tuple(shapes[0])}: {peak - before:,.0f} MB above {before:,.0f} MB")
     del maps
     for draws, classes in ((8, 2), (8, 20)):
         logits = 4 * torch.randn(1, 16, 250, 250, classes)

@@ -327,11 +327,12 @@ def _maps(
                 chosen &= labels != IGNORED
             probs = torch.zeros(len(places), shape[-1], device="cpu")
             noise = torch.zeros(len(places), device="cpu")
-            kept = []
+            # Made whole at the start: many small tensors would pin down the freed large ones.
+            kept = probs.new_empty(source.num_draws, int(chosen.sum()), shape[-1])
             for draw in range(source.num_draws):
                 logits = source.logits(part, range(draw, draw + 1)).reshape(probs.shape)
                 checks.check_logit_values(logits)
-                kept.append(logits[chosen])
+                kept[draw] = logits[chosen]
                 log_probs = log_probabilities(logits / temperature)
                 probs += log_probs.exp()
                 noise += entropy_of(log_probs)
@@ -344,9 +345,7 @@ def _maps(
                 columns[name][start : start + len(places)] = figure
             if chosen.any():
                 known = None if labels is None else labels[chosen]
-                samples.append(
-                    Prediction(torch.stack(kept), known, groups=places[chosen] // labels_each)
-                )
+                samples.append(Prediction(kept, known, groups=places[chosen] // labels_each))
             start += len(places)
     sample = replace(Prediction.concatenate(samples), origin=source.origin)
     figures = Outcomes(source.num_draws, shape[-1], **columns)
