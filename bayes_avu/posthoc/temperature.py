@@ -295,8 +295,8 @@ def _finish(
             advice = (
                 "This objective rewards overconfidence; use objective='balanced'."
                 if objective in ("paper", "counts") and side == "lower"
-                else "Check that the labels match the logits, use more validation data, or pass "
-                "wider bounds=(low, high)."
+                else "If almost every answer is right, use more validation data. Otherwise check "
+                "that the labels match the logits. In Python, bounds=(low, high) widens the range."
             )
             warn(
                 f"the {objective} temperature ended at its {side} bound, {bound:g}. {advice}",
