@@ -60,13 +60,9 @@ def photos(tmp_path_factory, shapes):
 
 @pytest.fixture(scope="session")
 def tiny(shapes):
-    """Makes a recipe that trains in under a second."""
-    from bayes_avu.workflow.config.recipe_files import read_recipe
-
+    """Makes settings that train in under a second."""
     usual = TINY | {"data.path": str(shapes), "method": "svi-avuc"}
-    return lambda **keys: read_recipe(
-        None, usual | {k.replace("__", "."): v for k, v in keys.items()}
-    )
+    return lambda **keys: usual | {key.replace("__", "."): value for key, value in keys.items()}
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +70,7 @@ def all_runs(tmp_path_factory, tiny):
     """All ten methods, trained and evaluated, by run name. Tests must not change them."""
     from bayes_avu import runs
 
-    settings = tiny(evaluation__ood=["digits"], evaluation__limit=90).settings()
+    settings = tiny(evaluation__ood=["digits"], evaluation__limit=90)
     compared = runs.compare(set=settings, out=tmp_path_factory.mktemp("runs"))
     return {run.path.name: run.path for run in compared}
 

@@ -7,9 +7,9 @@ from scipy.ndimage import gaussian_filter
 from sklearn.datasets import load_sample_image
 from torch.nn.functional import interpolate
 
+from bayes_avu import CORRUPTIONS, corrupt
 from bayes_avu.data.augmentation import Augmentation
-from bayes_avu.data.corruptions import corrupt
-from bayes_avu.data.names import CORRUPTIONS, LEVELS
+from bayes_avu.data.names import LEVELS
 
 PHOTO = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
 

@@ -17,8 +17,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from bayes_avu import BayesianClassifier, Preprocessing, fit_novelty, load, predict, save
 from bayes_avu._support.tensor_files import read_tensors, write_tensors
 from bayes_avu.errors import DataWarning
-from bayes_avu.models import head_of, resolve_backbone
-from bayes_avu.models.backbones import ARCHITECTURES, TORCHVISION_MODELS, check_model_name
+from bayes_avu.models import ARCHITECTURES, head_of, resolve_backbone
+from bayes_avu.models.backbones import TORCHVISION_MODELS, check_model_name
 from bayes_avu.storage import MODEL_FORMAT
 from benchmarks.backbones import FAMILIES, TOLERANCE, gap_to_library
 

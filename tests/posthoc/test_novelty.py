@@ -9,6 +9,7 @@ from support import convnet, images
 from torch import nn
 
 from bayes_avu import (
+    Novelty,
     Prediction,
     fit_avuts,
     fit_novelty,
@@ -18,7 +19,7 @@ from bayes_avu import (
     predict,
     save,
 )
-from bayes_avu.posthoc.novelty import Gaussian, Novelty, WatchedLayer
+from bayes_avu.posthoc.novelty import Gaussian, WatchedLayer
 
 
 def test_the_distance_is_ledoit_and_wolfs():

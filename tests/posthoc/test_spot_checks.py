@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from bayes_avu.posthoc.spot_checks import UNANSWERED, SpotChecks, design_checks
+from bayes_avu import SpotChecks
+from bayes_avu.posthoc.spot_checks import UNANSWERED, design_checks
 
 REPEATS = 200
 

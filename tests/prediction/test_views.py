@@ -9,16 +9,17 @@ from bayes_avu import (
     BayesianClassifier,
     DeferralRule,
     Ensemble,
+    Policy,
     Prediction,
+    Sampling,
     fit_deferral,
     fit_novelty,
     mutual_information,
     predict,
     predict_sequential,
 )
-from bayes_avu.core.choices import Sampling, views_from
+from bayes_avu.core.choices import views_from
 from bayes_avu.core.uncertainty import apply_view
-from bayes_avu.posthoc.policy import Policy
 from bayes_avu.prediction.draws import draws_of
 
 ALL = views_from(flip=True, crop=True)

@@ -6,11 +6,18 @@ import torch
 from support import bayesian_convnet, convnet, images
 from torch import nn
 
-from bayes_avu import BayesianClassifier, Ensemble, fit_deferral, load, predict, save
+from bayes_avu import (
+    BayesianClassifier,
+    Calibration,
+    Ensemble,
+    Preprocessing,
+    fit_deferral,
+    load,
+    predict,
+    save,
+)
 from bayes_avu._support.tensor_files import write_tensors
-from bayes_avu.core.preprocessing import Preprocessing
 from bayes_avu.models import bayesian_resnet8, resnet8
-from bayes_avu.posthoc.temperature import Calibration
 
 
 def test_a_fresh_process_gives_identical_seeded_predictions(tmp_path):

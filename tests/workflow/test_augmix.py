@@ -4,13 +4,11 @@ from unittest.mock import patch
 import pytest
 import torch
 from scipy.spatial.distance import jensenshannon
-from support import CPU
 
-from bayes_avu import load
+from bayes_avu import load, runs
 from bayes_avu._support.seeding import weights_digest
 from bayes_avu.data.augmentation import Augmentation
 from bayes_avu.runs import Run
-from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.trainer import disagreement
 
 
@@ -44,8 +42,8 @@ def test_the_consistency_loss_shapes_the_weights_and_a_run_resumes_exactly(tiny,
         if interrupted:
             stop = patch.object(Run, "write_history", side_effect=KeyboardInterrupt)
             with stop, pytest.raises(KeyboardInterrupt):
-                train(recipe, tmp_path / name, CPU)
-        train(recipe, tmp_path / name, CPU)
+                runs.train(set=recipe, out=tmp_path / name, device="cpu")
+        runs.train(set=recipe, out=tmp_path / name, device="cpu")
         return weights_digest(load(tmp_path / name))
 
     assert weights("whole", 3) == weights("resumed", 3, interrupted=True) != weights("without", 0)

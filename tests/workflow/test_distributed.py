@@ -10,11 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CPU, FROZEN, TINY_FLAGS
+from support import FROZEN, TINY_FLAGS
 
-from bayes_avu.workflow.evaluation import evaluate
-from bayes_avu.workflow.run import Run
-from bayes_avu.workflow.training.job import train
+from bayes_avu import runs
 
 WORKER = Path(__file__).with_name("two_ranks.py")
 worker = runpy.run_path(str(WORKER))
@@ -56,20 +54,20 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(two_ranks, index, case)
 
 
 def test_train_and_evaluate_under_torchrun_match_one_process(two_ranks, tmp_path):
-    record = Run(two_ranks / "run")
+    record = runs.open(two_ranks / "run")
     assert record.trained_on.startswith("2 × cpu")
-    alone = train(record.recipe, tmp_path / "alone", CPU)
+    alone = runs.train(set=record.settings, out=tmp_path / "alone", device="cpu")
     for name in ("nll", "kl", "avuc", "threshold"):
         assert record.history[-1][name] == pytest.approx(alone.history[-1][name], rel=2e-3)
 
     copy = shutil.copytree(
         two_ranks / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("outcomes")
     )
-    evaluate(copy, CPU)
-    assert Run(copy).sets == Run(two_ranks / "run").sets
+    runs.evaluate(copy, device="cpu")
+    assert runs.open(copy).sets == runs.open(two_ranks / "run").sets
 
 
 def test_the_ranks_share_the_work_of_a_frozen_backbone(two_ranks, frozen_run):
     assert [int((two_ranks / f"computed-{rank}").read_text()) for rank in range(2)] == [41, 40]
-    found = Run(two_ranks / "frozen").validation.logits
+    found = runs.open(two_ranks / "frozen").validation.logits
     torch.testing.assert_close(found, frozen_run.validation.logits, atol=1e-2, rtol=1e-2)

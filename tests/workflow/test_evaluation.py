@@ -5,14 +5,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import CPU
 
 from bayes_avu import load, metrics, predict, runs
 from bayes_avu.workflow import evaluation as evaluation
-from bayes_avu.workflow.evaluation import evaluate
-from bayes_avu.workflow.run import Run
-from bayes_avu.workflow.training.job import train
-from bayes_avu.workflow.training.reuse import reuse
 
 
 @pytest.fixture
@@ -35,9 +30,9 @@ def predicted_sizes(monkeypatch):
 def test_the_files_hold_what_the_library_computes(run, shapes):
     model, arrays = load(run / "model.safetensors"), dict(np.load(shapes))
     x = model.preprocessing(torch.tensor(arrays["x_test"]).permute(0, 3, 1, 2))
-    calibration = Run(run).fitted["svi-ts"].calibration
+    calibration = runs.open(run).methods["svi-ts"].calibration
     prediction = calibration.apply(predict(model, (x, arrays["y_test"]), num_samples=3))
-    clean, foreign, *shifted = Run(run).read_evaluation()["sets"]
+    clean, foreign, *shifted = runs.open(run).sets
     assert clean["scores"]["svi-ts"]["ece"] == pytest.approx(metrics.ece(prediction))
     assert clean["scores"]["svi-ts"]["avu"] == metrics.avu(prediction, calibration.threshold)
     assert [(s["set"], s["level"]) for s in shifted][1:3] == [("gaussian_noise", 5), ("fog", 1)]
@@ -52,11 +47,11 @@ def test_the_files_hold_what_the_library_computes(run, shapes):
 
 
 def test_it_continues_where_it_stopped(run, predicted_sizes):
-    before = Run(run).read_evaluation()
+    before = runs.open(run).read_evaluation()
     (run / before["sets"][3]["outcomes"]).unlink()
-    evaluate(run, CPU)
+    runs.evaluate(run, device="cpu")
     assert predicted_sizes == [90]
-    assert Run(run).read_evaluation() == before
+    assert runs.open(run).read_evaluation() == before
 
 
 @pytest.mark.parametrize(
@@ -70,15 +65,15 @@ def test_it_continues_where_it_stopped(run, predicted_sizes):
     ],
 )
 def test_other_settings_never_get_stale_results(run, predicted_sizes, overrides, sizes):
-    evaluate(run, CPU, overrides)
+    runs.evaluate(run, set=overrides, device="cpu")
     assert predicted_sizes == sizes
 
 
 def test_a_posthoc_run_reuses_its_parents_evaluation(run, tmp_path, predicted_sizes):
-    reuse([run], {"method": "svi-ts"}, tmp_path / "child", CPU)
-    evaluate(tmp_path / "child", CPU)
+    runs.train(from_=[run], set={"method": "svi-ts"}, out=tmp_path / "child", device="cpu")
+    runs.evaluate(tmp_path / "child", device="cpu")
     assert predicted_sizes == []
-    assert Run(tmp_path / "child").read_evaluation()["sets"] == Run(run).read_evaluation()["sets"]
+    assert runs.open(tmp_path / "child").sets == runs.open(run).sets
 
 
 def test_reused_outcomes_are_judged_for_drift_by_their_new_run(run, tmp_path, predicted_sizes):
@@ -86,10 +81,12 @@ def test_reused_outcomes_are_judged_for_drift_by_their_new_run(run, tmp_path, pr
         evaluated = runs.evaluate(path)
         return [evaluated.outcomes(entry)["svi"].drifted for entry in evaluated.sets]
 
-    reuse([run], {"calibration.cautious": 1}, tmp_path / "careless", CPU)
+    runs.train(
+        from_=[run], set={"calibration.cautious": 1}, out=tmp_path / "careless", device="cpu"
+    )
     assert flags(tmp_path / "careless") == [None] * 6
-    cautious = {"calibration.cautious": Run(run).recipe.calibration.cautious}
-    reuse([tmp_path / "careless"], cautious, tmp_path / "cautious", CPU)
+    cautious = {"calibration.cautious": runs.open(run).recipe.calibration.cautious}
+    runs.train(from_=[tmp_path / "careless"], set=cautious, out=tmp_path / "cautious", device="cpu")
     restored = flags(tmp_path / "cautious")
     assert predicted_sizes == []
     assert any(drifted.any() for drifted in restored)
@@ -100,8 +97,8 @@ def test_published_corruptions_are_used_and_named(run, tmp_path, shapes):
     arrays = dict(np.load(shapes))
     np.save(tmp_path / "fog.npy", np.concatenate([arrays["x_test"]] * 5))
     np.save(tmp_path / "labels.npy", np.concatenate([arrays["y_test"]] * 5))
-    evaluate(run, CPU, {"evaluation.corrupted_data": str(tmp_path)})
-    results = Run(run).read_evaluation()
+    runs.evaluate(run, set={"evaluation.corrupted_data": str(tmp_path)}, device="cpu")
+    results = runs.open(run).read_evaluation()
     assert results["corruptions"] == "published"
     assert (
         len({entry["scores"]["svi"]["nll"] for entry in results["sets"] if entry["kind"] != "ood"})
@@ -119,7 +116,11 @@ def test_published_arrays_are_framed_as_the_clean_images_and_need_the_runs_class
         "training__epochs": 0,
     }
     with warnings.catch_warnings(action="ignore"):  # So few images calibrate nothing.
-        train(tiny(method="vanilla", evaluation__limit=10, **keys), tmp_path / "run", CPU)
+        runs.train(
+            set=tiny(method="vanilla", evaluation__limit=10, **keys),
+            out=tmp_path / "run",
+            device="cpu",
+        )
     with np.load(shapes) as arrays:
         np.save(tmp_path / "fog.npy", np.tile(arrays["x_test"], (5, 1, 1, 1)))
         np.save(tmp_path / "labels.npy", labels := np.tile(arrays["y_test"], 5))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from bayes_avu.core.choices import Sampling
+from bayes_avu import Sampling
 from bayes_avu.workflow.config.recipe_files import changed
 from bayes_avu.workflow.pipeline.head import Head
 

@@ -4,11 +4,10 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from support import CPU, calibrated
+from support import calibrated
 
-from bayes_avu import Calibration, Prediction, fit_deferral, metrics
+from bayes_avu import Calibration, Prediction, fit_deferral, metrics, runs
 from bayes_avu.workflow.config.methods import PAPER_METHODS
-from bayes_avu.workflow.evaluation import evaluate
 from bayes_avu.workflow.report import results, verdict
 from bayes_avu.workflow.report.page import write_report
 from bayes_avu.workflow.report.results import NO_VERDICT, Check, MethodResults, Provenance, gather
@@ -44,7 +43,7 @@ def test_runs_of_one_method_are_told_apart_and_copies_are_not_repeated(all_runs,
     run = all_runs["dropout"]
     other = shutil.copytree(run, tmp_path / "fewer")
     assert [method.label for method in gather([run, other])] == ["dropout"]
-    evaluate(other, CPU, {"evaluation.corruptions": []})
+    runs.evaluate(other, set={"evaluation.corruptions": []}, device="cpu")
     results = gather([run, other])
     assert [method.label for method in results] == ["dropout (dropout)", "dropout (fewer)"]
     assert "different data" in write_report(results, tmp_path / "report.html").sentences[0]

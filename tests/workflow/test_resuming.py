@@ -8,18 +8,16 @@ import time
 from pathlib import Path
 
 import pytest
-from support import CPU, TINY_FLAGS, cli
+from support import TINY_FLAGS, cli
 
-from bayes_avu import load
+from bayes_avu import load, runs
 from bayes_avu._support import files
 from bayes_avu._support.seeding import weights_digest
-from bayes_avu.workflow.run import Run
-from bayes_avu.workflow.training.job import train
 from bayes_avu.workflow.training.trainer import Trainer
 
 
 def outcome(run):
-    record = Run(run)
+    record = runs.open(run)
     history = [row | {"seconds": 0} for row in record.history]
     return weights_digest(load(run / "model.safetensors")), record.fitted, history
 
@@ -63,8 +61,8 @@ def test_a_stop_at_any_write_resumes_to_the_same_bits(all_runs, tiny, tmp_path, 
     with monkeypatch.context() as patch:
         failing_at(patch, files, "replacing", write, interrupt)
         with pytest.raises(KeyboardInterrupt):
-            train(tiny(method="vanilla"), tmp_path, CPU)
-    train(tiny(method="vanilla"), tmp_path, CPU)
+            runs.train(set=tiny(method="vanilla"), out=tmp_path, device="cpu")
+    runs.train(set=tiny(method="vanilla"), out=tmp_path, device="cpu")
     assert outcome(tmp_path) == outcome(all_runs["vanilla"])
 
 
@@ -117,6 +115,6 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(
     with monkeypatch.context() as patch:
         failing_at(patch, Trainer, "_step", 8, spoil)
         with pytest.raises(ValueError, match="diverged at step 8.*last good checkpoint is kept"):
-            train(tiny(method=method), tmp_path, CPU, checkpoint_seconds=0)
-    train(tiny(method=method), tmp_path, CPU)
+            runs.train(set=tiny(method=method), out=tmp_path, device="cpu", checkpoint_seconds=0)
+    runs.train(set=tiny(method=method), out=tmp_path, device="cpu")
     assert outcome(tmp_path) == outcome(all_runs[method])
