@@ -36,12 +36,13 @@ _EXAMPLES = torch.export.Dim.DYNAMIC
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter and the quantiser warn of their own internals, also through the root logger."""
+    earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(earlier)
 
 
 def _trace(module: nn.Module, args: tuple, shapes: Any, **options: Any) -> onnx.ModelProto:

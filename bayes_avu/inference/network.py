@@ -16,7 +16,7 @@ from torch.distributions import Distribution
 
 from bayes_avu._support import pyro_internals
 from bayes_avu._support.seeding import checksum, seeded_generator
-from bayes_avu._support.torch_internals import DROPOUTS, batch_norm_layers, is_transformed
+from bayes_avu._support.torch_internals import DROPOUTS, Watching, batch_norm_layers, is_transformed
 from bayes_avu.core import checks
 from bayes_avu.core.checks import as_inputs
 from bayes_avu.core.choices import DEFAULT_KL_WEIGHT, Sampling, check_choice, check_count
@@ -535,7 +535,7 @@ class BayesianNetwork(nn.Module):
         check_choice("noise", self.noise, get_args(Noise))
         parts = zip(self.means().items(), self.raw_scales, strict=True)
         drawn = {name: Drawn(draw[name], mean, raw) for (name, mean), raw in parts}
-        return PerExampleNoise(self.noise, self.net, drawn, x, self.generator)
+        return Watching(PerExampleNoise(self.noise, self.net, drawn, x, self.generator))
 
     def _run(self, x: Inputs, buffers: dict[str, Tensor], noisy: bool, weights: State) -> Tensor:
         """`[example, ...]` outputs for one draw, as the likelihood reads them."""

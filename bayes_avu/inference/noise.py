@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from bayes_avu._support.torch_internals import (
-    Watching,
     is_checkpointing,
     is_compiled,
     record_operations,
@@ -83,8 +82,8 @@ def _read_once(net: nn.Module, x: Inputs) -> set[str]:
     return _READ_ONCE[net][1]
 
 
-class PerExampleNoise(Watching):
-    """While `net` runs on `x` with `draw` in place, gives each example a draw of its own."""
+class PerExampleNoise:
+    """For `Watching`: while `net` runs on `x` with `draw`, each example gets a draw of its own."""
 
     def __init__(
         self,
@@ -94,14 +93,13 @@ class PerExampleNoise(Watching):
         x: Inputs,
         generator: torch.Generator | None,
     ) -> None:
-        super().__init__(self._with_noise)
         names = _read_once(net, x)
         self._drawn = {id(drawn.value): drawn for name, drawn in draw.items() if name in names}
         self._kind = kind
         self._examples = len(x)
         self._generator = generator
 
-    def _with_noise(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+    def __call__(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if func not in _LAYERS:
             return func(*args, **kwargs)
         x, weight, bias, more, options = _layer_call(args, kwargs)
