@@ -24,6 +24,7 @@ from bayes_avu.workflow.config.options import Option, options_of
 from bayes_avu.workflow.summary import summary_table
 
 PATH = click.Path(path_type=Path, readable=False)
+_PORT = click.IntRange(0, 65535)
 # Click 8.2.0 ignores a switch that is given a type.
 _CLICK_TYPES: dict[type, Any] = {Path: PATH, list: str, bool: None}
 _INTERRUPTED = 130
@@ -101,7 +102,7 @@ def _flag(option: Option) -> click.Option:
     spelling = "--" + option.name.strip("_").replace("_", "-")
     return click.Option(
         [spelling, option.name],
-        type=_CLICK_TYPES.get(option.kind, option.kind),
+        type=_PORT if option.name == "port" else _CLICK_TYPES.get(option.kind, option.kind),
         is_flag=option.kind is bool,
         multiple=option.kind is list,
         required=option.required,

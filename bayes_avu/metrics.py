@@ -271,7 +271,9 @@ def error_auroc(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -
     correct = prediction.outcomes.correct
     if correct.all() or not correct.any():
         return math.nan
-    return detection_scores(values[correct], values[~correct]).auroc
+    from sklearn.metrics import roc_auc_score  # Here, as in `detection_scores`.
+
+    return float(roc_auc_score(~correct, values))
 
 
 def risk_coverage(prediction: Scored, *, uncertainty: DeferralScore = "entropy") -> RiskCoverage:

@@ -68,7 +68,8 @@ class Preprocessing:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
         check_choice("interpolation", self.interpolation, _KERNELS)
-        check_choice("rounding", self.rounding or "down", _ROUNDINGS)
+        if self.rounding is not None:
+            check_choice("rounding", self.rounding, _ROUNDINGS)
         ends = self.value_range
         if ends is not None:
             if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:

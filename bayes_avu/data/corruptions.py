@@ -118,7 +118,7 @@ def glass_blur(canvas: Canvas, sigma: float, reach: int, rounds: int) -> Tensor:
     """Each pixel is taken from a window 2 × `reach` wide, all at once and not by swaps in turn."""
     pixels = smoothed(canvas.pixels, sigma * canvas.scale)
     reach = max(1, round(reach * canvas.scale))
-    (height, width) = pixels.shape[2:]
+    height, width = pixels.shape[2:]
     for _ in range(rounds):
         shape = (2, len(pixels), 1, height, width)
         down, across = torch.randint(-reach, reach, shape, generator=canvas.generator)
@@ -138,7 +138,7 @@ def _zoom_matrix(length: int, zoom: float) -> Tensor:
 def zoom_blur(canvas: Canvas, most: float) -> Tensor:
     zooms = torch.linspace(1, most, round((most - 1) / _ZOOM_STEP) + 1).tolist()
     total = canvas.pixels.clone()
-    (height, width) = canvas.pixels.shape[2:]
+    height, width = canvas.pixels.shape[2:]
     for zoom in zooms:
         total += _zoom_matrix(height, zoom) @ canvas.pixels @ _zoom_matrix(width, zoom).T
     return total / (len(zooms) + 1)

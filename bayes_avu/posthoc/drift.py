@@ -182,7 +182,7 @@ class DriftMonitor:
                 self._test(scores[window], classes[window], end, share * (1 - _BATCHES_SHARE))
         self.seen += len(order)
         if self.seen >= self._last_batch_end + _BETWEEN_BATCHES:
-            self._batches = self._batches + 1
+            self._batches += 1
             self._last_batch_end = self.seen
             share = _BATCHES_SHARE / (self._batches * (self._batches + 1))
             batch = slice(-max(len(order), _SHORTEST_BATCH), None)

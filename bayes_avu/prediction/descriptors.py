@@ -131,7 +131,6 @@ class Describer:
     """
 
     def __init__(self, watched: Sequence[WatchedLayer]) -> None:
-        self.watched = tuple(watched)
         self._by_layer = {entry.layer: entry for entry in watched}
         self._parts: list[list[Tensor]] = []
 

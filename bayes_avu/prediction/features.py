@@ -59,9 +59,9 @@ class Extractor:
         self.head = head
         self.watched = tuple(watched or choose_watched(net, pair, head=head))
         self.chunk = chunk_size(net, pair)
-        by_layer = {entry.layer: entry for entry in self.watched}
+        self._by_name = {entry.layer: entry for entry in self.watched}
         norms = batch_norm_layers(net)
-        inputs = watch(net, pair, {*by_layer, *norms}, lambda _, tensor: tensor)[1]
+        inputs = watch(net, pair, {*self._by_name, *norms}, lambda _, tensor: tensor)[1]
         self._sizes = [summarise(entry, inputs[entry.layer]).shape[1] for entry in self.watched]
         # In the order in which they run, and only those whose input has one row an example.
         self._channels = {n: x.shape[1] for n, x in inputs.items() if n in norms and len(x) == 2}
@@ -76,7 +76,7 @@ class Extractor:
         return join_columns(parts)
 
     def _run(self, x: Tensor, moments: bool) -> dict[str, Tensor]:
-        watched = {entry.layer: entry for entry in self.watched}
+        watched = self._by_name
         norms = self._channels if moments else {}
 
         def look(layer: str, inputs: Tensor) -> dict[str, Tensor]:

@@ -97,7 +97,7 @@ def _assess(
         return verdict, torch.ones_like(verdict.accept)
     log_probs = policy.log_probs(logits, layer_novelty)
     probs = log_probs.exp()
-    (log_mean, by_view) = pool_views(log_probs, views)
+    log_mean, by_view = pool_views(log_probs, views)
     threshold = rule.thresholds_for(verdict.label)
 
     # The delta method: to first order, the uncertainty is a mean of these terms over draws.

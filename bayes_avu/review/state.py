@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -357,7 +357,8 @@ class State:
             labels, sureness, answers[pictures], settings.max_error, per_class, CONFIDENCE
         )
         plan = replace(design, rows=pictures[design.rows]).toss(settings.seed)
-        tensors = dict(zip(_PLAN_COLUMNS, map(torch.from_numpy, astuple(plan)), strict=False))
+        arrays = plan.rows, plan.labels, plan.risks, plan.coins
+        tensors = dict(zip(_PLAN_COLUMNS, map(torch.from_numpy, arrays), strict=True))
         images = list(map(self.pictures.checksum, range(self.size)))
         header = {"counts": plan.counts, "pictures": self.size, "images": images}
         self.pictures.save()

@@ -163,8 +163,7 @@ def store_posterior(stored: Stored, bnn: BayesianModel) -> None:
 def restore_posterior(
     path: Path, stored: Stored, net: nn.Module, prior: Prior | None
 ) -> BayesianModel:
-    header = stored.header
-    tensors = stored.tensors
+    tensors, header = stored
     settings = header["posterior"]
     kind = BayesianRegressor if "heteroscedastic" in header["task"] else BayesianClassifier
     bnn = kind(

@@ -237,9 +237,8 @@ def _cross_fit(draft: Draft, cases: Cases, unfamiliar: Tensor | None) -> None:
         wider_cases = replace(cases, domain=domain, calibrates=cases.calibrates | unfamiliar)
         must_suit = unfamiliar & counts_once
         if (must_suit & cases.certifies).sum() >= held_out.FEWEST_CASES:
-            must_suit &= (
-                cases.certifies
-            )  # These show the new kind fairly. The others are its hard cases.
+            # These show the new kind fairly. The others are its hard cases.
+            must_suit &= cases.certifies
         wider_novelty, wider = answered(wider_cases, must_suit)
         least_coverage = _LEAST_COVERAGE_KEPT * draft.fit(held).deferral.coverage
         if not run.recipe.calibration.gate or draft.fit(wider).deferral.coverage > least_coverage:

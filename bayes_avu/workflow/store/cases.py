@@ -113,8 +113,7 @@ class Cases:
     def read(cls, path: Path) -> tuple[Self, str | None]:
         """The cases, and the id of their run."""
         stored = read_tensors(path, CASES_FORMAT)
-        tensors = stored.tensors
-        header = stored.header
+        tensors, header = stored
         layers = stored.under("descriptors")
         features = Features(
             np.array(header["checksums"]),
